@@ -1,0 +1,1 @@
+"""Cleave: an LLM server that runs prefill and decode in separate workers."""

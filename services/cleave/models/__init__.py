@@ -1,0 +1,1 @@
+"""Model families, each a plain class over `Ops`."""

@@ -1,0 +1,33 @@
+"""What the engine asks of a model."""
+
+from abc import ABC, abstractmethod
+
+from cleave.errors import InvalidRequest
+from cleave.ops.base import Batch, Floats, KVLayout, Tensor
+from cleave.v1.preprocessor_pb2 import Pixels
+
+
+class Decoder(ABC):
+    """A causal model with a paged KV cache."""
+
+    layout: KVLayout
+
+    @abstractmethod
+    def forward(self, batch: Batch, cache: Tensor) -> Tensor:
+        """Writes the batch's KV, and gives the final hidden states [output rows, hidden]."""
+
+    @abstractmethod
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[rows, vocabulary]"""
+
+    def encode_media(self, pixels: Pixels) -> Floats:
+        """The embeddings [media rows, hidden] of one picture or video."""
+        raise InvalidRequest("This model takes only text.", param="messages")
+
+
+class Encoder(ABC):
+    """A model that reads each sequence whole, and can only be pooled."""
+
+    @abstractmethod
+    def forward(self, batch: Batch) -> Tensor:
+        """The final hidden states [rows, hidden] of whole sequences."""

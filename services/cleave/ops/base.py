@@ -1,0 +1,170 @@
+"""`Ops` and `Tensors`: all that models, the engine and the KV pool know of the tensor runtime."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int32]
+Floats = NDArray[np.float32]
+Activation = Literal["silu", "gelu", "gelu_tanh", "quick_gelu"]
+# Reads one weight from a checkpoint, as bfloat16, float16 or float32. Not called when a packed copy is cached.
+Read = Callable[[], NDArray[Any]]
+
+
+class Tensor(Protocol):
+    """Opaque outside `Ops`. Activations are float32 [rows, width]."""
+
+
+class Weight(Protocol):
+    """Opaque outside `Ops`: a matrix or a stack of experts, in the form that the implementation computes with."""
+
+
+@dataclass(frozen=True)
+class KVLayout:
+    layers: int
+    kv_heads: int
+    head_size: int
+    block_size: int
+
+    @property
+    def block_bytes(self) -> int:
+        """A block holds 16-bit keys and values for all layers, in one piece; the order inside it is up to `Ops`."""
+        return self.layers * 2 * self.kv_heads * self.head_size * self.block_size * 2
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One step: some consecutive tokens from each of several sequences, laid end to end as rows."""
+
+    token_ids: Ints  # [rows]
+    positions: Ints  # [rows] each token's index in its sequence
+    starts: Ints  # [sequences + 1] each sequence's first row
+    block_tables: Ints  # [sequences, blocks] each sequence's blocks, through its last row
+    output_rows: Ints  # the rows whose hidden states are wanted, ascending; may be empty
+    rotary_positions: Ints | None = None  # [3, rows] for three-axis rotary; None means `positions` on every axis
+    media_rows: Ints | None = None  # rows that take `media` in place of their token's embedding
+    media: Floats | None = None  # [media rows, hidden]
+
+
+@dataclass(frozen=True, eq=False)
+class Rotary:
+    """Pair i of a head turns by position * frequencies[i]; cosine and sine are then multiplied by `scale`."""
+
+    frequencies: Floats  # [head size / 2]
+    scale: float = 1.0
+    interleaved: bool = False  # pairs are neighbours, not the head's two halves
+    axes: Ints | None = None  # [head size / 2] which of the three rotary positions each pair reads
+
+
+@dataclass(frozen=True, eq=False)
+class Attention:
+    """One layer's attention."""
+
+    heads: int
+    kv_heads: int
+    head_size: int
+    scale: float
+    rotary: Rotary | None = None
+    query_norm: Tensor | None = None  # RMS weights [head size], applied to each head before the rotation
+    key_norm: Tensor | None = None
+    norm_eps: float = 1e-6
+
+
+@dataclass(frozen=True, eq=False)
+class Routing:
+    """A float32 softmax over the router's logits, of which the `top_k` largest choose the experts."""
+
+    top_k: int
+    normalize: bool  # divide the chosen probabilities by their sum
+    selection_bias: Tensor | None = None  # [experts] added to the probabilities for choosing only
+
+
+class Tensors(ABC):
+    """Allocate, view, copy and share."""
+
+    @abstractmethod
+    def from_numpy(self, array: NDArray[Any]) -> Tensor:
+        """A float32 tensor with the array's values."""
+
+    @abstractmethod
+    def to_numpy(self, tensor: Tensor) -> Floats:
+        """The tensor's values. The array may be a view that the next step overwrites."""
+
+    @abstractmethod
+    def kv_cache(self, memory: NDArray[np.uint8], layout: KVLayout) -> Tensor:
+        """The cache over `memory` [blocks, block bytes], which may be shared with other processes. Not a copy."""
+
+
+Forward = Callable[[Batch], Tensor]
+
+
+class Ops(ABC):
+    """In a batch-invariant implementation, no row's result depends on the other rows."""
+
+    variant: str  # part of a worker's fingerprint: equal variants give equal bits
+    tensors: Tensors
+
+    @abstractmethod
+    def load_matrix(self, name: str, read: Read, *, exact: bool = False) -> Weight:
+        """A matrix [out, in] for `linear` and `embed`. `name` is unique in the model; `exact` keeps it in float32."""
+
+    @abstractmethod
+    def load_experts(self, name: str, count: int, read: Callable[[int], NDArray[Any]]) -> Weight:
+        """`count` matrices [out, in] for `experts`."""
+
+    @abstractmethod
+    def capture(self, forward: Forward) -> Forward:
+        """`forward`, with as little Python per call as the implementation can manage.
+
+        It must make the same `Ops` calls for every batch, and read the batch only through them.
+        """
+
+    @abstractmethod
+    def embed(self, table: Weight, batch: Batch, scale: float = 1.0) -> Tensor:
+        """The table's rows for the batch's tokens times `scale`, with its media rows put in their places."""
+
+    @abstractmethod
+    def outputs(self, x: Tensor, batch: Batch) -> Tensor:
+        """The batch's output rows of `x`."""
+
+    @abstractmethod
+    def linear(self, x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor: ...
+
+    @abstractmethod
+    def add(self, x: Tensor, y: Tensor, scale: float = 1.0) -> Tensor:
+        """x + scale * y"""
+
+    @abstractmethod
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor: ...
+
+    @abstractmethod
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor: ...
+
+    @abstractmethod
+    def activate(self, x: Tensor, activation: Activation) -> Tensor: ...
+
+    @abstractmethod
+    def gate(self, x: Tensor, activation: Activation) -> Tensor:
+        """activation(left half of each row) * its right half"""
+
+    @abstractmethod
+    def paged_attention(self, qkv: Tensor, attention: Attention, cache: Tensor, layer: int, batch: Batch) -> Tensor:
+        """Norms and rotates, writes the rows' keys and values to the cache, and attends causally to the cache.
+
+        A row of `qkv` is all query heads, then all key heads, then all value heads.
+        """
+
+    @abstractmethod
+    def full_attention(self, qkv: Tensor, attention: Attention, starts: Ints, angles: Floats | None = None) -> Tensor:
+        """For encoders: each row attends to all rows of its own segment, and nothing is cached.
+
+        `angles` [rows, head size / 2] turns the two halves of each query and key head.
+        """
+
+    @abstractmethod
+    def experts(self, x: Tensor, router_logits: Tensor, routing: Routing, gate_up: Weight, down: Weight) -> Tensor:
+        """Each row's weighted sum of down(gate(gate_up(x), "silu")) over its chosen experts."""

@@ -1,0 +1,175 @@
+"""Every setting, declared once: its flag, its CLEAVE_* variable and its reference entry come from here."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ByteSize, ConfigDict, Field
+
+WORKERS = ("prefill", "decode")
+MODEL_SERVICES = ("preprocessor", "postprocessor", *WORKERS)
+SERVICES = ("gateway", *MODEL_SERVICES)
+
+
+@dataclass(frozen=True)
+class Flag:
+    """What a setting means, and the services that read it. `cleave serve` takes them all."""
+
+    help: str
+    roles: tuple[str, ...] = ()
+
+
+def _all(text: str) -> Flag:
+    return Flag(text, SERVICES)
+
+
+def _model(text: str) -> Flag:
+    return Flag(text, MODEL_SERVICES)
+
+
+def _workers(text: str) -> Flag:
+    return Flag(text, WORKERS)
+
+
+def _decode(text: str) -> Flag:
+    return Flag(text, ("decode",))
+
+
+def _preprocessor(text: str) -> Flag:
+    return Flag(text, ("preprocessor",))
+
+
+def _gateway(text: str) -> Flag:
+    return Flag(text, ("gateway",))
+
+
+Count = Annotated[int, Field(ge=0)]
+Positive = Annotated[int, Field(ge=1)]
+Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Port = Annotated[int, Field(ge=0, le=65535)]
+Fraction = Annotated[float, Field(gt=0, le=1)]
+ReasoningParser = Literal["auto", "none", "think", "qwen3", "deepseek-r1", "smollm3", "ernie-45-vl", "ernie-x1"]
+ToolParser = Literal["auto", "none", "hermes", "qwen", "smollm3", "ernie", "ernie-x1"]
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", protected_namespaces=())
+
+    # The model
+    model: Annotated[str, _model("A Hugging Face model id, or a folder of safetensors.")] = ""
+    revision: Annotated[str | None, _model("The branch, tag or commit of a hub model.")] = None
+    served_model_name: Annotated[
+        tuple[str, ...], _preprocessor("A name that requests call the model by; repeatable. Default: --model.")
+    ] = ()
+    max_model_len: Annotated[
+        Positive | None, _model("The most tokens in a prompt and its reply. Default: the model's context.")
+    ] = None
+    chat_template: Annotated[str | None, _preprocessor("A Jinja chat template, or its file.")] = None
+    reasoning_parser: Annotated[ReasoningParser, _preprocessor("How the model marks its thought.")] = "auto"
+    tool_call_parser: Annotated[ToolParser, _preprocessor("How the model writes tool calls.")] = "auto"
+    max_logprobs: Annotated[Count, _preprocessor("The most alternatives per token that a request may ask for.")] = 20
+    logprobs_mode: Annotated[
+        Literal["raw_logprobs", "processed_logprobs"],
+        _decode("Report the model's own logprobs, or those after forcing, penalties and temperature."),
+    ] = "raw_logprobs"
+    logits_processors: Annotated[
+        tuple[str, ...], _decode("A logits processor of your own, as module:Class; repeatable.")
+    ] = ()
+
+    # Pictures and video
+    allowed_media_domains: Annotated[
+        tuple[str, ...], _preprocessor("A host that pictures and video may be fetched from; repeatable.")
+    ] = ()
+    max_media_bytes: Annotated[ByteSize, _preprocessor("The largest picture or video file.")] = ByteSize(20 << 20)
+    max_media_pixels: Annotated[Positive, _preprocessor("The most pixels in a picture or a frame.")] = 64_000_000
+    max_media_items: Annotated[Positive, _preprocessor("The most pictures and videos in a request.")] = 32
+    enable_mm_output: Annotated[bool, Flag("Return replies as text and image parts.", ("gateway", "postprocessor"))] = (
+        False
+    )
+    image_decoder_url: Annotated[str | None, _gateway("The service that turns image tokens into a picture.")] = None
+
+    # The engine
+    ops: Annotated[
+        Literal["tuned", "reference"], _workers("Tuned batch-invariant kernels, or plain Paddle operations.")
+    ] = "tuned"
+    quantization: Annotated[Literal["wint8", "wint4"] | None, _workers("Store the weights in 8 or 4 bits.")] = None
+    threads: Annotated[Positive | None, _workers("Threads per worker. Default: the cores it may use.")] = None
+    max_num_seqs: Annotated[Positive, _workers("The most sequences that one worker runs at once.")] = 64
+    max_num_batched_tokens: Annotated[Positive, _workers("The most tokens in one step; prompts go in chunks.")] = 256
+    block_size: Annotated[Literal[16, 32, 64, 128], Flag("Tokens per KV block.", ("preprocessor", *WORKERS))] = 16
+    kv_cache_memory_bytes: Annotated[
+        ByteSize | None, _workers("Each worker's KV pool, such as 2GiB. Default: sized from the model and memory.")
+    ] = None
+    enable_prefix_caching: Annotated[bool, _workers("Reuse the KV of prefixes seen before.")] = True
+    kv_transport: Annotated[
+        Literal["auto", "frames"], _decode("auto copies KV from shared memory on one host; frames always uses ZMQ.")
+    ] = "auto"
+    local_prefill_tokens: Annotated[
+        Count, _decode("Decode computes a prompt's uncached rest itself when it is at most this long.")
+    ] = 0
+    cache_dir: Annotated[
+        Path | None, _workers("Where compiled kernels and packed weights are kept. Default: ~/.cache/cleave.")
+    ] = None
+
+    # Taken so that FastDeploy's and vLLM's command lines run; the start-up log says what each one does here.
+    tensor_parallel_size: Annotated[Literal[1], _workers("Devices per worker. Only 1 is supported.")] = 1
+    enable_expert_parallel: Annotated[bool, _workers("No effect with one device per worker.")] = False
+    gpu_memory_utilization: Annotated[Fraction | None, _workers("No effect on a CPU.")] = None
+    kv_cache_ratio: Annotated[Fraction | None, _workers("No effect: blocks are paged on demand.")] = None
+    enable_logprob: Annotated[bool, _workers("No effect: logprobs are always available.")] = False
+
+    # The door
+    host: Annotated[str, _gateway("The address that the HTTP and gRPC APIs listen on.")] = "127.0.0.1"
+    port: Annotated[Port, _gateway("The HTTP port; 0 takes a free one.")] = 8000
+    grpc_port: Annotated[
+        Port | None, _gateway("The port of the public gRPC API; 0 takes a free one. Default: --port plus one.")
+    ] = None
+    api_key: Annotated[tuple[str, ...], _gateway("A key that clients must present; repeatable.")] = ()
+    rate_limit: Annotated[Positive | None, _gateway("Requests a minute for each API key, at each gateway.")] = None
+    ssl_certfile: Annotated[Path | None, _gateway("A PEM certificate chain: serve HTTP and gRPC over TLS.")] = None
+    ssl_keyfile: Annotated[Path | None, _gateway("The certificate's PEM private key.")] = None
+    max_body_bytes: Annotated[ByteSize, _gateway("The largest request.")] = ByteSize(32 << 20)
+    allow_special_tokens: Annotated[
+        bool, _preprocessor("Read special-token text in a message as the token. Users can then forge turns.")
+    ] = False
+
+    # Overload and failure
+    max_queued_requests: Annotated[Count, _gateway("Requests that may wait for a slot; more get 429.")] = 512
+    queue_timeout: Annotated[Seconds, _gateway("Seconds that a request may wait for a slot before it gets 429.")] = 300
+    request_timeout: Annotated[Seconds | None, _gateway("Seconds that a request may take in all.")] = None
+    recovery_timeout: Annotated[Seconds, _gateway("Seconds that a request waits for a missing service.")] = 120
+    max_attempts: Annotated[
+        Annotated[int, Field(ge=3)], _gateway("Workers that may die under a request in a row before it fails.")
+    ] = 5
+    grace_period: Annotated[Seconds, _all("Seconds that a service gives its requests after SIGTERM.")] = 20
+
+    # The cluster
+    redis_url: Annotated[
+        str | None, _all("redis://, rediss://, unix:// or redis+sentinel://. `cleave serve` starts its own if unset.")
+    ] = None
+    cluster_name: Annotated[
+        Annotated[str, Field(pattern=r"^[\w.-]+$")], _all("Keeps clusters that share one Redis apart.")
+    ] = "cleave"
+    cluster_secret: Annotated[
+        Annotated[str, Field(min_length=16)] | None,
+        _all("The secret behind mutual TLS and CURVE between services. `cleave serve` draws its own if unset."),
+    ] = None
+    bind_host: Annotated[str, _model("The address that a service listens on for its peers.")] = "127.0.0.1"
+    bind_port: Annotated[Port, _model("The port of a service's gRPC server; 0 takes a free one.")] = 0
+    advertise_host: Annotated[str | None, _model("The address that peers dial. Default: --bind-host.")] = None
+    kv_port: Annotated[Port, Flag("The ZMQ port for KV hand-offs; 0 takes a free one.", ("prefill",))] = 0
+    log_level: Annotated[Literal["debug", "info", "warning", "error"], _all("The least that is logged.")] = "info"
+
+    # `cleave serve` alone
+    prefill: Annotated[Count, Flag("Prefill workers. With 0, decode computes text prompts itself.")] = 1
+    decode: Annotated[Count, Flag("Decode workers. A model that only embeds gets none.")] = 1
+    preprocessors: Annotated[Positive, Flag("Preprocessors.")] = 1
+    postprocessors: Annotated[Positive, Flag("Postprocessors.")] = 1
+
+    @property
+    def model_names(self) -> tuple[str, ...]:
+        return self.served_model_name or (self.model,)
+
+    @property
+    def cache_folder(self) -> Path:
+        return self.cache_dir or Path.home() / ".cache" / "cleave"
