@@ -1,0 +1,1 @@
+"""Batching, sampling and running a model."""
