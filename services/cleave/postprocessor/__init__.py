@@ -1,0 +1,1 @@
+"""Turns generated tokens into replies: text, thoughts, tool calls and logprobs."""
