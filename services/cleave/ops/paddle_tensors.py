@@ -1,0 +1,30 @@
+"""`Tensors` as Paddle tensors."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import paddle
+from numpy.typing import NDArray
+
+from cleave.ops.base import Floats, KVLayout, Tensor, Tensors
+
+
+@dataclass(frozen=True, eq=False)
+class KVCache:
+    blocks: paddle.Tensor  # float16 [blocks, layers, keys and values, kv heads, block size * head size]
+    layout: KVLayout
+
+
+class PaddleTensors(Tensors):
+    def from_numpy(self, array: NDArray[Any]) -> Tensor:
+        tensor: Tensor = paddle.to_tensor(np.ascontiguousarray(array, dtype=np.float32))
+        return tensor
+
+    def to_numpy(self, tensor: Any) -> Floats:
+        values: Floats = tensor.numpy()
+        return values
+
+    def kv_cache(self, memory: NDArray[np.uint8], layout: KVLayout) -> Tensor:
+        shape = (len(memory), layout.layers, 2, layout.kv_heads, layout.block_size * layout.head_size)
+        return KVCache(paddle.from_dlpack(memory.view(np.float16).reshape(shape)), layout)

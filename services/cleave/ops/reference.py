@@ -1,0 +1,175 @@
+"""`Ops` in plain Paddle operations: float32, with a float16 KV cache. Not batch-invariant."""
+
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import paddle
+from numpy.typing import NDArray
+from paddle.nn import functional
+
+from cleave.ops.base import Activation, Attention, Batch, Floats, Forward, Ints, Ops, Read, Rotary, Routing, Tensor
+from cleave.ops.paddle_tensors import PaddleTensors
+
+FLOAT16_MAX = 65504.0
+QUERY_ROWS = 256  # queries attend this many at a time, which bounds the matrix of scores
+
+ACTIVATIONS: dict[Activation, Callable[[Any], Any]] = {
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": lambda x: functional.gelu(x, approximate=True),
+    "quick_gelu": lambda x: x * functional.sigmoid(1.702 * x),
+}
+
+
+class ReferenceOps(Ops):
+    def __init__(self) -> None:
+        self.variant = "reference"
+        self.tensors = PaddleTensors()
+
+    def load_matrix(self, name: str, read: Read, *, exact: bool = False) -> Any:
+        return self.tensors.from_numpy(read())
+
+    def load_experts(self, name: str, count: int, read: Callable[[int], NDArray[Any]]) -> Any:
+        return [self.tensors.from_numpy(read(index)) for index in range(count)]
+
+    def capture(self, forward: Forward) -> Forward:
+        return forward
+
+    def embed(self, table: Any, batch: Batch, scale: float = 1.0) -> Any:
+        x = _take(table, batch.token_ids) * scale
+        if batch.media is not None and batch.media_rows is not None and len(batch.media_rows):
+            x = paddle.scatter(x, paddle.to_tensor(batch.media_rows), self.tensors.from_numpy(batch.media))
+        return x
+
+    def outputs(self, x: Any, batch: Batch) -> Any:
+        return _take(x, batch.output_rows)
+
+    def linear(self, x: Any, weight: Any, bias: Tensor | None = None) -> Any:
+        if not x.shape[0]:
+            return paddle.zeros([0, weight.shape[0]])
+        y = paddle.matmul(x, weight, transpose_y=True)
+        return y if bias is None else y + bias
+
+    def add(self, x: Any, y: Any, scale: float = 1.0) -> Any:
+        return x + y if scale == 1 else x + scale * y
+
+    def rms_norm(self, x: Any, weight: Tensor, eps: float) -> Any:
+        if not x.shape[0]:
+            return x
+        return x * paddle.rsqrt((x * x).mean(-1, keepdim=True) + eps) * weight
+
+    def layer_norm(self, x: Any, weight: Tensor, bias: Tensor, eps: float) -> Any:
+        if not x.shape[0]:
+            return x
+        return functional.layer_norm(x, x.shape[-1], weight, bias, eps)
+
+    def activate(self, x: Any, activation: Activation) -> Any:
+        return ACTIVATIONS[activation](x)
+
+    def gate(self, x: Any, activation: Activation) -> Any:
+        left, right = paddle.split(x, 2, axis=1)
+        return ACTIVATIONS[activation](left) * right
+
+    def paged_attention(self, qkv: Any, attention: Attention, cache: Any, layer: int, batch: Batch) -> Any:
+        queries, keys, values = self._heads(qkv, attention)
+        if rotary := attention.rotary:
+            angles = _angles(rotary, batch)
+            queries, keys = (_rotate(x, angles, rotary.scale, rotary.interleaved) for x in (queries, keys))
+
+        # The pool is host memory that other processes map, so it is written and gathered through a view.
+        size = cache.layout.block_size
+        pool = np.from_dlpack(cache.blocks)[:, layer].reshape(-1, 2, size, attention.kv_heads, attention.head_size)
+        sequence_of_row = np.repeat(np.arange(len(batch.starts) - 1), np.diff(batch.starts))
+        blocks = batch.block_tables[sequence_of_row, batch.positions // size]
+        for side, x in enumerate((keys, values)):
+            pool[blocks, side, batch.positions % size] = x.clip(-FLOAT16_MAX, FLOAT16_MAX).numpy()
+
+        parts = []
+        for table, (start, end) in zip(batch.block_tables, pairwise(batch.starts.tolist()), strict=True):
+            length = int(batch.positions[end - 1]) + 1
+            used = table[: -(-length // size)]
+            past_keys, past_values = (
+                paddle.to_tensor(pool[used, side].reshape(-1, *pool.shape[3:])[:length]).astype("float32")
+                for side in range(2)
+            )
+            parts.append(_attend(queries[start:end], past_keys, past_values, attention, causal=True))
+        return paddle.concat(parts)
+
+    def full_attention(self, qkv: Any, attention: Attention, starts: Ints, angles: Floats | None = None) -> Any:
+        queries, keys, values = self._heads(qkv, attention)
+        if angles is not None:
+            queries, keys = (_rotate(x, angles, 1.0, interleaved=False) for x in (queries, keys))
+        return paddle.concat(
+            [
+                _attend(queries[start:end], keys[start:end], values[start:end], attention, causal=False)
+                for start, end in pairwise(starts.tolist())
+                if end > start
+            ]
+        )
+
+    def experts(self, x: Any, router_logits: Any, routing: Routing, gate_up: Any, down: Any) -> Any:
+        y = paddle.zeros([x.shape[0], down[0].shape[0]])
+        if not x.shape[0]:
+            return y
+        probabilities = functional.softmax(router_logits, axis=-1)
+        ranking = probabilities if routing.selection_bias is None else probabilities + routing.selection_bias
+        chosen = paddle.topk(ranking, routing.top_k, axis=-1)[1]
+        shares = paddle.take_along_axis(probabilities, chosen, axis=-1)
+        if routing.normalize:
+            shares = shares / shares.sum(-1, keepdim=True)
+        chosen, shares = chosen.numpy(), shares.numpy()
+        for expert in np.unique(chosen):
+            rows, ranks = np.nonzero(chosen == expert)
+            part = self.linear(self.gate(self.linear(_take(x, rows), gate_up[expert]), "silu"), down[expert])
+            y = paddle.index_add(y, paddle.to_tensor(rows), 0, part * paddle.to_tensor(shares[rows, ranks, None]))
+        return y
+
+    def _heads(self, qkv: Any, attention: Attention) -> tuple[Any, Any, Any]:
+        """Normed queries and keys, and values, each [rows, heads, head size]."""
+        heads = qkv.reshape([qkv.shape[0], -1, attention.head_size])
+        queries, keys, values = paddle.split(heads, [attention.heads, attention.kv_heads, attention.kv_heads], axis=1)
+        if attention.query_norm is not None:
+            queries = self.rms_norm(queries, attention.query_norm, attention.norm_eps)
+        if attention.key_norm is not None:
+            keys = self.rms_norm(keys, attention.key_norm, attention.norm_eps)
+        return queries, keys, values
+
+
+def _take(x: Any, rows: NDArray[Any]) -> Any:
+    return paddle.gather(x, paddle.to_tensor(rows)) if len(rows) else paddle.zeros([0, x.shape[1]])
+
+
+def _angles(rotary: Rotary, batch: Batch) -> Floats:
+    if rotary.axes is None or batch.rotary_positions is None:
+        positions = (batch.positions if batch.rotary_positions is None else batch.rotary_positions[0])[:, None]
+    else:
+        positions = batch.rotary_positions[rotary.axes].T
+    return positions.astype(np.float32) * rotary.frequencies.astype(np.float32)
+
+
+def _rotate(x: Any, angles: Floats, scale: float, interleaved: bool) -> Any:
+    turn = paddle.to_tensor(angles, dtype="float32").unsqueeze(1)
+    cos, sin = turn.cos() * scale, turn.sin() * scale
+    first, second = (x[..., 0::2], x[..., 1::2]) if interleaved else paddle.split(x, 2, axis=-1)
+    turned = [first * cos - second * sin, second * cos + first * sin]
+    return paddle.stack(turned, axis=-1).reshape(x.shape) if interleaved else paddle.concat(turned, axis=-1)
+
+
+def _attend(queries: Any, keys: Any, values: Any, attention: Attention, *, causal: bool) -> Any:
+    """With `causal`, the queries are the last of the keys' positions."""
+    kv_heads, size, length = attention.kv_heads, attention.head_size, keys.shape[0]
+    keys, values = keys.transpose([1, 0, 2]), values.transpose([1, 0, 2])
+    parts = []
+    for start in range(0, queries.shape[0], QUERY_ROWS):
+        part = queries[start : start + QUERY_ROWS] * attention.scale
+        rows = part.shape[0]
+        # [kv heads, group * rows, keys]
+        scores = paddle.matmul(part.transpose([1, 0, 2]).reshape([kv_heads, -1, size]), keys, transpose_y=True)
+        if causal and queries.shape[0] > 1:
+            future = paddle.triu(paddle.full([rows, length], -np.inf), length - queries.shape[0] + start + 1)
+            scores = (scores.reshape([-1, rows, length]) + future).reshape(scores.shape)
+        mixed = paddle.matmul(functional.softmax(scores, axis=-1), values)
+        parts.append(mixed.reshape([-1, rows, size]).transpose([1, 0, 2]).reshape([rows, -1]))
+    return paddle.concat(parts)
