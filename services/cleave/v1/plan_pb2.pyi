@@ -30,12 +30,15 @@ class Plan(_message.Message):
     FREE_TOKENS_FIELD_NUMBER: _builtins.int
     SENTENCE_FIELD_NUMBER: _builtins.int
     CLOSINGS_FIELD_NUMBER: _builtins.int
+    CONSTRAINED_FIELD_NUMBER: _builtins.int
     state: _job_pb2.Thought.State.ValueType
     open_marker: _builtins.bytes
     """Markers are matched in the bytes of the generated tokens."""
     close_marker: _builtins.bytes
     free_tokens: _builtins.int
     """Thinking tokens before the sentence is forced. Unset: no limit."""
+    constrained: _builtins.bool
+    """A grammar holds the answer: a thought can only come first, and markers in the answer are plain text."""
     @_builtins.property
     def sentence(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -51,10 +54,11 @@ class Plan(_message.Message):
         free_tokens: _builtins.int | None = ...,
         sentence: _abc.Iterable[_builtins.int] | None = ...,
         closings: _abc.Iterable[_inference_pb2.TokenIds] | None = ...,
+        constrained: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_free_tokens", b"_free_tokens", "free_tokens", b"free_tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_free_tokens", b"_free_tokens", "close_marker", b"close_marker", "closings", b"closings", "free_tokens", b"free_tokens", "open_marker", b"open_marker", "sentence", b"sentence", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_free_tokens", b"_free_tokens", "close_marker", b"close_marker", "closings", b"closings", "constrained", b"constrained", "free_tokens", b"free_tokens", "open_marker", b"open_marker", "sentence", b"sentence", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__free_tokens: _TypeAlias = _typing.Literal["free_tokens"]  # noqa: Y015
     _WhichOneofArgType__free_tokens: _TypeAlias = _typing.Literal["_free_tokens", b"_free_tokens"]  # noqa: Y015

@@ -1,0 +1,40 @@
+"""Turns a job's reasoning budget into the plan that the sampler obeys."""
+
+from functools import lru_cache
+from typing import TYPE_CHECKING
+
+from cleave.text.forms import THINK_CLOSE, THINK_OPEN
+from cleave.v1.inference_pb2 import TokenIds
+from cleave.v1.job_pb2 import Job
+from cleave.v1.plan_pb2 import Plan
+
+if TYPE_CHECKING:
+    from cleave.text.tokenizer import Tokenizer
+
+
+def make_plan(job: Job, tokenizer: "Tokenizer") -> Plan | None:
+    """None for a job with no thought to look for."""
+    if not job.HasField("thought"):
+        return None
+    thought = job.thought
+    plan = Plan(
+        state=thought.state,
+        open_marker=THINK_OPEN.encode(),
+        close_marker=THINK_CLOSE.encode(),
+        closings=_closings(tokenizer),
+        constrained=bool(job.grammar),
+    )
+    if thought.HasField("limit") and thought.limit >= 0:
+        plan.sentence.extend(tokenizer.encode_continuation(thought.stop_sentence) if thought.stop_sentence else ())
+        plan.free_tokens = max(thought.limit - len(plan.sentence), 0)
+    return plan
+
+
+@lru_cache(maxsize=4)
+def _closings(tokenizer: "Tokenizer") -> tuple[TokenIds, ...]:
+    rests = (THINK_CLOSE[k:] for k in range(len(THINK_CLOSE)))
+    whole = tokenizer.token_id(THINK_CLOSE)
+    return tuple(
+        TokenIds(ids=[whole] if rest == THINK_CLOSE and whole is not None else tokenizer.encode_continuation(rest))
+        for rest in rests
+    )
