@@ -61,6 +61,8 @@ class Member(_message.Message):
     MAX_MODEL_LEN_FIELD_NUMBER: _builtins.int
     SLOTS_FIELD_NUMBER: _builtins.int
     LOAD_FIELD_NUMBER: _builtins.int
+    EMBEDS_ONLY_FIELD_NUMBER: _builtins.int
+    HTTP_URL_FIELD_NUMBER: _builtins.int
     role: _builtins.str
     host: _builtins.str
     pid: _builtins.int
@@ -73,6 +75,10 @@ class Member(_message.Message):
     max_model_len: _builtins.int
     slots: _builtins.int
     """Workers only: sequences that can run at once."""
+    embeds_only: _builtins.bool
+    """Preprocessors only: the model cannot generate, so the cluster is whole without decode workers."""
+    http_url: _builtins.str
+    """Gateways only. Their `peer.address` is that of the public gRPC API."""
     @_builtins.property
     def peer(self) -> Global___Peer: ...
     @_builtins.property
@@ -96,10 +102,12 @@ class Member(_message.Message):
         max_model_len: _builtins.int = ...,
         slots: _builtins.int = ...,
         load: Global___Load | None = ...,
+        embeds_only: _builtins.bool = ...,
+        http_url: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load", "peer", b"peer"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["draining", b"draining", "fingerprint", b"fingerprint", "host", b"host", "load", b"load", "max_model_len", b"max_model_len", "model_key", b"model_key", "model_names", b"model_names", "peer", b"peer", "pid", b"pid", "role", b"role", "slots", b"slots", "started", b"started"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["draining", b"draining", "embeds_only", b"embeds_only", "fingerprint", b"fingerprint", "host", b"host", "http_url", b"http_url", "load", b"load", "max_model_len", b"max_model_len", "model_key", b"model_key", "model_names", b"model_names", "peer", b"peer", "pid", b"pid", "role", b"role", "slots", b"slots", "started", b"started"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,0 +1,1 @@
+"""gRPC between services: credentials, channels, links and errors."""

@@ -1,0 +1,49 @@
+"""Errors across a gRPC call between services."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any, NoReturn
+
+import grpc
+
+from cleave.errors import CleaveError, PeerLost, PeerUnavailable
+from cleave.v1.cluster_pb2 import Failure, Peer
+
+_FAILURE = "cleave-failure-bin"
+# Trailers past 8 KiB are refused, and a message may quote what a user sent.
+_MESSAGE_CHARACTERS = 800
+_PARAM_CHARACTERS = 200
+
+
+async def abort(context: grpc.aio.ServicerContext[Any, Any], error: CleaveError) -> NoReturn:
+    failure = error.to_failure()
+    failure.message = failure.message[:_MESSAGE_CHARACTERS]
+    failure.param = failure.param[:_PARAM_CHARACTERS]
+    await context.abort(error.grpc_code, error.code, ((_FAILURE, failure.SerializeToString()),))
+
+
+@asynccontextmanager
+async def reporting(context: grpc.aio.ServicerContext[Any, Any]) -> AsyncIterator[None]:
+    try:
+        yield
+    except CleaveError as error:
+        await abort(context, error)
+
+
+def from_rpc(error: grpc.aio.AioRpcError, peer: Peer) -> CleaveError:
+    """The error that the peer raised, or else the news that it is gone."""
+    failure = (error.trailing_metadata() or grpc.aio.Metadata()).get(_FAILURE)
+    if isinstance(failure, bytes):
+        raised = CleaveError.from_failure(Failure.FromString(failure))
+        raised.member = raised.member or peer.id
+        return raised
+    details = error.details() or ""
+    if details.startswith("Unexpected <class"):  # gRPC's words for an exception in a handler
+        return CleaveError(f"An internal error occurred in {peer.id}; see its log.", member=peer.id)
+    if details.startswith("failed to connect"):
+        return PeerUnavailable(f"{peer.id} cannot be reached.", member=peer.id)
+    return lost(peer)
+
+
+def lost(peer: Peer) -> PeerLost:
+    return PeerLost(f"{peer.id} was lost.", member=peer.id)

@@ -1,0 +1,1 @@
+"""Membership, admission and placement, in Redis."""

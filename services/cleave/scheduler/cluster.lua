@@ -1,0 +1,281 @@
+-- Every change to the cluster's state in Redis. Each operation is atomic, and may be run twice.
+--
+-- KEYS[1] prefixes all keys:
+--   epoch             new whenever Redis has lost its state
+--   version           new whenever a member joins, drains or leaves
+--   members           id -> Member, as last reported
+--   alive             id, scored by when its heartbeat runs out
+--   ready             id -> "role pool fingerprint slots", for members that take new work
+--   pool:ROLE:MODEL   ready ids, scored by load
+--   slots             role -> the slots of its ready members
+--   load              id -> the choices placed on it; "*" -> all admitted choices
+--   tickets:GATEWAY   ticket -> "state weight postprocessor decode"
+--   queue             waiting tickets, scored by priority; a ticket's name begins with its arrival time
+--   prefixes, recent  block hash -> the decode worker that last got it, and the hashes by last use
+
+local P = KEYS[1]
+local NOBODY = '-'
+local MAX_PREFIXES = 100000
+-- One more running choice on a worker weighs as much as this many cached blocks.
+local BLOCKS_PER_CHOICE = 4
+
+local time = redis.call('TIME')
+local now = tonumber(time[1]) * 1000 + math.floor(tonumber(time[2]) / 1000)
+local stamp = time[1] .. '.' .. time[2]
+
+local function split(text)
+  local words = {}
+  for word in string.gmatch(text or '', '%S+') do words[#words + 1] = word end
+  return words
+end
+
+local function count(key, field)
+  return tonumber(redis.call('HGET', P .. key, field) or 0)
+end
+
+local function add(key, field, amount)
+  local total = redis.call('HINCRBY', P .. key, field, amount)
+  if total <= 0 then redis.call('HDEL', P .. key, field) end
+  return math.max(total, 0)
+end
+
+local function ready(id)
+  local words = split(redis.call('HGET', P .. 'ready', id))
+  if words[1] then return {role = words[1], pool = words[2], fingerprint = words[3], slots = tonumber(words[4])} end
+end
+
+-- Tickets
+
+local function add_load(id, weight)
+  if id == NOBODY then return end
+  local load, member = add('load', id, weight), ready(id)
+  if member then redis.call('ZADD', P .. member.pool, load, id) end
+end
+
+local function tickets_of(ticket)
+  return P .. 'tickets:' .. string.match(ticket, '@(.*)')
+end
+
+local function hold(ticket, weight, postprocessor, decode)
+  redis.call('HSET', tickets_of(ticket), ticket, table.concat({'admitted', weight, postprocessor, decode}, ' '))
+  add('load', '*', weight)
+  add_load(postprocessor, weight)
+  add_load(decode, weight)
+end
+
+local function enqueue(ticket, weight, priority)
+  redis.call('HSET', tickets_of(ticket), ticket, 'queued ' .. weight)
+  redis.call('ZADD', P .. 'queue', priority, ticket)
+end
+
+local function drop(ticket)
+  local words = split(redis.call('HGET', tickets_of(ticket), ticket))
+  redis.call('HDEL', tickets_of(ticket), ticket)
+  redis.call('ZREM', P .. 'queue', ticket)
+  if words[1] == 'admitted' then
+    add('load', '*', '-' .. words[2])
+    add_load(words[3], '-' .. words[2])
+    add_load(words[4], '-' .. words[2])
+  end
+  return words[2]
+end
+
+local function drop_all(gateway)
+  for _, ticket in ipairs(redis.call('HKEYS', P .. 'tickets:' .. gateway)) do drop(ticket) end
+end
+
+-- A cluster that only embeds has no decode workers. One with no workers admits a few, to wait for their return.
+local function has_room()
+  local capacity = count('slots', 'decode')
+  if capacity == 0 then capacity = count('slots', 'prefill') end
+  if capacity == 0 then capacity = tonumber(ARGV[2]) end
+  return count('load', '*') < capacity
+end
+
+local function admit_waiting()
+  while true do
+    local ticket = redis.call('ZRANGE', P .. 'queue', 0, 0)[1]
+    if not ticket or not has_room() then return end
+    local weight = drop(ticket)
+    if weight then
+      hold(ticket, weight, NOBODY, NOBODY)
+      redis.call('PUBLISH', P .. 'news:' .. string.match(ticket, '@(.*)'), ticket)
+    end
+  end
+end
+
+-- Members
+
+local function announce()
+  redis.call('SET', P .. 'version', stamp)
+  redis.call('PUBLISH', P .. 'news', '')
+end
+
+local function retire(id)
+  local member = ready(id)
+  if not member then return end
+  redis.call('HDEL', P .. 'ready', id)
+  redis.call('ZREM', P .. member.pool, id)
+  if member.slots > 0 then add('slots', member.role, string.format('-%d', member.slots)) end
+  announce()
+end
+
+local function remove(id)
+  retire(id)
+  drop_all(id)
+  redis.call('HDEL', P .. 'members', id)
+  redis.call('ZREM', P .. 'alive', id)
+  announce()
+end
+
+local function expire()
+  for _, id in ipairs(redis.call('ZRANGEBYSCORE', P .. 'alive', '-inf', now)) do remove(id) end
+end
+
+-- Placement
+
+-- The least loaded member of a pool that `fits`, and its load.
+local function lightest(role, model, fits)
+  local first, size = 0, 1
+  while true do
+    local page = redis.call('ZRANGE', P .. 'pool:' .. role .. ':' .. model, first, first + size - 1)
+    if #page == 0 then return end
+    for _, id in ipairs(page) do
+      if fits(id) then return id, count('load', id) end
+    end
+    first, size = first + size, size * 4
+  end
+end
+
+-- `blocks` holds pairs of a depth in blocks and the hash there, deepest first.
+local function choose_decode(model, fits, blocks)
+  local best, load = lightest('decode', model, fits)
+  if not best or #blocks == 0 then return best end
+  local hashes = {}
+  for i = 2, #blocks, 2 do hashes[#hashes + 1] = blocks[i] end
+  local best_cost, seen = load * BLOCKS_PER_CHOICE, {}
+  for i, holder in ipairs(redis.call('HMGET', P .. 'prefixes', unpack(hashes))) do
+    if holder and not seen[holder] then
+      seen[holder] = true
+      local member, held = ready(holder), count('load', holder)
+      local cost = held * BLOCKS_PER_CHOICE - tonumber(blocks[2 * i - 1])
+      if member and held < member.slots and cost < best_cost and fits(holder) then best, best_cost = holder, cost end
+    end
+  end
+  return best
+end
+
+-- Notes the prompt's end, where a chat's next turn carries on, and each depth that is a power of two.
+local function remember(decode, blocks)
+  for i = 1, #blocks, 2 do
+    local depth = tonumber(blocks[i])
+    while depth % 2 == 0 do depth = depth / 2 end
+    if i == 1 or depth == 1 then
+      redis.call('HSET', P .. 'prefixes', blocks[i + 1], decode)
+      redis.call('ZADD', P .. 'recent', now, blocks[i + 1])
+    end
+  end
+  local excess = redis.call('ZCARD', P .. 'recent') - MAX_PREFIXES
+  if excess > 0 then
+    redis.call('HDEL', P .. 'prefixes', unpack(redis.call('ZRANGE', P .. 'recent', 0, excess - 1)))
+    redis.call('ZREMRANGEBYRANK', P .. 'recent', 0, excess - 1)
+  end
+  redis.call('EXPIRE', P .. 'prefixes', 3600)
+  redis.call('EXPIRE', P .. 'recent', 3600)
+end
+
+-- Operations
+
+local operations = {}
+
+function operations.beat(id, record, lifetime, role, model, fingerprint, slots, draining, queued_tokens)
+  redis.call('SET', P .. 'epoch', stamp, 'NX')
+  redis.call('HSET', P .. 'members', id, record)
+  redis.call('ZADD', P .. 'alive', now + tonumber(lifetime), id)
+  local pool = 'pool:' .. role .. ':' .. model
+  if draining == '1' then
+    retire(id)
+  else
+    if redis.call('HSETNX', P .. 'ready', id, table.concat({role, pool, fingerprint, slots}, ' ')) == 1 then
+      add('slots', role, slots)
+      announce()
+    end
+    redis.call('ZADD', P .. pool, role == 'prefill' and queued_tokens or count('load', id), id)
+  end
+  expire()
+  admit_waiting()
+  return {
+    redis.call('GET', P .. 'epoch'), redis.call('GET', P .. 'version') or '', redis.call('HLEN', P .. 'tickets:' .. id),
+  }
+end
+
+function operations.leave(id)
+  remove(id)
+  admit_waiting()
+end
+
+function operations.members()
+  expire()
+  return redis.call('HVALS', P .. 'members')
+end
+
+-- `needs` is "decode", "prefill" (pooling) or "both" (media). A ticket that is placed again keeps its slot.
+function operations.place(ticket, weight, priority, max_queued, needs, model, fingerprint, tokens, avoid, blocks)
+  if not redis.call('ZSCORE', P .. 'alive', string.match(ticket, '@(.*)')) then return {'unknown'} end
+  local state = split(redis.call('HGET', tickets_of(ticket), ticket))[1]
+  if state == 'queued' then return {'queued'} end
+  if not state and not has_room() then
+    if redis.call('ZCARD', P .. 'queue') >= tonumber(max_queued) then return {'full'} end
+    enqueue(ticket, weight, priority)
+    return {'queued'}
+  end
+  drop(ticket)
+
+  local avoided = {}
+  for _, id in ipairs(split(avoid)) do avoided[id] = true end
+  local function matching(wanted)
+    return function(id) return not avoided[id] and (wanted == NOBODY or ready(id).fingerprint == wanted) end
+  end
+  local function prefill_for(decode)
+    return (lightest('prefill', model, matching(ready(decode).fingerprint)))
+  end
+
+  local postprocessor, decode, prefill
+  blocks = split(blocks)
+  if needs == 'prefill' then
+    prefill = lightest('prefill', model, matching(fingerprint))
+  else
+    local same = matching(fingerprint)
+    postprocessor = lightest('postprocessor', model, matching(NOBODY))
+    decode = choose_decode(model, function(id) return same(id) and (needs == 'decode' or prefill_for(id)) end, blocks)
+    prefill = decode and prefill_for(decode)
+  end
+  if not (needs == 'prefill' and prefill or postprocessor and decode) then
+    hold(ticket, weight, NOBODY, NOBODY)
+    return {'nobody'}
+  end
+
+  hold(ticket, weight, postprocessor or NOBODY, decode or NOBODY)
+  if decode then remember(decode, blocks) end
+  -- An estimate, which the worker's next heartbeat replaces.
+  if prefill then redis.call('ZINCRBY', P .. ready(prefill).pool, tokens, prefill) end
+  local function record(id) return id and redis.call('HGET', P .. 'members', id) or '' end
+  return {'placed', record(postprocessor), record(decode), record(prefill)}
+end
+
+function operations.release(ticket)
+  drop(ticket)
+  admit_waiting()
+end
+
+-- Replaces a gateway's tickets by its own account: a line each, "ticket weight priority [postprocessor decode]".
+function operations.restore(gateway, account)
+  drop_all(gateway)
+  for line in string.gmatch(account, '[^\n]+') do
+    local words = split(line)
+    if words[4] then hold(words[1], words[2], words[4], words[5]) else enqueue(words[1], words[2], words[3]) end
+  end
+  admit_waiting()
+end
+
+return operations[ARGV[1]](unpack(ARGV, 3))

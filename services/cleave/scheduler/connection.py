@@ -1,0 +1,40 @@
+"""A Redis client from a URL."""
+
+from urllib.parse import unquote, urlsplit
+
+from redis.asyncio import Redis
+from redis.asyncio.connection import parse_url
+from redis.asyncio.retry import Retry
+from redis.asyncio.sentinel import Sentinel
+from redis.backoff import NoBackoff
+
+from cleave.errors import StartupError
+
+TIMEOUT = 1.5  # seconds for any one call
+
+
+def connect(url: str) -> Redis:
+    """Takes redis-py's URLs, and redis[s]+sentinel://[user:password@]host:port[,host:port]/master[/db]."""
+    # The one retry is for a connection that Redis closed while it was idle.
+    options = {"socket_connect_timeout": TIMEOUT, "retry": Retry(NoBackoff(), 1)}
+    try:
+        parts = urlsplit(url.strip())
+        if not parts.scheme.endswith("+sentinel"):
+            return Redis.from_url(url.strip(), **options)
+        credentials, _, hosts = parts.netloc.rpartition("@")
+        master, _, db = parts.path.strip("/").partition("/")
+        if not master:
+            raise ValueError("a Sentinel URL ends in the master's name")
+        secure = parts.scheme.startswith("rediss")
+        given = dict(parse_url(f"redis://{credentials}@/{db}?{parts.query}"))
+        tls = {name: value for name, value in given.items() if name.startswith("ssl_")} | {"ssl": secure}
+        sentinel_options = options | tls | {"password": given.pop("sentinel_password", None), "socket_timeout": 0.5}
+        addresses = [urlsplit(f"//{host}") for host in hosts.split(",")]
+        sentinel = Sentinel([(at.hostname, at.port or 26379) for at in addresses], sentinel_kwargs=sentinel_options)
+        client: Redis = sentinel.master_for(unquote(master), **(options | given | tls))
+        return client
+    except ValueError as error:
+        # The error may quote a part of the URL, and so of its password.
+        raise StartupError(
+            "--redis-url is not a redis://, rediss://, unix:// or redis+sentinel://HOST:PORT/MASTER URL."
+        ) from error
