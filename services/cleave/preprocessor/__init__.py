@@ -1,0 +1,1 @@
+"""The preprocessor: turns a request into jobs, checked against the model."""
