@@ -1,0 +1,113 @@
+"""Fetches a model's files from the Hugging Face hub. Whatever is already cached is used without a network."""
+
+import io
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub import errors
+from huggingface_hub.utils import tqdm  # type: ignore[attr-defined]
+
+from cleave.checkpoint.files import folder_sizes
+from cleave.checkpoint.progress import Advance, readable, show_progress
+from cleave.errors import StartupError
+
+_ANSWER_SECONDS = 10.0
+
+
+class HubModel:
+    """One commit of a hub model. `folder` holds the files that have been fetched, and `sizes` lists them all."""
+
+    def __init__(self, name: str, revision: str | None) -> None:
+        # FastDeploy's documents use the names that ERNIE has on Baidu's own hub.
+        self._repo = "baidu/" + name.partition("/")[2] if name.lower().startswith("paddlepaddle/ernie-") else name
+        self._revision = revision
+        with self._explained():
+            self.folder, self.sizes = self._cached() or self._listed()
+
+    @property
+    def commit(self) -> str:
+        return self.folder.name
+
+    def fetch(self, names: Sequence[str], *, bar: bool) -> None:
+        missing = [name for name in names if not (self.folder / name).exists()]
+        if not missing:
+            return
+        total, free = sum(self.sizes[name] for name in missing), shutil.disk_usage(self.folder).free
+        if total > free:
+            raise StartupError(
+                f"{self._repo} needs {readable(total)} of disk, and {huggingface_hub.constants.HF_HUB_CACHE} has "
+                f"{readable(free)} free. Make room, or set HF_HOME to a larger disk."
+            )
+        with self._explained(), show_progress(f"Downloading {self._repo}", total, bar=bar) as advance:
+            for name in missing:
+                huggingface_hub.hf_hub_download(self._repo, name, revision=self.commit, tqdm_class=_reporting(advance))
+
+    def _cached(self) -> tuple[Path, dict[str, int]] | None:
+        config = huggingface_hub.try_to_load_from_cache(self._repo, "config.json", revision=self._revision)
+        if isinstance(config, str):
+            with suppress(errors.CachedRepoTreeNotFoundError):
+                return Path(config).parent, self._tree(Path(config).parent.name)
+        return None
+
+    def _listed(self) -> tuple[Path, dict[str, int]]:
+        config = huggingface_hub.try_to_load_from_cache(self._repo, "config.json", revision=self._revision)
+        try:
+            # Asked first because the download itself would wait on a silent network for ever.
+            huggingface_hub.model_info(self._repo, revision=self._revision, timeout=_ANSWER_SECONDS)
+        except Exception:
+            if not isinstance(config, str):
+                raise
+            # Another program filled the cache and kept no listing, so the files that are there must do.
+            folder = Path(config).parent
+            return folder, folder_sizes(folder)
+        folder = Path(
+            huggingface_hub.snapshot_download(
+                self._repo, revision=self._revision, allow_patterns="config.json", tqdm_class=_reporting(lambda _: None)
+            )
+        )
+        return folder, self._tree(folder.name)
+
+    def _tree(self, commit: str) -> dict[str, int]:
+        return {file.path: file.size for file in huggingface_hub.get_cached_repo_tree(self._repo, revision=commit)}
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except errors.GatedRepoError:
+            raise StartupError(
+                f"{self._repo} is gated: accept its terms on the hub, then set HF_TOKEN or run `hf auth login`."
+            ) from None
+        except errors.RevisionNotFoundError:
+            raise StartupError(f"{self._repo} has no revision {self._revision!r}.") from None
+        except (errors.RepositoryNotFoundError, errors.HFValidationError):
+            raise StartupError(
+                f"Unknown model {self._repo!r}: it is neither a folder nor a model on the hub. "
+                "A private model needs HF_TOKEN."
+            ) from None
+        except errors.HfHubHTTPError as error:
+            raise StartupError(
+                f"Cannot get the model {self._repo!r}: it is not a folder, and the hub answered "
+                f"{error.response.status_code}. Check the name, and HF_TOKEN if it is private or gated."
+            ) from None
+        except Exception as error:  # the client's transports each have errors of their own
+            reason = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+            raise StartupError(f"Cannot download {self._repo}, and it is not cached: {reason}.") from None
+
+
+def _reporting(advance: Advance) -> type[tqdm]:
+    """The hub client reports progress only to a tqdm class."""
+
+    class Reporting(tqdm):
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **options | {"file": io.StringIO(), "disable": True})  # type: ignore[no-untyped-call]
+            advance(options.get("initial", 0))
+
+        def update(self, n: float | None = 1) -> None:
+            advance(int(n or 0))
+
+    return Reporting

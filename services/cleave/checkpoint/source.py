@@ -1,0 +1,108 @@
+"""Opens the model that the settings name, from a folder or the hub."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from cleave.checkpoint import files
+from cleave.checkpoint.config import ModelConfig, parse_config
+from cleave.checkpoint.embedding import read_embedding
+from cleave.checkpoint.generation import GenerationDefaults, read_generation
+from cleave.checkpoint.hub import HubModel
+from cleave.checkpoint.key import model_key, weights_digest
+from cleave.checkpoint.shards import list_tensors, shard_names
+from cleave.errors import StartupError
+from cleave.settings import Settings
+from cleave.v1.inference_pb2 import Pooling
+
+# All that is fetched beside the weights. A repository's code is never among it.
+_SMALL_FILES = re.compile(
+    r"""(generation_config|modules|sentence_bert_config|model\.safetensors\.index)\.json
+    | (tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab|chat_template)\.json
+    | (processor|preprocessor|video_preprocessor)_config\.json
+    | tokenizer\.model | (merges|vocab)\.txt | (additional_chat_templates/)?[\w.-]+\.jinja
+    | \d+_Pooling/config\.json | [\w-]+\.ttf""",
+    re.VERBOSE,
+)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    config: ModelConfig
+    key: str  # hexadecimal; names the weights, the config and the tokenizer
+    max_model_len: int
+    generation: GenerationDefaults
+    pooling: Pooling  # the method is never MODEL, and `normalize` is set
+    lowercase: bool  # an embedder that wants its texts lowered before they are tokenized
+    shards: tuple[Path, ...]  # a hub model's exist only once it has been opened with its weights
+    weight_bytes: int
+
+    def read_json(self, name: str) -> dict[str, Any] | None:
+        return files.read_json(self.folder / name)
+
+    def read_text(self, name: str) -> str | None:
+        return files.read_text(self.folder / name)
+
+
+def open_checkpoint(settings: Settings, *, weights: bool, progress: bool = False) -> Checkpoint:
+    """Checks all that can be checked before the weights are downloaded. `progress` allows a bar on a terminal."""
+    source = _locate(settings)
+    hub = source if isinstance(source, HubModel) else None
+    folder, sizes = (
+        (source.folder, source.sizes) if isinstance(source, HubModel) else (source, files.folder_sizes(source))
+    )
+    if (raw := files.read_json(folder / "config.json")) is None:
+        raise StartupError(f"{settings.model} has no config.json, so it is not a model in Hugging Face's format.")
+    config = parse_config(raw)
+    if hub:
+        hub.fetch([name for name in sizes if _SMALL_FILES.fullmatch(name)], bar=progress)
+    embedding = read_embedding(folder, config)
+    generation = read_generation(folder, config)
+    max_model_len = _max_model_len(settings, config, embedding.max_tokens)
+
+    names = shard_names(folder, sizes, settings.model)
+    shards = tuple(folder / name for name in names)
+    if weights:
+        if hub:
+            hub.fetch(names, bar=progress)
+        list_tensors(shards)  # a truncated shard is named now, not by every worker
+    version = hub.commit if hub else weights_digest(shards, settings.cache_folder, bar=progress)
+    return Checkpoint(
+        folder=folder,
+        config=config,
+        key=model_key(folder, config, version),
+        max_model_len=max_model_len,
+        generation=generation,
+        pooling=embedding.pooling,
+        lowercase=embedding.lowercase,
+        shards=shards,
+        weight_bytes=sum(sizes[name] for name in names),
+    )
+
+
+def _locate(settings: Settings) -> Path | HubModel:
+    if not settings.model:
+        raise StartupError("No model was given. Pass --model with a Hugging Face id or a folder.")
+    path = Path(os.path.expanduser(settings.model))
+    if os.path.isdir(path):
+        if settings.revision:
+            raise StartupError(f"--revision is for hub models, and {settings.model} is a folder.")
+        return path.absolute()
+    if os.path.exists(path):
+        raise StartupError(f"{settings.model} is a file. Pass the folder that holds config.json and the safetensors.")
+    if settings.model.startswith(("/", ".", "~")):
+        raise StartupError(f"Unknown model: the folder {settings.model} does not exist.")
+    return HubModel(settings.model, settings.revision)
+
+
+def _max_model_len(settings: Settings, config: ModelConfig, trained: int | None) -> int:
+    if settings.max_model_len is None:
+        return min(config.context, trained or config.context)
+    if settings.max_model_len > config.context:
+        raise StartupError(
+            f"--max-model-len {settings.max_model_len} is more than the model's context of {config.context} tokens."
+        )
+    return settings.max_model_len
