@@ -1,0 +1,85 @@
+"""Finds stop strings in streamed text, and holds back whatever could still become one.
+
+This is Aho-Corasick with its states made when the text first reaches them, so a request's many long stops cost
+nothing up front, and a character costs the same however many there are.
+"""
+
+from collections.abc import Iterable
+
+
+class _Prefix:
+    """The first `length` characters of some stops."""
+
+    __slots__ = ("length", "longer", "match", "stops", "suffix")
+
+    def __init__(self, length: int) -> None:
+        self.length = length
+        self.stops: list[str] = []
+        self.longer: dict[str, _Prefix] = {}
+        self.suffix: _Prefix | None = None  # the longest prefix that ends this one
+        self.match = ""  # the longest stop that ends this one
+
+    def expand(self, suffix: "_Prefix | None") -> None:
+        self.suffix = suffix
+        self.match = suffix.match if suffix else ""
+        for stop in self.stops:
+            if len(stop) == self.length:
+                self.match = stop
+                continue
+            char = stop[self.length]
+            if char not in self.longer:
+                self.longer[char] = _Prefix(self.length + 1)
+            self.longer[char].stops.append(stop)
+        del self.stops[1:]
+
+
+class StopMatcher:
+    """The stop that ends first wins; of two that end together, the longer."""
+
+    def __init__(self, stops: Iterable[str], *, include: bool) -> None:
+        self.found = ""
+        # While false, stops pass as text.
+        self.armed = True
+        self._include = include
+        self._empty = self._held = _Prefix(0)
+        self._empty.stops = ["", *stops]
+        self._empty.expand(None)
+
+    def add(self, text: str) -> str:
+        """The text that can no longer be part of a stop. Once `found` is set, nothing more may be added."""
+        before = held = self._held
+        if held is self._empty and held.longer.keys().isdisjoint(text):
+            return text
+        for used, char in enumerate(text, 1):
+            held = self._step(held, char)
+            if held.match and self.armed:
+                self.found, self._held = held.match, self._empty
+                return _all_but(0 if self._include else len(held.match), before, text[:used])
+        self._held = held
+        return _all_but(held.length, before, text)
+
+    def flush(self) -> str:
+        """Releases the held text: nothing follows that could complete it."""
+        held, self._held = self._held, self._empty
+        return held.stops[0][: held.length]
+
+    def _step(self, held: _Prefix, char: str) -> _Prefix:
+        unexpanded = []
+        reached = self._empty
+        prefix: _Prefix | None = held
+        while prefix:
+            if longer := prefix.longer.get(char):
+                if longer.suffix:
+                    reached = longer
+                    break
+                unexpanded.append(longer)
+            prefix = prefix.suffix
+        for longer in reversed(unexpanded):
+            longer.expand(reached)
+            reached = longer
+        return reached
+
+
+def _all_but(last: int, held: _Prefix, text: str) -> str:
+    """`held` and `text` joined, less their last characters, without copying what stays held."""
+    return held.stops[0][: min(held.length, held.length + len(text) - last)] + text[: max(len(text) - last, 0)]

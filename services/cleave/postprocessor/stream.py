@@ -1,0 +1,195 @@
+"""One choice's reply, made token by token."""
+
+from collections.abc import Container, Sequence
+from typing import TYPE_CHECKING
+
+from cleave.postprocessor.answer import MarkedAnswer, answer_markers
+from cleave.postprocessor.detokenizer import Detokenizer
+from cleave.postprocessor.logprobs import LogprobWriter
+from cleave.postprocessor.stops import StopMatcher
+from cleave.reasoning.tracker import Kind, Piece, ThoughtTracker
+from cleave.v1.decode_pb2 import Output, PromptOutput
+from cleave.v1.inference_pb2 import STOP, TOOL_CALLS, Delta, FinishReason, PromptReport
+from cleave.v1.job_pb2 import Choice, Job
+from cleave.v1.plan_pb2 import Plan
+
+if TYPE_CHECKING:
+    from cleave.text.tokenizer import Tokenizer
+
+
+class ReplyStream:
+    """What it has emitted depends on the tokens alone, not on how they were cut into outputs.
+
+    So a new stream that replays `choice.token_ids` goes on exactly where a lost one stopped.
+    `image_ids` is None unless replies come in parts.
+    """
+
+    def __init__(
+        self, job: Job, choice: Choice, plan: Plan | None, tokenizer: "Tokenizer", image_ids: range | None
+    ) -> None:
+        sampling, reporting = job.sampling, job.reporting
+        self._job = job
+        self._index = job.prompt_index * max(sampling.n, 1) + choice.index
+        self._token_bytes = tokenizer.token_bytes
+        self._mute = _mute_ids(job, tokenizer)
+        self._logprobs = LogprobWriter(tokenizer.token_bytes, reporting)
+        self._scored = reporting.HasField("logprobs")
+        self._prompt_due = not choice.token_ids
+        self._until_armed = sampling.min_tokens
+
+        self._strips_space = tokenizer.strips_leading_space
+        strip = self._strips_space and not job.continues_text
+        self._thought_text = Detokenizer(strip_leading_space=strip)
+        self._answer_text = Detokenizer(strip_leading_space=strip)
+        self._tracker = ThoughtTracker(plan, tokenizer.token_bytes) if plan else None
+        # Set when a thought's marker stands in a call's arguments: from there on, such markers are text.
+        self._final_thinking_tokens: int | None = None
+        self._stops = StopMatcher(sampling.stop, include=reporting.include_stop_str_in_output)
+        self._marked = MarkedAnswer(job, choice.index, self._stops) if plan or answer_markers(job) else None
+        self._answer = self._marked or self._stops
+
+        self._image_ids = image_ids
+        self._image: list[int] = []
+
+        # What the delta in the making has so far. `_parts` holds the text before each picture, and that picture.
+        self._text = self._reasoning = ""
+        self._parts: list[tuple[str, list[int]]] = []
+        for token_id in choice.token_ids:
+            self._take(token_id, token_id in self._mute)
+            self._text = self._reasoning = ""
+        self._parts.clear()
+        if self._marked:
+            self._marked.calls.clear()
+
+    def feed(self, output: Output) -> Delta:
+        """Once a delta has a finish reason the stream is over, though decode may have run on."""
+        delta = Delta(index=self._index)
+        if self._prompt_due:
+            self._prompt_due = False
+            self._report_prompt(output.prompt, delta.prompt)
+
+        marked, stops, finish = self._marked, self._stops, output.finish_reason
+        token_ids = output.token_ids[:]
+        ending = len(token_ids) - 1 if finish == STOP else -1
+        for at, token_id in enumerate(token_ids):
+            delta.token_ids.append(token_id)
+            if self._scored:
+                self._logprobs.append(delta.logprobs, token_id, output.scores[at])
+            if at == ending:
+                self._take_last(token_id, delta)
+            else:
+                self._take(token_id, token_id in self._mute)
+            if stops.found or (marked and marked.surplus_call):
+                finish = STOP
+                break
+        if finish:
+            self._finish(finish, delta)
+
+        if self._image_ids is not None:
+            self._write_parts(delta)
+        if self._text:
+            delta.text, self._text = self._text, ""
+        if self._reasoning:
+            delta.reasoning, self._reasoning = self._reasoning, ""
+        if marked and marked.calls:
+            delta.tool_calls.extend(marked.calls)
+            marked.calls.clear()
+        return delta
+
+    def _take(self, token_id: int, mute: bool) -> None:
+        if self._until_armed >= 0:
+            self._stops.armed = not self._until_armed
+            self._until_armed -= 1
+        if self._image_ids is not None:
+            if token_id in self._image_ids:
+                self._take_image(token_id)
+                return
+            self._end_image()
+        if self._tracker:
+            self._sort(self._tracker.feed(token_id, mute=mute), self._tracker)
+        elif not mute:
+            self._text += self._answer.add(self._answer_text.add(self._token_bytes[token_id]))
+
+    def _take_last(self, token_id: int, delta: Delta) -> None:
+        """Takes the end token or stop token that decode stopped at."""
+        self._take(token_id, token_id in self._mute or not self._job.reporting.include_stop_str_in_output)
+        if token_id in self._job.sampling.stop_token_ids:
+            delta.stop_token_id = token_id
+
+    def _sort(self, pieces: Sequence[Piece], tracker: ThoughtTracker) -> None:
+        assert self._marked
+        for kind, data in pieces:
+            if self._stops.found or self._marked.surplus_call:
+                return
+            if kind is Kind.MARKER and self._marked.in_call and self._final_thinking_tokens is None:
+                self._final_thinking_tokens = tracker.thinking_tokens
+            if kind is Kind.ANSWER or self._final_thinking_tokens is not None:
+                self._text += self._marked.add(self._answer_text.add(data))
+            elif kind is Kind.THOUGHT:
+                self._reasoning += self._thought_text.add(data)
+            else:
+                self._thought_text.cut()
+                self._answer_text.cut()
+                self._text += self._marked.thought_marker()
+
+    def _take_image(self, token_id: int) -> None:
+        if self._tracker:
+            self._sort(self._tracker.feed(token_id, mute=True), self._tracker)
+            if self._tracker.thinking:
+                return
+        if not self._image:
+            self._flush_text()
+            self._answer_text = Detokenizer(strip_leading_space=self._strips_space)
+        if not self._stops.found:
+            self._image.append(token_id)
+
+    def _end_image(self) -> None:
+        if self._image:
+            self._parts.append((self._text, self._image))
+            self._text, self._image = "", []
+
+    def _flush_text(self) -> None:
+        if self._tracker:
+            self._sort(self._tracker.flush(), self._tracker)
+        self._text += self._answer.flush()
+
+    def _finish(self, reason: "FinishReason.ValueType", delta: Delta) -> None:
+        self._end_image()
+        self._flush_text()
+        if self._stops.found:
+            reason, delta.stop_string = STOP, self._stops.found
+        delta.finish_reason = TOOL_CALLS if reason == STOP and self._marked and self._marked.call_count else reason
+        if self._final_thinking_tokens is not None:
+            delta.reasoning_tokens = self._final_thinking_tokens
+        elif self._tracker:
+            delta.reasoning_tokens = self._tracker.thinking_tokens
+
+    def _write_parts(self, delta: Delta) -> None:
+        for text, image in self._parts:
+            if text:
+                delta.parts.add(text=text)
+            delta.parts.add().image.token_ids.extend(image)
+        if self._text:
+            delta.parts.add(text=self._text)
+        self._text = "".join(text for text, _ in self._parts) + self._text
+        self._parts.clear()
+
+    def _report_prompt(self, output: PromptOutput, report: PromptReport) -> None:
+        job = self._job
+        report.SetInParent()
+        report.cached_tokens = min(output.cached_tokens, len(job.token_ids))
+        if job.reporting.return_token_ids:
+            report.token_ids.extend(job.token_ids)
+        if job.reporting.echo:
+            report.text = job.prompt_text
+        if job.reporting.HasField("prompt_logprobs"):
+            for token_id, scores in zip(job.token_ids, (None, *output.scores), strict=True):
+                self._logprobs.append(report.logprobs, token_id, scores)
+
+
+def _mute_ids(job: Job, tokenizer: "Tokenizer") -> Container[int]:
+    """The tokens that give no text. A marker that is a special token still has to reach its parser."""
+    if job.reporting.HasField("skip_special_tokens") and not job.reporting.skip_special_tokens:
+        return frozenset()
+    markers = {tokenizer.token_id(marker) for marker in answer_markers(job)} & tokenizer.special_ids
+    return tokenizer.special_ids - markers if markers else tokenizer.special_ids
