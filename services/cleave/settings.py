@@ -87,6 +87,11 @@ class Settings(BaseModel):
         False
     )
     image_decoder_url: Annotated[str | None, _gateway("The service that turns image tokens into a picture.")] = None
+    image_decoder_timeout: Annotated[Seconds, _gateway("Seconds that the image decoder may take for a picture.")] = 60
+    image_token_ids: Annotated[
+        Annotated[str, Field(pattern=r"^\d+-\d+$")] | None,
+        Flag("The ids that stand for a picture in a reply, as FIRST-LAST.", ("postprocessor",)),
+    ] = None
 
     # The engine
     ops: Annotated[
@@ -162,7 +167,7 @@ class Settings(BaseModel):
 
     # `cleave serve` alone
     prefill: Annotated[Count, Flag("Prefill workers. With 0, decode computes text prompts itself.")] = 1
-    decode: Annotated[Count, Flag("Decode workers. A model that only embeds gets none.")] = 1
+    decode: Annotated[Positive, Flag("Decode workers. A model that only embeds gets none.")] = 1
     preprocessors: Annotated[Positive, Flag("Preprocessors.")] = 1
     postprocessors: Annotated[Positive, Flag("Postprocessors.")] = 1
 

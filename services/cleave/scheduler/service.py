@@ -69,7 +69,8 @@ async def run_service(
         while not drain.is_set():
             await heart.beat()
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(drain.wait(), BEAT_INTERVAL)
+                async with asyncio.timeout(BEAT_INTERVAL):
+                    await drain.wait()
 
         member.draining = True
         await checks.enter_graceful_shutdown()

@@ -1,0 +1,222 @@
+"""Carries typed requests through the cluster, for the HTTP and the gRPC API alike."""
+
+import asyncio
+import contextlib
+import secrets
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterator
+from typing import Any, Self, TypeVar
+
+import grpc
+
+from cleave.errors import CleaveError, DeadlineExceeded, InvalidRequest, ModelNotFound, Overloaded, Unavailable
+from cleave.gateway.generation import Generation, ReplyStreams
+from cleave.gateway.preparation import Preparation
+from cleave.gateway.recovery import Missing, Recovery
+from cleave.rpc.channels import Channels
+from cleave.rpc.status import from_rpc
+from cleave.rpc.streams import Streams
+from cleave.scheduler.admission import Scheduler
+from cleave.scheduler.service import new_member
+from cleave.scheduler.ticket import Ticket
+from cleave.settings import Settings
+from cleave.v1 import inference_pb2 as api
+from cleave.v1.cluster_pb2 import Member
+from cleave.v1.postprocessor_pb2 import ReplyOrders
+from cleave.v1.postprocessor_pb2_grpc import PostprocessorStub
+from cleave.v1.prefill_pb2 import PoolRequest
+from cleave.v1.prefill_pb2_grpc import PrefillStub
+from cleave.v1.preprocessor_pb2 import PrepareRequest
+from cleave.v1.preprocessor_pb2_grpc import PreprocessorStub
+
+Result = TypeVar("Result")
+
+# Requests let in beyond the slots and the queue, so that Redis has the last word unless the gateway is swamped.
+_PREPARING = 64
+
+
+class Dispatcher:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._member = new_member("gateway")
+        self._scheduler = Scheduler(settings, self._member)
+        self._roster = self._scheduler.roster
+        self._channels = Channels(settings)
+        self._streams: ReplyStreams = Streams(
+            lambda peer: PostprocessorStub(self._channels.get(peer)).Link(), ReplyOrders, lambda step: step.replies
+        )
+        self._probation = asyncio.Lock()
+        self._deadlines: set[asyncio.Timeout] = set()
+        self._grace_over = False
+        self._idle = asyncio.Event()
+        self._models: list[api.Model] = []
+
+    async def __aenter__(self) -> Self:
+        await self._scheduler.__aenter__()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._streams.close_all()
+        await self._channels.close()
+        await self._scheduler.__aexit__()
+
+    @property
+    def requests(self) -> int:
+        return self._member.load.requests
+
+    def advertise(self, http_url: str, grpc_address: str) -> None:
+        self._member.http_url, self._member.peer.address = http_url, grpc_address
+        self._scheduler.announce()
+
+    def ready(self) -> bool:
+        return not self._member.draining and any(map(self._roster.served, self._roster.usable("preprocessor")))
+
+    def models(self) -> list[api.Model]:
+        """As last known, so that the list outlives a preprocessor's restart."""
+        found = {
+            name: api.Model(id=name, max_model_len=member.max_model_len, created=member.started)
+            for member in self._roster.usable("preprocessor")
+            for name in member.model_names
+        }
+        self._models = list(found.values()) or self._models
+        return self._models
+
+    async def members(self) -> list[Member]:
+        others = [member for member in await self._scheduler.members() if member.peer.id != self._member.peer.id]
+        return sorted([self._member, *others], key=lambda member: (member.role, member.started, member.peer.id))
+
+    async def drain(self) -> None:
+        """Takes nothing new, waits out the grace period, and then ends what is left with an error."""
+        self._member.draining = True
+        self._scheduler.announce()
+        self._idle.clear()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(self._settings.grace_period if self.requests else 0):
+                await self._idle.wait()
+        self._grace_over = True
+        for deadline in self._deadlines:
+            if not deadline.expired():
+                deadline.reschedule(0)
+
+    async def generate(self, request: api.Request, request_id: str) -> AsyncGenerator[api.GenerateResponse, None]:
+        with self._enter(request_id) as recovery, self._prepare(request, request_id, pooling=False) as preparation:
+            model = await self._model_name(request.model, recovery)
+            generation = Generation(preparation, recovery, self._scheduler, self._streams)
+            work = asyncio.create_task(self._in_time(generation.run))
+            work.add_done_callback(lambda _: generation.readable.set())
+            try:
+                while True:
+                    if (response := generation.take()) is not None:
+                        response.id, response.model = request_id, model
+                        yield response
+                    elif work.done():
+                        work.result()
+                        return
+                    else:
+                        await generation.readable.wait()
+            finally:
+                generation.end_attempt()
+                if not work.cancel() and not work.cancelled():
+                    work.exception()  # marks it as seen: the client has it, or has left
+
+    async def embed(self, request: api.Request, request_id: str) -> api.EmbedResponse:
+        with self._enter(request_id) as recovery, self._prepare(request, request_id, pooling=True) as preparation:
+            response = api.EmbedResponse(id=request_id, model=await self._model_name(request.model, recovery))
+
+            async def attempt(ticket: Ticket) -> None:
+                await preparation.ensure()
+                placement = await self._scheduler.place(ticket, preparation.need())
+                if placement is None or placement.prefill is None:
+                    if "prefill" not in self._roster.roles_seen:
+                        raise Unavailable("Embeddings need a prefill worker, and this cluster has none.")
+                    raise Missing("prefill worker")
+                stub = PrefillStub(self._channels.get(placement.prefill.peer))
+                pooled = await _answer(stub.Pool(PoolRequest(jobs=preparation.jobs)), placement.prefill)
+                response.embeddings.extend(pooled.embeddings)
+                response.usage.prompt_tokens = preparation.need().tokens
+
+            async def run() -> None:
+                await recovery.persist(preparation.ensure)
+                with self._scheduler.ticket(1, request.priority) as ticket:
+                    await recovery.persist(lambda: attempt(ticket))
+
+            await self._in_time(run)
+            return response
+
+    async def tokenize(self, request: api.Request) -> api.TokenizeResponse:
+        return await self._ask_preprocessor(request.model, lambda stub: stub.Tokenize(request))
+
+    async def detokenize(self, request: api.DetokenizeRequest) -> api.DetokenizeResponse:
+        return await self._ask_preprocessor(request.model, lambda stub: stub.Detokenize(request))
+
+    async def tokenizer_info(self) -> api.TokenizerInfo:
+        return await self._ask_preprocessor("", lambda stub: stub.GetTokenizerInfo(api.TokenizerInfoRequest()))
+
+    async def _ask_preprocessor(self, model: str, ask: Callable[[Any], Awaitable[Result]]) -> Result:
+        async def attempt() -> Result:
+            if (member := self._roster.preprocessor()) is None:
+                raise Missing("preprocessor")
+            return await _answer(ask(PreprocessorStub(self._channels.get(member.peer))), member)
+
+        with self._enter("a tokenizer call") as recovery:
+            await self._model_name(model, recovery)
+            return await self._in_time(lambda: recovery.persist(attempt))
+
+    @contextlib.contextmanager
+    def _enter(self, request_id: str) -> Iterator[Recovery]:
+        if self._member.draining:
+            raise Unavailable("The server is shutting down.")
+        if self.requests >= self._roster.capacity + self._settings.max_queued_requests + _PREPARING:
+            raise Overloaded("The server's queue is full. Try again shortly.")
+        self._member.load.requests += 1
+        try:
+            with Recovery(request_id, self._settings, self._scheduler, self._probation) as recovery:
+                yield recovery
+        finally:
+            self._member.load.requests -= 1
+            if not self.requests:
+                self._idle.set()
+
+    def _prepare(self, request: api.Request, request_id: str, *, pooling: bool) -> Preparation:
+        if not request.prompts:
+            raise InvalidRequest("The request has no prompt.", param="prompts")
+        prepare = PrepareRequest(request_id=request_id, request=request, pooling=pooling)
+        if not request.sampling.HasField("seed"):
+            prepare.request.sampling.seed = secrets.randbits(63)
+        return Preparation(prepare, self._roster, self._channels)
+
+    async def _model_name(self, asked: str, recovery: Recovery) -> str:
+        async def learn_names() -> None:
+            if not self.models():
+                raise Missing("preprocessor")
+
+        if not self.models():
+            await self._in_time(lambda: recovery.persist(learn_names))
+        names = [model.id for model in self._models]
+        if asked and asked not in names:
+            raise ModelNotFound(
+                f"The model {asked[:200]!r} does not exist. This server has {', '.join(names)}.", param="model"
+            )
+        return asked or names[0]
+
+    async def _in_time(self, work: Callable[[], Coroutine[Any, Any, Result]]) -> Result:
+        try:
+            async with asyncio.timeout(0 if self._grace_over else self._settings.request_timeout) as deadline:
+                self._deadlines.add(deadline)
+                try:
+                    return await work()
+                finally:
+                    self._deadlines.remove(deadline)
+        except TimeoutError:
+            raise self._out_of_time() from None
+
+    def _out_of_time(self) -> CleaveError:
+        if self._grace_over:
+            return Unavailable("The server shut down before the request was finished.")
+        return DeadlineExceeded(f"The request took more than {self._settings.request_timeout:g} seconds.")
+
+
+async def _answer(call: Awaitable[Result], member: Member) -> Result:
+    try:
+        return await call
+    except grpc.aio.AioRpcError as error:
+        raise from_rpc(error, member.peer) from error

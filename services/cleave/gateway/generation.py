@@ -1,0 +1,153 @@
+"""One generation request, from its jobs to its last token, over as many attempts as it takes."""
+
+import asyncio
+from array import array
+
+from cleave.errors import CleaveError
+from cleave.gateway.preparation import Preparation
+from cleave.gateway.recovery import Missing, Recovery
+from cleave.rpc.streams import Streams
+from cleave.scheduler.admission import Scheduler
+from cleave.scheduler.ticket import Placement, Ticket
+from cleave.v1.inference_pb2 import GenerateResponse, Usage
+from cleave.v1.job_pb2 import Choice, Job
+from cleave.v1.postprocessor_pb2 import Replies, Reply, ReplyStart
+
+ReplyStreams = Streams[ReplyStart, Replies, Reply]
+
+# Deltas that a client may leave unread. Past that its work stops and its slot is freed, until it has caught up.
+MAX_BACKLOG = 4096
+
+
+class _Progress:
+    """All that a choice needs to carry on elsewhere: its token ids. Output is a function of those."""
+
+    def __init__(self, generation: "Generation", job: Job, index: int) -> None:
+        self.job = job
+        self.index = index
+        self.token_ids = array("i")
+        self.finished = False
+        self.stream = 0
+        self._generation = generation
+
+    def receive(self, item: Reply) -> None:
+        if item.HasField("failure"):
+            self.fail(CleaveError.from_failure(item.failure))
+        else:
+            self._generation.add(self, item)
+
+    def fail(self, error: CleaveError) -> None:
+        self._generation.end_attempt(error)
+
+
+class Generation:
+    """`run` fills a buffer from its own task, so a client that reads slowly never holds up a link."""
+
+    def __init__(
+        self, preparation: Preparation, recovery: Recovery, scheduler: Scheduler, streams: ReplyStreams
+    ) -> None:
+        self.readable = asyncio.Event()
+        self._preparation = preparation
+        self._recovery = recovery
+        self._scheduler = scheduler
+        self._streams = streams
+        self._choices: list[_Progress] = []
+        self._unfinished = 0
+        self._fingerprint = ""  # set by the first token: only equal workers can carry on from it
+        self._placed_on = ""
+        self._usage = Usage()
+        self._unread = GenerateResponse()
+        self._backlog = 0
+        self._caught_up = asyncio.Event()
+        self._attempt_over = asyncio.Event()
+        self._error: CleaveError | None = None
+
+    async def run(self) -> None:
+        await self._recovery.persist(self._preparation.ensure)
+        self._recovery.progressed()
+        jobs = self._preparation.jobs
+        self._choices = [_Progress(self, job, index) for job in jobs for index in range(job.sampling.n)]
+        self._unfinished = len(self._choices)
+        self._usage.prompt_tokens = sum(len(job.token_ids) for job in jobs)
+        while self._unfinished:
+            while self._backlog >= MAX_BACKLOG:
+                self._caught_up.clear()
+                await self._caught_up.wait()
+            with self._scheduler.ticket(self._unfinished, jobs[0].priority, refusable=not self._fingerprint) as ticket:
+                await self._recovery.persist(lambda: self._attempt(ticket))
+
+    def take(self) -> GenerateResponse | None:
+        """All that has come since the last call."""
+        self.readable.clear()
+        if not self._backlog:
+            return None
+        response, self._unread, self._backlog = self._unread, GenerateResponse(), 0
+        self._caught_up.set()
+        if not self._unfinished:
+            self._usage.completion_tokens = sum(len(choice.token_ids) for choice in self._choices)
+            response.usage.CopyFrom(self._usage)
+        return response
+
+    def add(self, choice: _Progress, reply: Reply) -> None:
+        delta = reply.delta
+        if not choice.token_ids and choice.index == 0:
+            self._usage.cached_tokens += delta.prompt.cached_tokens
+        choice.token_ids.extend(delta.token_ids)
+        self._unread.deltas.append(delta)
+        self._backlog += 1
+        self._fingerprint = self._placed_on
+        self._recovery.progressed()
+        self.readable.set()
+        if delta.finish_reason:
+            choice.finished = True
+            self._unfinished -= 1
+            self._usage.reasoning_tokens += delta.reasoning_tokens
+            self._streams.close(choice.stream, cancel=False)
+        if not self._unfinished or self._backlog >= MAX_BACKLOG:
+            self.end_attempt()
+
+    def end_attempt(self, error: CleaveError | None = None) -> None:
+        for choice in self._choices:
+            self._streams.close(choice.stream, cancel=True)
+        self._error = error
+        self._attempt_over.set()
+
+    async def _attempt(self, ticket: Ticket) -> None:
+        await self._preparation.ensure()
+        placement = await self._scheduler.place(ticket, self._preparation.need(self._fingerprint))
+        if placement is None:
+            raise Missing(self._what_is_missing())
+        self._attempt_over.clear()
+        try:
+            self._start(placement)
+            await self._attempt_over.wait()
+            if self._error is not None:
+                raise self._error
+        finally:
+            self.end_attempt()
+
+    def _start(self, placement: Placement) -> None:
+        postprocessor, decode, prefill = placement.postprocessor, placement.decode, placement.prefill
+        assert postprocessor is not None and decode is not None
+        self._placed_on = decode.fingerprint
+        starts: dict[int, ReplyStart] = {}
+        for choice in self._choices:
+            if not choice.finished:
+                if (prompt := choice.job.prompt_index) not in starts:
+                    starts[prompt] = ReplyStart(job=choice.job, decode=decode.peer, prefill=prefill and prefill.peer)
+                choice.stream = self._streams.open(postprocessor.peer, choice)
+                starts[prompt].choices.append(
+                    Choice(stream=choice.stream, index=choice.index, token_ids=choice.token_ids)
+                )
+        for start in starts.values():
+            self._streams.start(postprocessor.peer, start)
+
+    def _what_is_missing(self) -> str:
+        roster, model = self._scheduler.roster, self._preparation.jobs[0].model_key
+        if not roster.usable("postprocessor", model):
+            return "postprocessor for this model"
+        if not roster.usable("decode", model):
+            return "decode worker for this model"
+        if not roster.usable("decode", model, self._fingerprint):
+            return "decode worker with the fingerprint that this reply began on"
+        return "prefill worker, which pictures need,"

@@ -1,0 +1,156 @@
+"""The postprocessor's gRPC shell: links from gateways on one side, links to decode workers on the other."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+
+import grpc
+
+from cleave.checkpoint.source import open_checkpoint
+from cleave.errors import CleaveError, PeerUnavailable
+from cleave.postprocessor.core import Postprocessor
+from cleave.rpc.channels import Channels
+from cleave.rpc.streams import Streams
+from cleave.scheduler.service import new_member, run_service
+from cleave.settings import Settings
+from cleave.v1.cluster_pb2 import Load, Member
+from cleave.v1.decode_pb2 import DecodeOrders, DecodeStart, Output, Step
+from cleave.v1.decode_pb2_grpc import DecodeStub
+from cleave.v1.job_pb2 import Choice, Job
+from cleave.v1.postprocessor_pb2 import Replies, ReplyOrders, ReplyStart
+from cleave.v1.postprocessor_pb2_grpc import PostprocessorServicer, add_PostprocessorServicer_to_server
+
+log = logging.getLogger(__name__)
+
+OutputStreams = Streams[DecodeStart, Step, Output]
+
+
+class _Gateway:
+    """One gateway's link: its open streams, and the replies that wait to go to it."""
+
+    def __init__(self, core: Postprocessor, outputs: OutputStreams, member: Member) -> None:
+        self.core = core
+        self.outputs = outputs
+        self.relays: dict[int, _Relay] = {}
+        self.unsent = Replies()
+        self.sendable = asyncio.Event()
+        self._member = member
+
+    async def follow(self, orders: AsyncIterator[ReplyOrders]) -> None:
+        async for order in orders:
+            for start in order.starts:
+                try:
+                    self._start(start)
+                except Exception as error:
+                    failure = _expected(error)
+                    for choice in start.choices:
+                        self.fail(choice.stream, failure)
+            for stream in order.cancels:
+                self.end(stream, cancel=True)
+
+    def end(self, stream: int, *, cancel: bool) -> None:
+        if relay := self.relays.pop(stream, None):
+            self.outputs.close(relay.decode_stream, cancel=cancel)
+
+    def fail(self, stream: int, error: CleaveError) -> None:
+        self.end(stream, cancel=True)
+        self.unsent.replies.add(stream=stream, failure=error.to_failure())
+        self.sendable.set()
+
+    def _start(self, start: ReplyStart) -> None:
+        own_id = self._member.peer.id
+        if self._member.draining or start.job.model_key != self._member.model_key:
+            raise PeerUnavailable(f"{own_id} is draining or serves another model.", member=own_id)
+        onward = DecodeStart(
+            job=start.job, plan=self.core.plan(start.job), prefill=start.prefill if start.HasField("prefill") else None
+        )
+        for choice in start.choices:
+            relay = self.relays[choice.stream] = _Relay(self, start.job, choice)
+            relay.decode_stream = self.outputs.open(start.decode, relay)
+            onward.choices.add(stream=relay.decode_stream, index=choice.index, token_ids=choice.token_ids)
+        self.outputs.start(start.decode, onward)
+
+
+class _Relay:
+    """One choice, between a decode worker and a gateway."""
+
+    def __init__(self, gateway: _Gateway, job: Job, choice: Choice) -> None:
+        self.decode_stream = 0
+        self._gateway = gateway
+        self._stream = choice.stream
+        self._reply = gateway.core.open(job, choice)
+
+    def receive(self, item: Output) -> None:
+        if item.HasField("failure"):
+            self.fail(CleaveError.from_failure(item.failure))
+            return
+        try:
+            delta = self._reply.feed(item)
+        except Exception as error:
+            self.fail(_expected(error))
+            return
+        gateway = self._gateway
+        gateway.unsent.replies.add(stream=self._stream, delta=delta)
+        gateway.sendable.set()
+        if delta.finish_reason:
+            gateway.end(self._stream, cancel=not item.finish_reason)
+
+    def fail(self, error: CleaveError) -> None:
+        self._gateway.fail(self._stream, error)
+
+
+def _expected(error: Exception) -> CleaveError:
+    """A bug met by one request fails that request, not the link that it shares."""
+    if isinstance(error, CleaveError):
+        return error
+    log.error("A reply failed", exc_info=error)
+    return CleaveError("An internal error occurred in the postprocessor; see its log.")
+
+
+class _Servicer(PostprocessorServicer):
+    def __init__(self, core: Postprocessor, outputs: OutputStreams, member: Member) -> None:
+        self._core = core
+        self._outputs = outputs
+        self._member = member
+        self._gateways: set[_Gateway] = set()
+
+    def load(self) -> Load:
+        return Load(requests=sum(len(gateway.relays) + len(gateway.unsent.replies) for gateway in self._gateways))
+
+    async def Link(
+        self, request_iterator: AsyncIterator[ReplyOrders], context: grpc.aio.ServicerContext[ReplyOrders, Replies]
+    ) -> None:
+        gateway = _Gateway(self._core, self._outputs, self._member)
+        self._gateways.add(gateway)
+        following = asyncio.create_task(gateway.follow(request_iterator))
+        following.add_done_callback(lambda _: gateway.sendable.set())
+        try:
+            while not following.done():
+                await gateway.sendable.wait()
+                gateway.sendable.clear()
+                replies, gateway.unsent = gateway.unsent, Replies()
+                if replies.replies:
+                    await context.write(replies)
+        finally:
+            following.cancel()
+            self._gateways.remove(gateway)
+            for stream in list(gateway.relays):
+                gateway.end(stream, cancel=True)
+
+
+async def run(settings: Settings) -> None:
+    checkpoint = open_checkpoint(settings, weights=False)
+    member = new_member("postprocessor")
+    member.model_key = checkpoint.key
+    channels = Channels(settings)
+    outputs: OutputStreams = Streams(
+        lambda peer: DecodeStub(channels.get(peer)).Link(), DecodeOrders, lambda step: step.outputs
+    )
+    servicer = _Servicer(Postprocessor(settings, checkpoint), outputs, member)
+    try:
+        await run_service(
+            settings, member, lambda server: add_PostprocessorServicer_to_server(servicer, server), servicer.load
+        )
+    finally:
+        outputs.close_all()
+        await channels.close()

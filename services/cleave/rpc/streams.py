@@ -1,0 +1,82 @@
+"""Streams routed over links: each stream has a number, a link, and a listener that hears what comes for it."""
+
+import itertools
+from collections.abc import Callable, Iterable
+from typing import Any, Generic, Protocol, TypeVar
+
+import grpc
+
+from cleave.errors import CleaveError
+from cleave.rpc.link import Link, Orders
+from cleave.v1.cluster_pb2 import Peer
+
+
+class Numbered(Protocol):
+    @property
+    def stream(self) -> int: ...
+
+
+Start = TypeVar("Start")
+Message = TypeVar("Message")
+Item = TypeVar("Item", bound=Numbered)
+Item_contra = TypeVar("Item_contra", contravariant=True)
+
+
+class Listener(Protocol[Item_contra]):
+    def receive(self, item: Item_contra) -> None: ...
+
+    def fail(self, error: CleaveError) -> None:
+        """The stream's link broke."""
+
+
+class Streams(Generic[Start, Message, Item]):
+    """Numbers are never used twice, so whatever still comes for a closed stream is dropped."""
+
+    def __init__(
+        self,
+        dial: Callable[[Peer], grpc.aio.StreamStreamCall[Any, Message]],
+        orders: Orders[Start],
+        items: Callable[[Message], Iterable[Item]],
+    ) -> None:
+        self._dial = dial
+        self._orders = orders
+        self._items = items
+        self._numbers = itertools.count(1)
+        self._links: dict[str, Link[Start, Message]] = {}
+        self._open: dict[int, tuple[Listener[Item], Link[Start, Message]]] = {}
+
+    def open(self, peer: Peer, listener: Listener[Item]) -> int:
+        stream = next(self._numbers)
+        self._open[stream] = listener, self._link(peer)
+        return stream
+
+    def start(self, peer: Peer, start: Start) -> None:
+        self._link(peer).start(start)
+
+    def close(self, stream: int, *, cancel: bool) -> None:
+        """`cancel` tells the peer, which is needed unless the peer ended the stream itself."""
+        if (entry := self._open.pop(stream, None)) and cancel:
+            entry[1].cancel(stream)
+
+    def close_all(self) -> None:
+        for link in self._links.values():
+            link.close()
+
+    def _link(self, peer: Peer) -> Link[Start, Message]:
+        if (member := peer.id) not in self._links:
+            own = Peer(id=member, address=peer.address)  # a view would keep alive the whole message that it came in
+            self._links[member] = Link(
+                own, self._dial(peer), self._orders, self._receive, lambda error: self._break(member, error)
+            )
+        return self._links[member]
+
+    def _receive(self, message: Message) -> None:
+        for item in self._items(message):
+            if entry := self._open.get(item.stream):
+                entry[0].receive(item)
+
+    def _break(self, member: str, error: CleaveError) -> None:
+        broken = self._links.pop(member)
+        for stream in [stream for stream, (_, link) in self._open.items() if link is broken]:
+            if entry := self._open.pop(stream, None):
+                entry[0].fail(error)
