@@ -1,0 +1,1 @@
+"""Pictures and video: from a URL in a message to pixels, placeholder tokens and rotary positions."""
