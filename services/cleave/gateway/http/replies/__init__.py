@@ -1,0 +1,1 @@
+"""Replies in their wire formats, whole and streamed."""
