@@ -25,7 +25,7 @@ def make_plan(job: Job, tokenizer: "Tokenizer") -> Plan | None:
         constrained=bool(job.grammar),
     )
     if thought.HasField("limit") and thought.limit >= 0:
-        plan.sentence.extend(tokenizer.encode_continuation(thought.stop_sentence) if thought.stop_sentence else ())
+        plan.sentence.extend(tokenizer.encode_continuation(thought.stop_sentence, literal=True))
         plan.free_tokens = max(thought.limit - len(plan.sentence), 0)
     return plan
 
