@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import secrets
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterator
 from typing import Any, Self, TypeVar
 
@@ -180,8 +179,6 @@ class Dispatcher:
         if not request.prompts:
             raise InvalidRequest("The request has no prompt.", param="prompts")
         prepare = PrepareRequest(request_id=request_id, request=request, pooling=pooling)
-        if not request.sampling.HasField("seed"):
-            prepare.request.sampling.seed = secrets.randbits(63)
         return Preparation(prepare, self._roster, self._channels)
 
     async def _model_name(self, asked: str, recovery: Recovery) -> str:

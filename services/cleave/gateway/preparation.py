@@ -1,5 +1,6 @@
 """A request's jobs, and the lease on their pixels."""
 
+import secrets
 from typing import Any, Self
 
 import grpc
@@ -22,6 +23,9 @@ class Preparation:
     def __init__(self, request: PrepareRequest, roster: Roster, channels: Channels) -> None:
         self.jobs: list[Job] = []
         self._request = request
+        self._seeded = request.request.sampling.HasField("seed")
+        if not self._seeded:
+            request.request.sampling.seed = secrets.randbits(62)
         self._roster = roster
         self._channels = channels
         self._call: grpc.aio.UnaryStreamCall[Any, Prepared] | None = None
@@ -45,6 +49,8 @@ class Preparation:
         """Makes the jobs if there are none, and sees that a live preprocessor holds their pixels."""
         if not self.jobs:
             self.jobs = await self._prepare(self._roster.preprocessor())
+            for job in () if self._seeded else self.jobs:
+                job.sampling.seed += job.prompt_index  # or a prompt given twice would get one sample twice
             if not self.has_media:
                 self._hang_up()
         elif self.has_media and not self._pixels_held():

@@ -1,0 +1,22 @@
+"""What a process tells its operator."""
+
+import logging
+import os
+
+from cleave.cli.options import declared, flag_name
+from cleave.settings import Settings
+
+log = logging.getLogger(__name__)
+
+
+def start_logging(role: str, settings: Settings) -> None:
+    logging.basicConfig(level=logging.WARNING, format=f"%(asctime)s {role:<13} %(message)s", datefmt="%H:%M:%S")
+    logging.getLogger("cleave").setLevel(settings.log_level.upper())
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # a lost peer is routine, and is logged where it is handled
+
+
+def report_idle_flags(settings: Settings) -> None:
+    for setting in sorted(settings.model_fields_set):
+        text = declared(Settings.model_fields[setting]).help
+        if text.startswith("No effect"):
+            log.warning("%s is accepted but has n%s", flag_name(setting), text[1:])

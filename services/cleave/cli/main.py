@@ -1,0 +1,28 @@
+"""The `cleave` command. Each subcommand is imported only when it is asked for."""
+
+import importlib
+
+import click
+
+from cleave.settings import SERVICES
+
+_MODULES = ("serve", "chat", "status")
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return [*_MODULES, *SERVICES]
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        command: click.Command | None = None
+        if cmd_name in SERVICES:
+            command = importlib.import_module("cleave.cli.service").command_for(cmd_name)
+        elif cmd_name in _MODULES:
+            command = importlib.import_module(f"cleave.cli.{cmd_name}").command
+        return command
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
+@click.version_option(package_name="cleave-serve")
+def main() -> None:
+    """An LLM server that runs prefill and decode in separate workers."""

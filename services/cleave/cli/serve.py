@@ -1,0 +1,83 @@
+"""`cleave serve`: checks what can be checked, fetches the model, and hands over to the launcher."""
+
+import asyncio
+import json
+import logging
+import secrets
+import shlex
+import tempfile
+import time
+from pathlib import Path
+
+import click
+
+from cleave.checkpoint.memory import check_fit
+from cleave.checkpoint.source import Checkpoint, open_checkpoint
+from cleave.cli.launcher import Launcher
+from cleave.cli.logs import report_idle_flags, start_logging
+from cleave.cli.options import SettingsCommand
+from cleave.errors import StartupError
+from cleave.rpc.server import check_port
+from cleave.settings import Settings
+from cleave.v1.cluster_pb2 import Member
+
+log = logging.getLogger(__name__)
+
+
+def _serve(settings: Settings) -> None:
+    began = time.monotonic()
+    start_logging("serve", settings)
+    report_idle_flags(settings)
+    try:
+        _check(settings)
+        checkpoint = open_checkpoint(settings, weights=False, progress=True)
+        counts = _counts(settings, checkpoint)
+        check_fit(checkpoint, settings, counts["prefill"] + counts["decode"])
+        open_checkpoint(settings, weights=True, progress=True)
+        # With a Redis of the user's, services started by hand may join, and they must know the secret.
+        if settings.cluster_secret is None and settings.redis_url is None:
+            settings = settings.model_copy(update={"cluster_secret": secrets.token_urlsafe(32)})
+        log.info("Starting %s", ", ".join(f"{count} {role}" for role, count in counts.items() if count))
+        with tempfile.TemporaryDirectory(prefix="cleave-") as folder:
+            launcher = Launcher(settings, counts, Path(folder))
+            asyncio.run(launcher.run(lambda gateway: _greet(settings, checkpoint, gateway, time.monotonic() - began)))
+    except StartupError as error:
+        raise click.ClickException(error.message) from None
+
+
+def _check(settings: Settings) -> None:
+    if not settings.model:
+        raise StartupError("--model is needed: a Hugging Face model id, or a folder.")
+    check_port(settings.host, settings.port, "--host and --port")
+    check_port(settings.host, settings.grpc_port or 0, "--grpc-port")
+    if settings.bind_port or (settings.kv_port and settings.prefill > 1):
+        raise StartupError("--bind-port and --kv-port name one process's port, and `cleave serve` starts several.")
+
+
+def _counts(settings: Settings, checkpoint: Checkpoint) -> dict[str, int]:
+    generates = checkpoint.config.generates
+    if not generates and not settings.prefill:
+        raise StartupError(f"{settings.model} only embeds, which takes a prefill worker: raise --prefill.")
+    return {
+        "gateway": 1,
+        "preprocessor": settings.preprocessors,
+        "prefill": settings.prefill,
+        "decode": settings.decode if generates else 0,
+        "postprocessor": settings.postprocessors if generates else 0,
+    }
+
+
+def _greet(settings: Settings, checkpoint: Checkpoint, gateway: Member, seconds: float) -> None:
+    if not checkpoint.config.generates:
+        route, body = "embeddings", json.dumps({"input": "Hello!"})
+    else:
+        route, body = "chat/completions", json.dumps({"messages": [{"role": "user", "content": "Hello!"}]})
+    url = gateway.http_url.replace("//0.0.0.0:", "//127.0.0.1:")
+    key = ' -H "Authorization: Bearer $API_KEY"' if settings.api_key else ""
+    click.echo(
+        f"\nCleave is ready in {seconds:.0f} s: {settings.model_names[0]} at {url} (gRPC {gateway.peer.address}). Try:\n\n"
+        f"  curl {url}/v1/{route} -H 'Content-Type: application/json'{key} \\\n    -d {shlex.quote(body)}\n"
+    )
+
+
+command = SettingsCommand("serve", None, "Start a whole cluster on this host, one process per service.", _serve)

@@ -1,0 +1,49 @@
+"""`cleave gateway`, `cleave decode` and the like: one service in this process."""
+
+import contextlib
+import importlib
+import socket
+import sys
+from functools import partial
+
+import click
+import uvloop
+
+from cleave.cli.logs import report_idle_flags, start_logging
+from cleave.cli.options import SettingsCommand
+from cleave.errors import StartupError
+from cleave.settings import Settings
+
+_HELP = {
+    "gateway": "Run a gateway: the HTTP and gRPC APIs.",
+    "preprocessor": "Run a preprocessor: chat templates, tokenizing and pictures.",
+    "postprocessor": "Run a postprocessor: budgets, detokenizing, stops and parsers.",
+    "prefill": "Run a prefill worker: prompts and pooling.",
+    "decode": "Run a decode worker: sampling.",
+}
+
+
+def command_for(role: str) -> click.Command:
+    command = SettingsCommand(role, role, _HELP[role], partial(_run, role))
+    # `cleave serve` sends the settings over this socket, which keeps secrets out of `ps`, and hears why a start failed.
+    command.params.append(click.Option(["--launcher-socket"], type=int, hidden=True))
+    return command
+
+
+def _run(role: str, settings: Settings, launcher_socket: int | None) -> None:
+    launcher = None if launcher_socket is None else socket.socket(fileno=launcher_socket).makefile("rwb", 0)
+    if launcher is not None:
+        settings = Settings.model_validate_json(launcher.readline())
+    start_logging(role, settings)
+    if launcher is None:
+        report_idle_flags(settings)
+    try:
+        if role != "gateway" and not settings.model:
+            raise StartupError("--model is needed: a Hugging Face model id, or a folder.")
+        with contextlib.suppress(KeyboardInterrupt):
+            uvloop.run(importlib.import_module(f"cleave.{role}.service").run(settings))
+    except StartupError as error:
+        if launcher is None:
+            raise click.ClickException(error.message) from None
+        launcher.write(error.message.encode())
+        sys.exit(1)
