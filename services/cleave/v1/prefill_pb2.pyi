@@ -3,6 +3,7 @@
 isort:skip_file
 Internal: a prefill worker computes prompts, for decode workers and for pooling."""
 
+from cleave.v1 import decode_pb2 as _decode_pb2
 from cleave.v1 import inference_pb2 as _inference_pb2
 from cleave.v1 import job_pb2 as _job_pb2
 from collections import abc as _abc
@@ -19,6 +20,224 @@ else:
     from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
 DESCRIPTOR: _descriptor.FileDescriptor
+
+@_typing.final
+class PrefillRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FINGERPRINT_FIELD_NUMBER: _builtins.int
+    JOB_FIELD_NUMBER: _builtins.int
+    GENERATED_FIELD_NUMBER: _builtins.int
+    FIRST_BLOCK_FIELD_NUMBER: _builtins.int
+    SCORE_FIELD_NUMBER: _builtins.int
+    fingerprint: _builtins.str
+    first_block: _builtins.int
+    """The caller has the blocks before this one."""
+    score: _builtins.bool
+    """Give the logprobs that the job asks for its prompt."""
+    @_builtins.property
+    def job(self) -> _job_pb2.Job: ...
+    @_builtins.property
+    def generated(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Generated tokens that follow the prompt, in a replay."""
+
+    def __init__(
+        self,
+        *,
+        fingerprint: _builtins.str = ...,
+        job: _job_pb2.Job | None = ...,
+        generated: _abc.Iterable[_builtins.int] | None = ...,
+        first_block: _builtins.int = ...,
+        score: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["job", b"job"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "first_block", b"first_block", "generated", b"generated", "job", b"job", "score", b"score"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PrefillRequest: _TypeAlias = PrefillRequest  # noqa: Y015
+
+@_typing.final
+class PrefillReply(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LEASE_FIELD_NUMBER: _builtins.int
+    PREFILLED_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def lease(self) -> Global___Lease: ...
+    @_builtins.property
+    def prefilled(self) -> Global___Prefilled: ...
+    def __init__(
+        self,
+        *,
+        lease: Global___Lease | None = ...,
+        prefilled: Global___Prefilled | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "lease", b"lease", "prefilled", b"prefilled"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "lease", b"lease", "prefilled", b"prefilled"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["lease", "prefilled"]  # noqa: Y015
+    _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
+
+Global___PrefillReply: _TypeAlias = PrefillReply  # noqa: Y015
+
+@_typing.final
+class Lease(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    PORT_FIELD_NUMBER: _builtins.int
+    POOL_FIELD_NUMBER: _builtins.int
+    id: _builtins.bytes
+    port: _builtins.int
+    """Of the worker's ZMQ socket, on the host of its gRPC server."""
+    @_builtins.property
+    def pool(self) -> Global___SharedPool: ...
+    def __init__(
+        self,
+        *,
+        id: _builtins.bytes = ...,
+        port: _builtins.int = ...,
+        pool: Global___SharedPool | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["pool", b"pool"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "pool", b"pool", "port", b"port"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Lease: _TypeAlias = Lease  # noqa: Y015
+
+@_typing.final
+class SharedPool(_message.Message):
+    """A KV pool, and where a process on the same host finds it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKEN_FIELD_NUMBER: _builtins.int
+    BLOCKS_FIELD_NUMBER: _builtins.int
+    PID_FIELD_NUMBER: _builtins.int
+    DESCRIPTOR_FIELD_NUMBER: _builtins.int
+    token: _builtins.bytes
+    """Random, and part of the memory file's name."""
+    blocks: _builtins.int
+    pid: _builtins.int
+    """0: the pool is not shared."""
+    descriptor: _builtins.int
+    def __init__(
+        self,
+        *,
+        token: _builtins.bytes = ...,
+        blocks: _builtins.int = ...,
+        pid: _builtins.int = ...,
+        descriptor: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "descriptor", b"descriptor", "pid", b"pid", "token", b"token"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SharedPool: _TypeAlias = SharedPool  # noqa: Y015
+
+@_typing.final
+class Prefilled(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    COMPUTED_TOKENS_FIELD_NUMBER: _builtins.int
+    SCORES_FIELD_NUMBER: _builtins.int
+    computed_tokens: _builtins.int
+    """Those that were not in the worker's cache."""
+    @_builtins.property
+    def scores(self) -> _containers.RepeatedCompositeFieldContainer[_decode_pb2.Scores]: ...
+    def __init__(
+        self,
+        *,
+        computed_tokens: _builtins.int = ...,
+        scores: _abc.Iterable[_decode_pb2.Scores] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["computed_tokens", b"computed_tokens", "scores", b"scores"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Prefilled: _TypeAlias = Prefilled  # noqa: Y015
+
+@_typing.final
+class Acknowledgement(_message.Message):
+    """Over ZMQ, from the receiver: once to open the transfer, then after each handle."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LEASE_FIELD_NUMBER: _builtins.int
+    NEXT_BLOCK_FIELD_NUMBER: _builtins.int
+    FRAMES_FIELD_NUMBER: _builtins.int
+    lease: _builtins.bytes
+    next_block: _builtins.int
+    """The sequence's first block that has not been copied."""
+    frames: _builtins.bool
+    """The receiver does not read the pool's memory, so send the blocks too."""
+    def __init__(
+        self,
+        *,
+        lease: _builtins.bytes = ...,
+        next_block: _builtins.int = ...,
+        frames: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["frames", b"frames", "lease", b"lease", "next_block", b"next_block"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Acknowledgement: _TypeAlias = Acknowledgement  # noqa: Y015
+
+@_typing.final
+class Handle(_message.Message):
+    """Over ZMQ, to the receiver: names consecutive blocks of the sequence. With frames, one frame per block follows it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LEASE_FIELD_NUMBER: _builtins.int
+    FINGERPRINT_FIELD_NUMBER: _builtins.int
+    POOL_FIELD_NUMBER: _builtins.int
+    FIRST_BLOCK_FIELD_NUMBER: _builtins.int
+    BLOCKS_FIELD_NUMBER: _builtins.int
+    CHECKSUMS_FIELD_NUMBER: _builtins.int
+    lease: _builtins.bytes
+    fingerprint: _builtins.str
+    pool: _builtins.bytes
+    first_block: _builtins.int
+    """The first block's place in the sequence."""
+    @_builtins.property
+    def blocks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Their places in the pool."""
+
+    @_builtins.property
+    def checksums(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """One per frame: its XXH3, seeded with the block's place in the sequence."""
+
+    def __init__(
+        self,
+        *,
+        lease: _builtins.bytes = ...,
+        fingerprint: _builtins.str = ...,
+        pool: _builtins.bytes = ...,
+        first_block: _builtins.int = ...,
+        blocks: _abc.Iterable[_builtins.int] | None = ...,
+        checksums: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "checksums", b"checksums", "fingerprint", b"fingerprint", "first_block", b"first_block", "lease", b"lease", "pool", b"pool"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Handle: _TypeAlias = Handle  # noqa: Y015
 
 @_typing.final
 class PoolRequest(_message.Message):

@@ -34,6 +34,11 @@ class PrefillStub:
         Args:
             channel: A grpc.Channel.
         """
+        self.Prefill = channel.unary_stream(
+                '/cleave.v1.internal.Prefill/Prefill',
+                request_serializer=cleave_dot_v1_dot_prefill__pb2.PrefillRequest.SerializeToString,
+                response_deserializer=cleave_dot_v1_dot_prefill__pb2.PrefillReply.FromString,
+                _registered_method=True)
         self.Pool = channel.unary_unary(
                 '/cleave.v1.internal.Prefill/Pool',
                 request_serializer=cleave_dot_v1_dot_prefill__pb2.PoolRequest.SerializeToString,
@@ -44,6 +49,14 @@ class PrefillStub:
 class PrefillServicer:
     """Missing associated documentation comment in .proto file."""
 
+    def Prefill(self, request, context):
+        """Computes the KV of all but a sequence's last token. The first reply is a lease, which lasts as long as the call.
+        The second comes once the caller has acknowledged every block; without it, what was copied means nothing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Pool(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -53,6 +66,11 @@ class PrefillServicer:
 
 def add_PrefillServicer_to_server(servicer, server):
     rpc_method_handlers = {
+            'Prefill': grpc.unary_stream_rpc_method_handler(
+                    servicer.Prefill,
+                    request_deserializer=cleave_dot_v1_dot_prefill__pb2.PrefillRequest.FromString,
+                    response_serializer=cleave_dot_v1_dot_prefill__pb2.PrefillReply.SerializeToString,
+            ),
             'Pool': grpc.unary_unary_rpc_method_handler(
                     servicer.Pool,
                     request_deserializer=cleave_dot_v1_dot_prefill__pb2.PoolRequest.FromString,
@@ -68,6 +86,33 @@ def add_PrefillServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class Prefill:
     """Missing associated documentation comment in .proto file."""
+
+    @staticmethod
+    def Prefill(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/cleave.v1.internal.Prefill/Prefill',
+            cleave_dot_v1_dot_prefill__pb2.PrefillRequest.SerializeToString,
+            cleave_dot_v1_dot_prefill__pb2.PrefillReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
 
     @staticmethod
     def Pool(request,

@@ -31,14 +31,32 @@ class PrefillStub:
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> PrefillAsyncStub: ...
+    Prefill: _grpc.UnaryStreamMultiCallable[_prefill_pb2.PrefillRequest, _prefill_pb2.PrefillReply]
+    """Computes the KV of all but a sequence's last token. The first reply is a lease, which lasts as long as the call.
+    The second comes once the caller has acknowledged every block; without it, what was copied means nothing.
+    """
     Pool: _grpc.UnaryUnaryMultiCallable[_prefill_pb2.PoolRequest, _prefill_pb2.PoolResponse]
 
 @_typing.type_check_only
 class PrefillAsyncStub(PrefillStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
+    Prefill: _aio.UnaryStreamMultiCallable[_prefill_pb2.PrefillRequest, _prefill_pb2.PrefillReply]  # type: ignore[assignment]
+    """Computes the KV of all but a sequence's last token. The first reply is a lease, which lasts as long as the call.
+    The second comes once the caller has acknowledged every block; without it, what was copied means nothing.
+    """
     Pool: _aio.UnaryUnaryMultiCallable[_prefill_pb2.PoolRequest, _prefill_pb2.PoolResponse]  # type: ignore[assignment]
 
 class PrefillServicer(metaclass=_abc_1.ABCMeta):
+    @_abc_1.abstractmethod
+    def Prefill(
+        self,
+        request: _prefill_pb2.PrefillRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_prefill_pb2.PrefillReply], _abc.AsyncIterator[_prefill_pb2.PrefillReply]]:
+        """Computes the KV of all but a sequence's last token. The first reply is a lease, which lasts as long as the call.
+        The second comes once the caller has acknowledged every block; without it, what was copied means nothing.
+        """
+
     @_abc_1.abstractmethod
     def Pool(
         self,

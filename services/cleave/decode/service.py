@@ -1,0 +1,143 @@
+"""The decode worker's gRPC shell: links on the event loop, streams on the engine's thread."""
+
+import asyncio
+import gc
+from collections.abc import AsyncIterator, Mapping
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import count
+
+import grpc
+
+from cleave.decode.fetcher import LoopFetcher
+from cleave.engine.loading import load_engine, open_weights
+from cleave.engine.paged import PagedEngine
+from cleave.engine.sampling.sampler import Sampler
+from cleave.engine.streams import Fetch, Streams
+from cleave.engine.thread import EngineThread
+from cleave.errors import CleaveError, PeerUnavailable, StartupError
+from cleave.kv.receiver import Receiver
+from cleave.rpc.channels import Channels
+from cleave.scheduler.service import new_member, run_service
+from cleave.settings import Settings
+from cleave.text.tokenizer import load_tokenizer
+from cleave.v1.cluster_pb2 import Load, Member
+from cleave.v1.decode_pb2 import DecodeOrders, DecodeStart, Output, Step
+from cleave.v1.decode_pb2_grpc import DecodeServicer, add_DecodeServicer_to_server
+from cleave.v1.prefill_pb2 import Prefilled
+
+
+@dataclass
+class _Link:
+    id: int
+    streams: set[int] = field(default_factory=set)  # until their last output is written
+    # The engine never waits for a reader. None: the orders have ended, and with them the link.
+    steps: asyncio.Queue[Step | None] = field(default_factory=asyncio.Queue)
+
+
+class DecodeService(DecodeServicer):
+    def __init__(
+        self, settings: Settings, member: Member, engine: PagedEngine, sampler: Sampler, receiver: Receiver
+    ) -> None:
+        self.thread = EngineThread(self._step)
+        self.fetcher = LoopFetcher(receiver, self._end_fetch)
+        self._loop = asyncio.get_running_loop()
+        self._member = member
+        self._engine = engine
+        self._receiver = receiver
+        self._streams = Streams(settings, engine, sampler, self.fetcher)
+        self._links: dict[int, _Link] = {}
+        self._link_ids = count()
+        sampler.on_ready = self.thread.wake
+
+    def load(self) -> Load:
+        load = self._engine.load()
+        # A stream is on a link before the engine has it, and in the engine a moment after it is cancelled.
+        load.requests = max(len(self._streams), sum(len(link.streams) for link in self._links.values()))
+        load.blocks_received = self._receiver.blocks_received
+        return load
+
+    async def Link(
+        self, orders: AsyncIterator[DecodeOrders], context: "grpc.aio.ServicerContext[DecodeOrders, Step]"
+    ) -> None:
+        link = _Link(next(self._link_ids))
+        self._links[link.id] = link
+        reading = asyncio.create_task(self._read(link, orders))
+        reading.add_done_callback(lambda _: link.steps.put_nowait(None))
+        try:
+            while (step := await link.steps.get()) is not None:
+                await context.write(step)
+                link.streams -= {out.stream for out in step.outputs if out.finish_reason or out.HasField("failure")}
+            await reading
+        finally:
+            reading.cancel()
+            del self._links[link.id]
+            self.thread.post(partial(self._obey, link.id, [], list(link.streams)))
+
+    async def _read(self, link: _Link, orders: AsyncIterator[DecodeOrders]) -> None:
+        async for order in orders:
+            starts, refusals = [], []
+            for start in order.starts:
+                link.streams.update(choice.stream for choice in start.choices)
+                if (error := self._refusal(start)) is None:
+                    starts.append(start)
+                else:
+                    refusals += [Output(stream=choice.stream, failure=error.to_failure()) for choice in start.choices]
+            if refusals:
+                link.steps.put_nowait(Step(outputs=refusals))
+            link.streams.difference_update(order.cancels)
+            self.thread.post(partial(self._obey, link.id, starts, list(order.cancels)))
+
+    def _refusal(self, start: DecodeStart) -> CleaveError | None:
+        me = self._member.peer.id
+        if self._member.draining:
+            return PeerUnavailable(f"{me} is draining.", member=me)
+        if start.job.model_key != self._member.model_key:
+            return PeerUnavailable(f"{me} serves another model.", member=me)
+        if start.job.media and not start.HasField("prefill"):
+            return PeerUnavailable("Pictures need a prefill worker, and the request has none.")
+        return None
+
+    def _deliver(self, outputs: Mapping[int, list[Output]]) -> None:
+        for link_id, some in outputs.items():
+            if link := self._links.get(link_id):
+                link.steps.put_nowait(Step(outputs=some))
+
+    def _end_fetch(self, fetch: Fetch, result: Prefilled | CleaveError) -> None:
+        self.thread.post(partial(self._streams.end_fetch, fetch, result))
+
+    # On the engine's thread:
+
+    def _obey(self, link_id: int, starts: list[DecodeStart], cancels: list[int]) -> None:
+        for start in starts:
+            self._streams.start(link_id, start, {})
+        for stream in cancels:
+            self._streams.cancel(link_id, stream)
+
+    def _step(self) -> bool:
+        moved = self._engine.step()
+        if self._streams.has_outputs:
+            self._loop.call_soon_threadsafe(self._deliver, self._streams.take_outputs())
+        return moved
+
+
+async def run(settings: Settings) -> None:
+    checkpoint = open_weights(settings)
+    engine = load_engine(settings, checkpoint, "decode") if checkpoint.config.generates else None
+    if not isinstance(engine, PagedEngine):
+        raise StartupError(f"{settings.model} only gives embeddings, which prefill workers serve alone.")
+    sampler = Sampler(settings, load_tokenizer(checkpoint))
+    gc.freeze()  # a full collection of all that was imported would be a gap in every stream
+    member = new_member("decode")
+    member.model_key, member.fingerprint, member.slots = checkpoint.key, engine.fingerprint, settings.max_num_seqs
+    async with AsyncExitStack() as stack:
+        stack.callback(sampler.close)
+        channels = Channels(settings)
+        stack.push_async_callback(channels.close)
+        receiver = Receiver(settings, channels, engine.memory)
+        stack.callback(receiver.close)
+        service = DecodeService(settings, member, engine, sampler, receiver)
+        stack.push_async_callback(service.fetcher.close)
+        stack.enter_context(service.thread)
+        await run_service(settings, member, partial(add_DecodeServicer_to_server, service), service.load)

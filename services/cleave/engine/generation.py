@@ -1,0 +1,49 @@
+"""A sequence that grows by sampling: one choice of a job."""
+
+from collections.abc import Callable
+
+from cleave.engine.sampling.sampler import SamplerState
+from cleave.engine.sequence import Sequence
+from cleave.ops.base import Floats
+from cleave.v1.decode_pb2 import Output
+from cleave.v1.job_pb2 import Choice, Job
+
+
+class Generation(Sequence):
+    def __init__(
+        self, job: Job, choice: Choice, sampler: SamplerState, listener: Callable[["Generation"], None]
+    ) -> None:
+        super().__init__(job, [*job.token_ids, *choice.token_ids], listener)
+        self.stream = choice.stream
+        self._output: Output | None = None
+        self._held = False
+        self._sampler = sampler
+        self._limit = len(job.token_ids) + job.sampling.max_tokens
+
+    @property
+    def room(self) -> int:
+        """How many more tokens it may generate."""
+        return self._limit - len(self.token_ids)
+
+    @property
+    def runnable(self) -> bool:
+        return super().runnable and self._sampler.ready
+
+    def read(self, position: int, output: Floats) -> bool:
+        sampled = self._sampler.sample(output)
+        self.token_ids.append(sampled.token_id)
+        if self._output is None:
+            self._output = Output(stream=self.stream)
+        self._output.token_ids.append(sampled.token_id)
+        if sampled.scores is not None:
+            self._output.scores.append(sampled.scores)
+        self._output.finish_reason = sampled.finish_reason
+        self._held = sampled.held
+        return False
+
+    def take_output(self) -> Output | None:
+        """The tokens sampled since the last call, unless the sampler wants them to go with the next."""
+        if self._held:
+            return None
+        output, self._output = self._output, None
+        return output

@@ -1,0 +1,30 @@
+"""A sequence computed up to its last token, which is left for whoever samples."""
+
+from collections.abc import Callable
+
+from cleave.engine.sampling.scores import score
+from cleave.engine.sequence import Sequence
+from cleave.ops.base import Floats
+from cleave.v1.decode_pb2 import Scores
+from cleave.v1.job_pb2 import Job
+
+
+class Prompt(Sequence):
+    """When `scored`, it also gathers the logprobs of every token but the first."""
+
+    def __init__(self, job: Job, token_ids: list[int], listener: Callable[["Prompt"], None], *, scored: bool) -> None:
+        super().__init__(job, token_ids, listener)
+        self.scores: list[Scores] = []
+        self._scored = scored
+
+    @property
+    def target(self) -> int:
+        return len(self.token_ids) - 1
+
+    @property
+    def reusable(self) -> int:
+        return len(self.scores) if self._scored else self.target
+
+    def read(self, position: int, output: Floats) -> bool:
+        self.scores.append(score(output, self.token_ids[position + 1], self.job.reporting.prompt_logprobs))
+        return True

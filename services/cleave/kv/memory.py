@@ -1,0 +1,54 @@
+"""The bytes of a KV pool, and how another process of the same user on the same host reads them.
+
+A shared pool is a memory file with no path: it goes with its last process, and /dev/shm's size does not bound it.
+"""
+
+import mmap
+import os
+import secrets
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cleave.v1.prefill_pb2 import SharedPool
+
+Blocks = NDArray[np.uint8]  # [blocks, block bytes]
+
+
+def allocate_pool(blocks: int, block_bytes: int, *, shared: bool) -> tuple[Blocks, SharedPool]:
+    """Zeroed memory, whose pages are taken only as they are written. A shared pool lasts as long as the process."""
+    place = SharedPool(token=secrets.token_bytes(16), blocks=blocks)
+    if not shared or sys.platform != "linux":
+        return np.zeros((blocks, block_bytes), np.uint8), place
+    place.pid, place.descriptor = os.getpid(), os.memfd_create(_name(place))
+    os.fchmod(place.descriptor, 0o600)
+    os.ftruncate(place.descriptor, blocks * block_bytes)
+    mapping = mmap.mmap(place.descriptor, blocks * block_bytes)
+    return np.frombuffer(mapping, np.uint8).reshape(blocks, block_bytes), place
+
+
+@contextmanager
+def open_pool(place: SharedPool) -> Iterator[int | None]:
+    """A read-only descriptor of another process's pool, or None when it cannot be reached from here."""
+    with ExitStack() as stack:
+        descriptor = None
+        if place.pid and sys.platform == "linux":
+            try:
+                # On another host the pid is a stranger's. O_PATH pins whatever file it names without opening it,
+                # and only the pool has the token in its name.
+                pinned = os.open(f"/proc/{place.pid}/fd/{place.descriptor}", os.O_PATH)
+                stack.callback(os.close, pinned)
+                path = f"/proc/self/fd/{pinned}"
+                if os.readlink(path).removesuffix(" (deleted)") == f"/memfd:{_name(place)}":
+                    descriptor = os.open(path, os.O_RDONLY)
+                    stack.callback(os.close, descriptor)
+            except OSError:
+                pass
+        yield descriptor
+
+
+def _name(place: SharedPool) -> str:
+    return f"cleave-kv-{place.token.hex()}"

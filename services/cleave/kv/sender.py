@@ -1,0 +1,147 @@
+"""The sending end of KV hand-offs: one ZMQ socket for all of a worker's leases."""
+
+import asyncio
+import secrets
+import socket
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import ExitStack, asynccontextmanager, contextmanager
+
+import zmq
+import zmq.asyncio
+from google.protobuf.message import DecodeError
+from zmq.auth.asyncio import AsyncioAuthenticator
+
+from cleave.errors import StartupError
+from cleave.kv.handles import TransferError, write_handle
+from cleave.kv.memory import Blocks
+from cleave.rpc.secret import curve_keypair
+from cleave.settings import Settings
+from cleave.v1.prefill_pb2 import Acknowledgement, Lease, SharedPool
+
+# A handle is this small so that copying it never holds up the receiver's event loop for long.
+_HANDLE_BYTES = 2 << 20
+_HANDLES_IN_FLIGHT = 4
+_STALL_SECONDS = 5.0
+
+
+class Transfer:
+    """One lease's handles. Its blocks must stay held until `finish` returns or the lease is given up."""
+
+    def __init__(self, sender: "Sender", lease: Lease, first_block: int) -> None:
+        self.lease = lease
+        self._sender = sender
+        self._first_block = self._sent = self._acknowledged = first_block
+        self._route: bytes | None = None
+        self._frames = False
+        self._heard = asyncio.Event()
+
+    def hear(self, route: bytes, acknowledgement: Acknowledgement) -> None:
+        if self._route is None:
+            self._route, self._frames = route, acknowledgement.frames
+        elif route == self._route and self._acknowledged < acknowledgement.next_block <= self._sent:
+            self._acknowledged = acknowledgement.next_block
+        else:
+            return
+        self._heard.set()
+
+    async def send(self, blocks: Sequence[int]) -> None:
+        """Hands over those of `blocks`, the sequence's finished blocks from its start, that have not gone yet."""
+        sender = self._sender
+        per_handle = max(1, _HANDLE_BYTES // sender.memory.shape[1])
+        while some := blocks[self._sent : self._sent + per_handle]:
+            await self._await_receiver(unacknowledged=per_handle * (_HANDLES_IN_FLIGHT - 1))
+            memory = sender.memory if self._frames else None
+            message = write_handle(self.lease, sender.fingerprint, self._sent, some, memory)
+            self._sent += len(some)
+            try:
+                # ZMQ gets copies: a frame still queued when its lease ends cannot show a block's next owner.
+                await sender.socket.send_multipart([self._route, *message], flags=zmq.DONTWAIT, copy=True)
+            except zmq.ZMQError as error:
+                raise TransferError(f"the receiver cannot be reached: {error}") from None
+
+    async def finish(self) -> None:
+        await self._await_receiver(unacknowledged=0)
+        self._sender.blocks_sent += self._sent - self._first_block
+
+    async def _await_receiver(self, unacknowledged: int) -> None:
+        while self._route is None or self._sent - self._acknowledged > unacknowledged:
+            self._heard.clear()
+            try:
+                async with asyncio.timeout(_STALL_SECONDS):
+                    await self._heard.wait()
+            except TimeoutError:
+                raise TransferError(f"nothing came to port {self.lease.port} for {_STALL_SECONDS:g} s") from None
+
+
+class Sender:
+    def __init__(self, router: zmq.asyncio.Socket, memory: Blocks, pool: SharedPool, fingerprint: str) -> None:
+        self.socket = router
+        self.memory = memory
+        self.fingerprint = fingerprint
+        self.blocks_sent = 0
+        self._pool = pool
+        self._port = int(router.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
+        self._transfers: dict[bytes, Transfer] = {}
+
+    @contextmanager
+    def transfer(self, first_block: int) -> Iterator[Transfer]:
+        lease = Lease(id=secrets.token_bytes(16), port=self._port, pool=self._pool)
+        self._transfers[lease.id] = Transfer(self, lease, first_block)
+        try:
+            yield self._transfers[lease.id]
+        finally:
+            del self._transfers[lease.id]
+
+    async def listen(self) -> None:
+        while True:
+            route, body, *_ = await self.socket.recv_multipart()
+            try:
+                acknowledgement = Acknowledgement.FromString(body)
+            except DecodeError:
+                continue
+            if transfer := self._transfers.get(acknowledgement.lease):
+                transfer.hear(route, acknowledgement)
+
+
+class _OwnKey:
+    """Admits the one key pair that the cluster's secret gives. CURVE alone would admit any."""
+
+    def __init__(self, public: bytes) -> None:
+        self._public = public
+
+    def callback(self, domain: str, key: bytes) -> bool:
+        return secrets.compare_digest(key, self._public)
+
+
+@asynccontextmanager
+async def open_sender(settings: Settings, memory: Blocks, pool: SharedPool, fingerprint: str) -> AsyncIterator[Sender]:
+    with ExitStack() as stack:
+        context = zmq.asyncio.Context()
+        stack.callback(context.destroy, linger=0)
+        router = context.socket(zmq.ROUTER)
+        router.router_mandatory = True  # an error where the default drops the message
+        router.maxmsgsize = 4096
+        router.tcp_keepalive, router.tcp_keepalive_idle = 1, 30
+        router.backlog = 1024
+        if settings.cluster_secret is not None:
+            public, private = curve_keypair(settings.cluster_secret)
+            authenticator = AsyncioAuthenticator(context)
+            authenticator.configure_curve_callback(credentials_provider=_OwnKey(public))
+            authenticator.start()
+            stack.callback(authenticator.stop)
+            router.curve_server, router.curve_secretkey = True, private
+            router.zap_domain, router.zap_enforce_domain = b"cleave", True
+        _bind(router, settings.bind_host, settings.kv_port)
+        sender = Sender(router, memory, pool, fingerprint)
+        stack.callback(asyncio.create_task(sender.listen()).cancel)
+        yield sender
+
+
+def _bind(router: zmq.asyncio.Socket, host: str, port: int) -> None:
+    try:
+        address = host.strip("[]")
+        router.ipv6 = ":" in address
+        # ZMQ binds addresses, not names.
+        router.bind(f"tcp://[{address}]:{port}" if ":" in address else f"tcp://{socket.gethostbyname(host)}:{port}")
+    except (OSError, zmq.ZMQError) as error:
+        raise StartupError(f"Cannot listen for KV hand-offs on {host}:{port} (--kv-port): {error}") from None
