@@ -4,17 +4,15 @@ import re
 from collections.abc import Container, Iterator, Mapping, Sequence
 from functools import cached_property
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import llguidance
 
+from cleave.checkpoint.source import Checkpoint
 from cleave.errors import StartupError
 from cleave.text.tokenizer_json import JsonVocabulary
 from cleave.text.tokenizer_model import SentencePieceVocabulary
 from cleave.text.vocabulary import AddedToken, Vocabulary
-
-if TYPE_CHECKING:
-    from cleave.checkpoint.source import Checkpoint
 
 
 class Tokenizer:
@@ -30,6 +28,8 @@ class Tokenizer:
         self.named_tokens = named_tokens  # by role: "bos_token", "eos_token" and so on
         self.special_ids = frozenset(token.id for token in vocabulary.added if token.special)
         self.special_texts = frozenset(token.text for token in vocabulary.added if token.special)
+        # The signs that special tokens begin with, such as "<".
+        self.special_initials = frozenset(text[0] for text in self.special_texts if not text[0].isalnum())
         self.prefix_ids, self.suffix_ids = vocabulary.prefix_ids, vocabulary.suffix_ids
         # Whether decoding drops the space that a text's first token begins with.
         self.strips_leading_space = vocabulary.leading_space
@@ -158,16 +158,17 @@ def _text_of(token: Any) -> str | None:
     return text if isinstance(text, str) else None
 
 
-def _declared_tokens(checkpoint: "Checkpoint", config: Mapping[str, Any]) -> list[AddedToken]:
+def _declared_tokens(checkpoint: Checkpoint, config: Mapping[str, Any]) -> list[AddedToken]:
     listed = checkpoint.read_json("added_tokens.json") or {}
-    tokens = {token_id: AddedToken(token_id, text, special=False) for text, token_id in listed.items()}
+    # That file does not say which are special. Those like ERNIE-VL's <|IMAGE_START|> are.
+    tokens = {token_id: AddedToken(token_id, text, text.startswith("<|")) for text, token_id in listed.items()}
     for key, token in (config.get("added_tokens_decoder") or {}).items():
         flags = (bool(token.get(name)) for name in ("special", "lstrip", "rstrip"))
         tokens[int(key)] = AddedToken(int(key), token["content"], *flags)
     return list(tokens.values())
 
 
-def load_tokenizer(checkpoint: "Checkpoint") -> Tokenizer:
+def load_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
     config = checkpoint.read_json("tokenizer_config.json") or {}
     roles = {**(checkpoint.read_json("special_tokens_map.json") or {}), **config}
     named = {role: text for role, token in roles.items() if role.endswith("_token") and (text := _text_of(token))}

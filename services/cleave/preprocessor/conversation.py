@@ -1,0 +1,94 @@
+"""Checks a chat's messages and turns them into the plain data that chat templates read."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from cleave.errors import InvalidRequest
+from cleave.preprocessor.documents import read_json, read_object
+from cleave.preprocessor.template import ChatTemplate
+from cleave.preprocessor.thought import thinking_variables
+from cleave.preprocessor.tools import Tools
+from cleave.v1.inference_pb2 import Chat, Content, Message, Reasoning, ToolCall
+
+Turn = dict[str, Any]  # a message in OpenAI's shape, whose content is a list of parts
+
+_ROLES = ("system", "user", "assistant", "tool")
+_OTHER_NAMES = {"developer": "system", "function": "tool"}
+_PART_TYPES = {"image_url": "image", "video_url": "video"}
+
+
+@dataclass(frozen=True)
+class Conversation:
+    turns: list[Turn]
+    tools: list[dict[str, Any]]
+    may_call: bool
+    continued: bool  # the reply carries on the last turn
+    variables: dict[str, Any]
+
+
+def read_conversation(chat: Chat, tools: Tools, reasoning: Reasoning, template: ChatTemplate) -> Conversation:
+    if not chat.messages:
+        raise InvalidRequest("messages cannot be empty.", param="messages")
+    variables = read_object(chat.chat_template_kwargs, "chat_template_kwargs")
+    if taken := variables.keys() & {*template.reserved, "continue_final_message"}:
+        raise InvalidRequest(f"chat_template_kwargs cannot set {min(taken)}.", param="chat_template_kwargs")
+    variables |= thinking_variables(reasoning)
+    if chat.HasField("add_generation_prompt"):
+        variables["add_generation_prompt"] = chat.add_generation_prompt
+    # FastDeploy's clients send this one among the template's variables.
+    opens_turn = variables.setdefault("add_generation_prompt", not chat.continue_final_message)
+    if opens_turn and chat.continue_final_message:
+        raise InvalidRequest(
+            "continue_final_message and add_generation_prompt cannot both be true.", param="continue_final_message"
+        )
+    turns = [_turn(message, f"messages[{index}]", template) for index, message in enumerate(chat.messages)]
+    return Conversation(turns, tools.listed, bool(tools.callable), chat.continue_final_message, variables)
+
+
+def media_parts(chat: Chat) -> list[Content]:
+    return [part for message in chat.messages for part in message.content if part.WhichOneof("kind") in _PART_TYPES]
+
+
+def text_part(text: str) -> dict[str, str]:
+    return {"type": "text", "text": text}
+
+
+def _turn(message: Message, param: str, template: ChatTemplate) -> Turn:
+    turn: Turn = {"role": _role(message.role, param, template), "content": [_part(part) for part in message.content]}
+    if message.name:
+        turn["name"] = message.name
+    if message.reasoning_content:
+        turn["reasoning_content"] = turn["thoughts"] = message.reasoning_content  # the second is ERNIE's name for it
+    if message.tool_calls:
+        turn["tool_calls"] = [_call(call) for call in message.tool_calls]
+    if message.tool_call_id:
+        turn["tool_call_id"] = message.tool_call_id
+    return turn
+
+
+def _role(role: str, param: str, template: ChatTemplate) -> str:
+    """Templates drop the turns of roles that they do not know without a word, so those are refused here."""
+    if role in _ROLES or (role != "function" and role.isidentifier() and _compares_role(template, role)):
+        return role
+    if role in _OTHER_NAMES:
+        return _OTHER_NAMES[role]
+    raise InvalidRequest(
+        f"{param}.role must be system, developer, user, assistant or tool, not {role!r:.40}.", param=f"{param}.role"
+    )
+
+
+def _compares_role(template: ChatTemplate, role: str) -> bool:
+    return role not in ("role", "content") and template.mentions(role)
+
+
+def _part(part: Content) -> dict[str, str]:
+    kind = _PART_TYPES.get(part.WhichOneof("kind") or "")
+    return {"type": kind} if kind else text_part(part.text)
+
+
+def _call(call: ToolCall) -> dict[str, Any]:
+    try:
+        arguments = read_json(call.arguments or "{}", "arguments")
+    except InvalidRequest:  # what the model once wrote, perhaps cut short: the conversation can still go on
+        arguments = call.arguments
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}

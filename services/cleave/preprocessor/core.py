@@ -1,0 +1,262 @@
+"""The one place where a request is checked against the model and becomes jobs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from cleave.checkpoint.source import Checkpoint
+from cleave.errors import ContextLengthExceeded, InvalidRequest, RequestTooLarge
+from cleave.kv.hashes import block_hashes
+from cleave.preprocessor import options
+from cleave.preprocessor.chat import RenderedChat
+from cleave.preprocessor.conversation import media_parts, read_conversation
+from cleave.preprocessor.dialect import Dialect
+from cleave.preprocessor.grammar import Grammars
+from cleave.preprocessor.media.expand import media_expander
+from cleave.preprocessor.prompt import PromptEncoder, Room
+from cleave.preprocessor.template import load_templates
+from cleave.preprocessor.thought import check_reasoning, make_thought
+from cleave.preprocessor.tools import Tools, checked_tools
+from cleave.settings import Settings
+from cleave.text import forms
+from cleave.text.tokenizer import load_tokenizer
+from cleave.v1.inference_pb2 import (
+    Chat,
+    Content,
+    DetokenizeRequest,
+    DetokenizeResponse,
+    Prompt,
+    Request,
+    TokenizeResponse,
+    TokenizerInfo,
+)
+from cleave.v1.job_pb2 import Job, ToolUse
+from cleave.v1.preprocessor_pb2 import Pixels, PrepareRequest
+
+# Clients tokenize long texts to learn how to cut them, so tokenizing goes past the context.
+MIN_TOKENIZE_LIMIT = 1 << 18
+# Each job has its own copy of the request's options and grammar.
+MAX_JOBS_BYTES = 128 << 20
+
+
+@dataclass(frozen=True)
+class Preparation:
+    jobs: list[Job]
+    pixels: dict[bytes, Pixels]  # by digest
+
+
+@dataclass
+class _Reading:
+    """One prompt on its way to a job."""
+
+    job: Job  # the tokens and the media
+    text: str | None = None  # None when only the tokens can tell it
+    chat: RenderedChat | None = None
+    tools: Tools | None = None
+    pixels: dict[bytes, Pixels] = field(default_factory=dict)
+
+
+class Preprocessor:
+    """Synchronous, and safe to share between threads."""
+
+    def __init__(self, settings: Settings, checkpoint: Checkpoint) -> None:
+        self._settings = settings
+        self._checkpoint = checkpoint
+        self._tokenizer = tokenizer = load_tokenizer(checkpoint)
+        self._tokenizer_class = str((checkpoint.read_json("tokenizer_config.json") or {}).get("tokenizer_class") or "")
+        self._encoder = PromptEncoder(tokenizer)
+        self._grammars = Grammars(tokenizer)
+        self._media = media_expander(settings, checkpoint, tokenizer)
+        templates = load_templates(settings, checkpoint, tokenizer.named_tokens)
+        self._dialects = {name: Dialect(template) for name, template in templates.items()}
+        sources = "".join(template.source for template in templates.values())
+        self._reasoning_parser = forms.reasoning_parser(settings, checkpoint, tokenizer, sources)
+        self._tool_parser = forms.tool_parser(settings, checkpoint, tokenizer, sources) or forms.HERMES
+
+    def prepare(self, call: PrepareRequest) -> Preparation:
+        request = call.request
+        shared = self._pooling_job(request) if call.pooling else self._generating_job(request)
+        shared.MergeFrom(
+            Job(
+                request_id=call.request_id,
+                priority=request.priority,
+                cache_salt=request.cache_salt,
+                model_key=self._checkpoint.key,
+            )
+        )
+        preparation, size = Preparation([], {}), 0
+        for index, prompt in enumerate(_prompts(request, pooling=call.pooling)):
+            room = self._room(request, prompt, self._checkpoint.max_model_len, pooling=call.pooling)
+            reading = self._read(request, prompt, room)
+            job = reading.job
+            if not job.token_ids or (prompt.HasField("text") and not prompt.text):
+                raise InvalidRequest(f"`{room.param}` cannot be empty.", param=room.param)
+            job.MergeFrom(shared)
+            job.prompt_index = index
+            if not call.pooling:
+                self._shape_reply(request, reading, room)
+                job.block_hashes.extend(block_hashes(job, self._settings.block_size))
+            if (size := size + job.ByteSize()) > MAX_JOBS_BYTES:
+                raise RequestTooLarge("The request is too large for so many prompts. Send fewer.", param=room.param)
+            preparation.jobs.append(job)
+            preparation.pixels.update(reading.pixels)
+        return preparation
+
+    def tokenize(self, request: Request) -> TokenizeResponse:
+        context = self._checkpoint.max_model_len
+        response = TokenizeResponse(max_model_len=context)
+        check_reasoning(request.reasoning)
+        left = max(2 * context, MIN_TOKENIZE_LIMIT)
+        for prompt in _prompts(request, pooling=False):
+            room = self._room(request, prompt, left, pooling=False)
+            token_ids = self._read(request, prompt, room).job.token_ids
+            response.prompts.add(ids=token_ids, tokens=map(self._tokenizer.spelling, token_ids))
+            left -= len(token_ids)
+        return response
+
+    def detokenize(self, request: DetokenizeRequest) -> DetokenizeResponse:
+        if len(request.tokens) > (limit := max(2 * self._checkpoint.max_model_len, MIN_TOKENIZE_LIMIT)):
+            raise InvalidRequest(f"tokens may hold at most {limit} ids.", param="tokens")
+        options.check_token_ids("tokens", request.tokens, self._tokenizer.vocab_size)
+        return DetokenizeResponse(text=self._tokenizer.decode(request.tokens))
+
+    def tokenizer_info(self) -> TokenizerInfo:
+        default = self._dialects.get("default")
+        return TokenizerInfo(
+            tokenizer_class=self._tokenizer_class,
+            chat_template=default.template.source if default else "",
+            vocab_size=self._tokenizer.vocab_size,
+            special_tokens=self._tokenizer.named_tokens,
+            max_model_len=self._checkpoint.max_model_len,
+        )
+
+    def _pooling_job(self, request: Request) -> Job:
+        return Job(pooling=options.checked_pooling(request.pooling, self._checkpoint))
+
+    def _generating_job(self, request: Request) -> Job:
+        """What the jobs of all of the request's prompts have in common."""
+        if not self._checkpoint.config.generates:
+            raise InvalidRequest("This model only makes embeddings: use /v1/embeddings or /pooling.", param="model")
+        vocab_size, reasoning = self._tokenizer.vocab_size, request.reasoning
+        check_reasoning(reasoning)
+        limited = reasoning.HasField("response_max_tokens") and reasoning.response_max_tokens >= 0
+        return Job(
+            sampling=options.checked_sampling(request.sampling, self._checkpoint.generation, vocab_size),
+            reporting=options.checked_reporting(request.reporting, min(self._settings.max_logprobs, vocab_size)),
+            end_token_ids=self._tokenizer.end_ids,
+            banned=options.banned_runs(request.sampling.bad_words, self._tokenizer),
+            response_max_tokens=reasoning.response_max_tokens if limited else None,
+        )
+
+    def _room(self, request: Request, prompt: Prompt, limit: int, *, pooling: bool) -> Room:
+        context = self._checkpoint.max_model_len
+        param = "messages" if prompt.HasField("chat") else "input" if pooling else "prompt"
+        if not request.HasField("truncate_prompt_tokens"):
+            return Room(limit, param, context)
+        # A reply follows from a prompt's end, while an embedding is of its beginning.
+        generating = not pooling and self._checkpoint.config.generates
+        keep = request.truncate_prompt_tokens
+        if keep == -1:
+            reply = request.sampling.max_tokens if request.sampling.HasField("max_tokens") else 1
+            keep = max(context - reply, 1) if generating else context
+        elif not 1 <= keep <= context:
+            raise InvalidRequest(
+                f"truncate_prompt_tokens must be -1, or from 1 to {context}.", param="truncate_prompt_tokens"
+            )
+        return Room(keep, param, context, truncate=True, keep_end=generating)
+
+    def _read(self, request: Request, prompt: Prompt, room: Room) -> _Reading:
+        if prompt.HasField("chat"):
+            reading = self._read_chat(request, prompt.chat, room)
+        elif prompt.HasField("tokens"):
+            reading = _Reading(Job(token_ids=room.fit(prompt.tokens.ids)))
+        else:
+            special = request.add_special_tokens or not request.HasField("add_special_tokens")
+            text = prompt.text.lower() if self._checkpoint.lowercase else prompt.text
+            token_ids, cut = self._encoder.encode(text, room, special=special)
+            reading = _Reading(Job(token_ids=token_ids), None if cut else prompt.text)
+        # A tokenizer, too, may have more tokens than its model.
+        options.check_token_ids(room.param, reading.job.token_ids, self._tokenizer.vocab_size)
+        return reading
+
+    def _read_chat(self, request: Request, chat: Chat, room: Room) -> _Reading:
+        dialect = (self._dialects.get("tool_use") if chat.tools else None) or self._dialects.get("default")
+        if dialect is None:
+            raise InvalidRequest(
+                "This model has no chat template. Send plain text, or start the server with --chat-template.",
+                param="messages",
+            )
+        media = media_parts(chat)
+        if media and self._media is None:
+            raise InvalidRequest(
+                "This model reads text only: messages cannot hold pictures or video.", param="messages"
+            )
+        tools = checked_tools(chat)
+        conversation = read_conversation(chat, tools, request.reasoning, dialect.template)
+        rendered = RenderedChat(conversation, dialect, self._tokenizer)
+        self._encoder.refuse_if_far_too_long(rendered.text, room)
+        text, literal = (rendered.text, frozenset()) if self._settings.allow_special_tokens else rendered.guarded()
+        token_ids, cut = self._encoder.encode(text, room, special=request.add_special_tokens, literal=literal)
+        reading = _Reading(Job(token_ids=token_ids), None if cut else text, rendered, tools)
+        if media:
+            self._add_media(reading, media, room, cut=cut)
+        return reading
+
+    def _add_media(self, reading: _Reading, media: Sequence[Content], room: Room, *, cut: bool) -> None:
+        assert self._media is not None
+        if not cut:
+            expanded = self._media.expand(list(reading.job.token_ids), media)
+            if len(expanded.token_ids) <= room.limit:
+                reading.job = Job(
+                    token_ids=expanded.token_ids, media=expanded.media, rotary_positions=expanded.rotary_positions
+                )
+                reading.pixels = expanded.pixels
+                return
+            if not room.truncate:
+                raise room.exceeded(f"{len(expanded.token_ids)} tokens, pictures included")
+        raise InvalidRequest("A prompt with pictures or video cannot be truncated.", param="truncate_prompt_tokens")
+
+    def _shape_reply(self, request: Request, reading: _Reading, room: Room) -> None:
+        """Sets all that depends on both the prompt and the options: the length, the thought, the tools, the grammar."""
+        job, tools = reading.job, reading.tools
+        _limit_length(job, room)
+        job.continues_text = reading.chat is None or reading.chat.continued
+        if job.reporting.echo:
+            job.prompt_text = self._tokenizer.decode(job.token_ids) if reading.text is None else reading.text
+        thought, turn = None, ""
+        if self._reasoning_parser:
+            turn = reading.chat.last_turn() if reading.chat else self._tokenizer.decode(job.token_ids)
+            thought = make_thought(self._reasoning_parser, request.reasoning, turn)
+            job.thought.CopyFrom(thought)
+        if tools and not tools.required and self._settings.tool_call_parser == "none":
+            tools = None
+        if tools and tools.callable:
+            names = [function.name for function in tools.callable]
+            job.tool_use.CopyFrom(ToolUse(parser=self._tool_parser, names=names, parallel=tools.parallel))
+        job.grammar = self._grammars.build(request.format, tools, thought, turn)
+
+
+def _prompts(request: Request, *, pooling: bool) -> Sequence[Prompt]:
+    if not request.prompts or any(prompt.WhichOneof("kind") is None for prompt in request.prompts):
+        param = "input" if pooling else "prompt"
+        raise InvalidRequest(f"`{param}` cannot be empty.", param=param)
+    return request.prompts
+
+
+def _limit_length(job: Job, room: Room) -> None:
+    sampling, length = job.sampling, len(job.token_ids)
+    if not sampling.HasField("max_tokens"):
+        if length == room.context:
+            raise room.exceeded(f"{length} tokens, which leaves none for the reply")
+        sampling.max_tokens = room.context - length
+    if length + sampling.max_tokens > room.context:
+        raise ContextLengthExceeded(
+            f"This model's maximum context length is {room.context} tokens. However, you requested "
+            f"{length + sampling.max_tokens} tokens ({length} in the {room.param}, {sampling.max_tokens} in the "
+            f"completion). Please reduce the length of the {room.param} or completion.",
+            param=room.param,
+        )
+    if sampling.min_tokens > sampling.max_tokens:
+        raise InvalidRequest(
+            f"min_tokens is {sampling.min_tokens}, but the reply may have only {sampling.max_tokens} tokens.",
+            param="min_tokens",
+        )

@@ -1,0 +1,46 @@
+"""Where a prompt leaves the model's thought, and the limit that a request puts on it."""
+
+from cleave.errors import InvalidRequest
+from cleave.text.forms import THINK_CLOSE, THINK_OPEN
+from cleave.v1.inference_pb2 import Reasoning
+from cleave.v1.job_pb2 import Thought
+
+# Thinking tokens for each `reasoning_effort`; -1 is no limit.
+EFFORT_LIMITS = {"none": 0, "minimal": 128, "low": 1024, "medium": 4096, "high": 16384, "xhigh": -1, "max": -1}
+MAX_SENTENCE_CHARACTERS = 4096
+
+
+def check_reasoning(reasoning: Reasoning) -> None:
+    if reasoning.reasoning_effort not in ("", *EFFORT_LIMITS):
+        raise InvalidRequest(f"`reasoning_effort` must be one of {', '.join(EFFORT_LIMITS)}.", param="reasoning_effort")
+    if len(reasoning.think_stop_sentence) > MAX_SENTENCE_CHARACTERS:
+        param = "logits_processors_args.think_stop_sentence"
+        raise InvalidRequest(f"{param} may have at most {MAX_SENTENCE_CHARACTERS} characters.", param=param)
+
+
+def thinking_variables(reasoning: Reasoning) -> dict[str, bool | str]:
+    """What the chat template is told."""
+    variables: dict[str, bool | str] = {}
+    if reasoning.HasField("enable_thinking"):
+        variables["enable_thinking"] = reasoning.enable_thinking
+    if reasoning.reasoning_effort == "none":
+        variables["enable_thinking"] = False
+    elif reasoning.reasoning_effort:
+        variables["reasoning_effort"] = reasoning.reasoning_effort
+    return variables
+
+
+def make_thought(parser: str, reasoning: Reasoning, turn: str) -> Thought:
+    """`turn` is the end of the prompt in which markers count: the last of them decides."""
+    opened, closed = turn.rfind(THINK_OPEN), turn.rfind(THINK_CLOSE)
+    limits = (
+        reasoning.thinking_budget if reasoning.HasField("thinking_budget") else -1,
+        reasoning.reasoning_max_tokens if reasoning.HasField("reasoning_max_tokens") else -1,
+        EFFORT_LIMITS.get(reasoning.reasoning_effort, -1),
+    )
+    return Thought(
+        parser=parser,
+        state=Thought.OPEN if opened > closed else Thought.CLOSED if closed > opened else Thought.UNOPENED,
+        limit=min((limit for limit in limits if limit >= 0), default=None),
+        stop_sentence=reasoning.think_stop_sentence,
+    )
