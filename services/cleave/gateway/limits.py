@@ -9,6 +9,7 @@ from cleave.v1.inference_pb2 import Chat, OutputFormat, Request, Sampling
 JSON_DEPTH = 128
 JSON_CONTAINERS = 250_000
 JSON_VALUES = 4_000_000
+TOKEN_IDS = JSON_VALUES
 PROMPTS = 2048
 N = 128
 CHOICES = 4096
@@ -57,12 +58,17 @@ def check_request(request: Request) -> None:
     _at_most("model", len(request.model), NAME_LENGTH, "characters")
     _at_most("cache_salt", len(request.cache_salt), NAME_LENGTH, "characters")
     _at_most("prompt", len(request.prompts), PROMPTS, "items")
+    check_tokens(sum(len(prompt.tokens.ids) for prompt in request.prompts), "prompt")
     _at_most("n", request.sampling.n, N, "choices")
     _at_most("n", request.sampling.n * len(request.prompts), CHOICES, "choices over all the prompts")
     _at_most("think_stop_sentence", len(request.reasoning.think_stop_sentence), SENTENCE_LENGTH, "characters")
     _check_sampling(request.sampling)
     _check_format(request.format)
     _check_chats([prompt.chat for prompt in request.prompts if prompt.HasField("chat")])
+
+
+def check_tokens(count: int, param: str) -> None:
+    _at_most(param, count, TOKEN_IDS, "token ids")
 
 
 def _check_sampling(sampling: Sampling) -> None:

@@ -90,16 +90,16 @@ class GenerationBody(PromptedBody, FormatFields):
         raise NotImplementedError
 
     def _sampling(self) -> Sampling:
-        arguments = self.logits_processors_args and self.logits_processors_args.model_dump(exclude_unset=True)
+        arguments = self.logits_processors_args.model_dump(exclude_unset=True) if self.logits_processors_args else None
         return Sampling(
             max_tokens=self.token_limit(),
-            min_tokens=self.min_tokens,
+            min_tokens=self.min_tokens or 0,
             temperature=self.temperature,
             top_k=self.top_k,
             top_p=self.top_p,
             min_p=self.min_p,
-            presence_penalty=self.presence_penalty,
-            frequency_penalty=self.frequency_penalty,
+            presence_penalty=self.presence_penalty or 0,
+            frequency_penalty=self.frequency_penalty or 0,
             repetition_penalty=self.repetition_penalty,
             logit_bias=self.logit_bias,
             seed=self.seed,
@@ -117,8 +117,8 @@ class GenerationBody(PromptedBody, FormatFields):
             enable_thinking=self.enable_thinking,
             thinking_budget=min((budget for budget in budgets if budget is not None and budget >= 0), default=None),
             reasoning_max_tokens=self.reasoning_max_tokens,
-            reasoning_effort=self.reasoning_effort,
-            think_stop_sentence=arguments.think_stop_sentence,
+            reasoning_effort=self.reasoning_effort or "",
+            think_stop_sentence=arguments.think_stop_sentence or "",
             response_max_tokens=self.response_max_tokens,
         )
 

@@ -67,7 +67,7 @@ class PastToolCall(Body):
 
     def to_call(self, index: int) -> ToolCall:
         arguments = json_text(self.function.arguments, "messages")
-        return ToolCall(index=index, id=self.id, name=self.function.name, arguments=arguments)
+        return ToolCall(index=index, id=self.id or "", name=self.function.name, arguments=arguments)
 
 
 class ChatMessage(Body):
@@ -87,10 +87,10 @@ class ChatMessage(Body):
         return Message(
             role=self.role,
             content=content,
-            name=self.name,
-            reasoning_content=self.reasoning_content or self.reasoning,
+            name=self.name or "",
+            reasoning_content=self.reasoning_content or self.reasoning or "",
             tool_calls=[call.to_call(index) for index, call in enumerate(self.tool_calls or ())],
-            tool_call_id=self.tool_call_id,
+            tool_call_id=self.tool_call_id or "",
         )
 
 
@@ -102,7 +102,7 @@ class Function(Body):
 
     def to_tool(self) -> Tool:
         parameters = json_text(self.parameters, "tools")
-        return Tool(name=self.name, description=self.description, parameters=parameters, strict=self.strict)
+        return Tool(name=self.name, description=self.description or "", parameters=parameters, strict=self.strict)
 
 
 class FunctionTool(Body):

@@ -32,10 +32,10 @@ class PromptedBody(Body):
 
     def to_request(self) -> Request:
         return Request(
-            model=self.model,
+            model=self.model or "",
             prompts=self.prompts(),
-            priority=self.priority,
-            cache_salt=self.cache_salt,
+            priority=self.priority or 0,
+            cache_salt=self.cache_salt or "",
             add_special_tokens=self.add_special_tokens,
             truncate_prompt_tokens=self.truncate_prompt_tokens,
         )

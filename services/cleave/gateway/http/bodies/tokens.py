@@ -21,7 +21,7 @@ class TokenizeBody(PromptedBody, Conversation):
     def to_request(self) -> Request:
         request = super().to_request()
         request.reasoning.CopyFrom(
-            Reasoning(enable_thinking=self.enable_thinking, reasoning_effort=self.reasoning_effort)
+            Reasoning(enable_thinking=self.enable_thinking, reasoning_effort=self.reasoning_effort or "")
         )
         return request
 
@@ -31,4 +31,4 @@ class DetokenizeBody(Body):
     tokens: TokenList
 
     def to_request(self) -> DetokenizeRequest:
-        return DetokenizeRequest(model=self.model, tokens=self.tokens)
+        return DetokenizeRequest(model=self.model or "", tokens=self.tokens)

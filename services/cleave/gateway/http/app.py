@@ -1,0 +1,79 @@
+"""Puts the routes, the door and the OpenAPI document together."""
+
+import asyncio
+from functools import cache
+
+from fastapi import FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+
+from cleave.errors import InvalidRequest
+from cleave.gateway.access import Access
+from cleave.gateway.dispatch import Dispatcher
+from cleave.gateway.http.bodies.chat import ChatBody
+from cleave.gateway.http.bodies.completions import CompletionBody
+from cleave.gateway.http.bodies.pooling import EmbeddingBody, PoolingBody
+from cleave.gateway.http.bodies.responses import ResponseBody
+from cleave.gateway.http.bodies.tokens import DetokenizeBody, TokenizeBody
+from cleave.gateway.http.door import Door
+from cleave.gateway.http.openapi import Operation, document
+from cleave.gateway.http.replies import shapes
+from cleave.gateway.http.routes import Routes
+from cleave.gateway.http.sending import error_response, json_response
+from cleave.settings import Settings
+
+
+def make_app(settings: Settings, dispatcher: Dispatcher, access: Access) -> FastAPI:
+    routes = Routes(settings, dispatcher)
+    operations = [
+        Operation("/v1/chat/completions", routes.chat, shapes.ChatCompletion, ChatBody),
+        Operation("/v1/completions", routes.completions, shapes.TextCompletion, CompletionBody),
+        Operation("/v1/responses", routes.responses, shapes.ModelResponse, ResponseBody),
+        Operation("/v1/embeddings", routes.embeddings, shapes.EmbeddingList, EmbeddingBody),
+        Operation("/pooling", routes.pooling, shapes.PoolingList, PoolingBody),
+        Operation("/tokenize", routes.tokenize, shapes.Tokenized, TokenizeBody),
+        Operation("/detokenize", routes.detokenize, shapes.Detokenized, DetokenizeBody),
+        Operation("/tokenizer_info", routes.tokenizer_info, shapes.TokenizerFacts),
+        Operation("/v1/models", routes.models, shapes.ModelList),
+        Operation("/v1/models/{model:path}", routes.model, shapes.ModelCard),
+        Operation("/v1/cluster", routes.cluster, shapes.ClusterView),
+        Operation("/health", routes.health, shapes.Health),
+        Operation("/live", routes.live, shapes.Health),
+    ]
+    app = FastAPI(
+        openapi_url=None,
+        redirect_slashes=False,
+        exception_handlers={HTTPException: _no_such_route, InvalidRequest: _bad_request},
+    )
+    app.add_middleware(Door, access=access, max_body_bytes=settings.max_body_bytes)
+    for operation in operations:
+        app.add_api_route(operation.path, operation.endpoint, methods=[operation.method])
+
+    @cache
+    def described() -> object:
+        return document(operations, keys=bool(settings.api_key))
+
+    @app.get("/openapi.json")
+    async def openapi() -> Response:
+        return json_response(await asyncio.to_thread(described))
+
+    return app
+
+
+async def _bad_request(http: Request, error: InvalidRequest) -> Response:
+    """Names the field as the client's body did, where the typed request has another name for it."""
+    if name := http.state.spellings.get(error.param):
+        error = type(error)(error.message.replace(f"`{error.param}`", f"`{name}`"), param=name)
+    return error_response(error)
+
+
+async def _no_such_route(http: Request, refusal: HTTPException) -> Response:
+    """The router's 404 and 405, in OpenAI's form."""
+    detail = shapes.ErrorDetail(
+        message=f"{refusal.detail}: {http.method} {http.scope['path'][:200]}",
+        type=InvalidRequest.type,
+        param=None,
+        code="method_not_allowed" if refusal.status_code == 405 else "unknown_url",
+    )
+    response = json_response(shapes.ErrorReply(error=detail), refusal.status_code)
+    response.headers.update(refusal.headers or {})
+    return response

@@ -1,0 +1,165 @@
+"""What each HTTP route does: read a body, ask the dispatcher, write the reply."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+from typing import TypeVar
+
+from fastapi import Request, Response
+
+from cleave.errors import ModelNotFound, Unavailable
+from cleave.gateway import limits
+from cleave.gateway.dispatch import Dispatcher
+from cleave.gateway.http.bodies.chat import ChatBody
+from cleave.gateway.http.bodies.completions import CompletionBody
+from cleave.gateway.http.bodies.pooling import EmbeddingBody, PoolingBody
+from cleave.gateway.http.bodies.prompts import PromptedBody
+from cleave.gateway.http.bodies.responses import ResponseBody
+from cleave.gateway.http.bodies.tokens import DetokenizeBody, TokenizeBody
+from cleave.gateway.http.decoding import decode_json
+from cleave.gateway.http.replies import shapes
+from cleave.gateway.http.replies.chat import ChatStream, chat_completion
+from cleave.gateway.http.replies.cluster import cluster_member, model_card, tokenizer_facts
+from cleave.gateway.http.replies.completions import CompletionStream, text_completion
+from cleave.gateway.http.replies.pooling import embedding_list, pooling_list
+from cleave.gateway.http.replies.responses import ResponseBuilder, ResponseStream
+from cleave.gateway.http.replies.whole import WholeReply
+from cleave.gateway.http.sending import EventStream, json_response
+from cleave.gateway.images import with_images
+from cleave.settings import Settings
+from cleave.v1 import inference_pb2 as api
+
+Prompted = TypeVar("Prompted", bound=PromptedBody)
+Result = TypeVar("Result")
+
+# Bodies and replies past about this many bytes are worked on in a thread, so that others' streams keep flowing.
+_LARGE = 1 << 16
+
+
+class Routes:
+    """Each method's docstring is its description in the OpenAPI document."""
+
+    def __init__(self, settings: Settings, dispatcher: Dispatcher) -> None:
+        self._settings = settings
+        self._dispatcher = dispatcher
+
+    async def chat(self, http: Request) -> Response:
+        """Answers a conversation."""
+        body, request = await _read(http, ChatBody)
+        responses = self._generate(request, http.state.id)
+        if body.stream:
+            return EventStream(responses, ChatStream(body, http.state.id), http.state.id)
+        whole, size = await _gather(responses)
+        return await _aside(size, lambda: json_response(chat_completion(body, http.state.id, whole)))
+
+    async def completions(self, http: Request) -> Response:
+        """Continues one or more texts."""
+        body, request = await _read(http, CompletionBody)
+        responses = self._generate(request, http.state.id)
+        if body.stream:
+            return EventStream(responses, CompletionStream(body, http.state.id), http.state.id)
+        whole, size = await _gather(responses)
+        return await _aside(size, lambda: json_response(text_completion(body, http.state.id, whole)))
+
+    async def responses(self, http: Request) -> Response:
+        """Answers a conversation in the form of the Responses API. Nothing is stored."""
+        body, request = await _read(http, ResponseBody)
+        responses = self._generate(request, http.state.id)
+        if body.stream:
+            return EventStream(responses, ResponseStream(body, http.state.id), http.state.id)
+        builder = ResponseBuilder(body, http.state.id)
+        async with aclosing(responses):
+            async for response in responses:
+                builder.add(response)
+        builder.finish()
+        return json_response(builder.render())
+
+    async def embeddings(self, http: Request) -> Response:
+        """Gives one vector for each input."""
+        body, request = await _read(http, EmbeddingBody)
+        response = await self._dispatcher.embed(request, http.state.id)
+        return await _aside(response.ByteSize(), lambda: json_response(embedding_list(body, response)))
+
+    async def pooling(self, http: Request) -> Response:
+        """Pools each input's hidden states by a chosen method, or gives them all."""
+        body, request = await _read(http, PoolingBody)
+        response = await self._dispatcher.embed(request, http.state.id)
+        return await _aside(response.ByteSize(), lambda: json_response(pooling_list(body, response)))
+
+    async def tokenize(self, http: Request) -> Response:
+        """Gives the token ids of a text, or of a conversation after the chat template."""
+        body, request = await _read(http, TokenizeBody)
+        response = await self._dispatcher.tokenize(request)
+        tokens = response.prompts[0]
+        return json_response(
+            shapes.Tokenized(
+                count=len(tokens.ids),
+                max_model_len=response.max_model_len,
+                tokens=tokens.ids[:],
+                token_strs=tokens.tokens[:] if body.return_token_strs else None,
+            )
+        )
+
+    async def detokenize(self, http: Request) -> Response:
+        """Gives the text of token ids."""
+        data = http.state.body
+        request = await _aside(len(data), lambda: DetokenizeBody.parse(decode_json(data)).to_request())
+        return json_response(shapes.Detokenized(prompt=(await self._dispatcher.detokenize(request)).text))
+
+    async def tokenizer_info(self) -> Response:
+        """Describes the tokenizer: its class, special tokens and chat template."""
+        return json_response(tokenizer_facts(await self._dispatcher.tokenizer_info()))
+
+    async def models(self) -> Response:
+        """Lists the names that the model answers to."""
+        return json_response(shapes.ModelList(object="list", data=list(map(model_card, self._dispatcher.models()))))
+
+    async def model(self, model: str) -> Response:
+        """Describes the model of this name."""
+        for served in self._dispatcher.models():
+            if served.id == model:
+                return json_response(model_card(served))
+        raise ModelNotFound(f"The model {model[:200]!r} does not exist.", param="model")
+
+    async def cluster(self) -> Response:
+        """Lists the cluster's processes and their load."""
+        return json_response(shapes.ClusterView(members=list(map(cluster_member, await self._dispatcher.members()))))
+
+    async def health(self) -> Response:
+        """Answers 200 only when a request would be served."""
+        if not self._dispatcher.ready():
+            raise Unavailable("The cluster is starting, shutting down or missing a service.")
+        return json_response(shapes.Health(status="ok"))
+
+    async def live(self) -> Response:
+        """Answers 200 while this process runs."""
+        return json_response(shapes.Health(status="ok"))
+
+    def _generate(self, request: api.Request, request_id: str) -> AsyncGenerator[api.GenerateResponse, None]:
+        responses = self._dispatcher.generate(request, request_id)
+        return with_images(self._settings, responses) if self._settings.enable_mm_output else responses
+
+
+async def _read(http: Request, kind: type[Prompted]) -> tuple[Prompted, api.Request]:
+    def convert() -> tuple[Prompted, api.Request]:
+        body = kind.parse(decode_json(data))
+        http.state.spellings = body.spellings()
+        request = body.to_request()
+        limits.check_request(request)
+        return body, request
+
+    data, http.state.body = http.state.body, b""  # a long stream should not keep its request's bytes
+    return await _aside(len(data), convert)
+
+
+async def _gather(responses: AsyncGenerator[api.GenerateResponse, None]) -> tuple[WholeReply, int]:
+    whole, size = WholeReply(), 0
+    async with aclosing(responses):
+        async for response in responses:
+            whole.add(response)
+            size += response.ByteSize()
+    return whole, size
+
+
+async def _aside(size: int, work: Callable[[], Result]) -> Result:
+    return await asyncio.to_thread(work) if size > _LARGE else work()
