@@ -81,6 +81,7 @@ class Routing:
     top_k: int
     normalize: bool  # divide the chosen probabilities by their sum
     selection_bias: Tensor | None = None  # [experts] added to the probabilities for choosing only
+    serves: Tensor | None = None  # [vocabulary] a row whose token has 0 here chooses no expert, and gives zeros
 
 
 class Tensors(ABC):
@@ -166,5 +167,16 @@ class Ops(ABC):
         """
 
     @abstractmethod
-    def experts(self, x: Tensor, router_logits: Tensor, routing: Routing, gate_up: Weight, down: Weight) -> Tensor:
-        """Each row's weighted sum of down(gate(gate_up(x), "silu")) over its chosen experts."""
+    def experts(
+        self,
+        x: Tensor,
+        router_logits: Tensor,
+        routing: Routing,
+        gate_up: Weight,
+        down: Weight,
+        batch: Batch | None = None,
+    ) -> Tensor:
+        """Each row's weighted sum of down(gate(gate_up(x), "silu")) over its chosen experts.
+
+        `routing.serves` needs `batch`, and an `x` with all its rows.
+        """

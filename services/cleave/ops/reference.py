@@ -109,7 +109,9 @@ class ReferenceOps(Ops):
             ]
         )
 
-    def experts(self, x: Any, router_logits: Any, routing: Routing, gate_up: Any, down: Any) -> Any:
+    def experts(
+        self, x: Any, router_logits: Any, routing: Routing, gate_up: Any, down: Any, batch: Batch | None = None
+    ) -> Any:
         y = paddle.zeros([x.shape[0], down[0].shape[0]])
         if not x.shape[0]:
             return y
@@ -120,7 +122,10 @@ class ReferenceOps(Ops):
         if routing.normalize:
             shares = shares / shares.sum(-1, keepdim=True)
         chosen, shares = chosen.numpy(), shares.numpy()
-        for expert in np.unique(chosen):
+        if routing.serves is not None:
+            assert batch is not None
+            chosen[self.tensors.to_numpy(routing.serves)[batch.token_ids] == 0] = -1
+        for expert in np.unique(chosen[chosen >= 0]):
             rows, ranks = np.nonzero(chosen == expert)
             part = self.linear(self.gate(self.linear(_take(x, rows), gate_up[expert]), "silu"), down[expert])
             y = paddle.index_add(y, paddle.to_tensor(rows), 0, part * paddle.to_tensor(shares[rows, ranks, None]))
