@@ -1,10 +1,38 @@
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
-BIN := .venv/bin
 PROTOS ?= $(wildcard protos/cleave/v1/*.proto)
+BIN := .venv/bin
+export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-protos:
-	PATH=$(BIN):$$PATH $(BIN)/python -m grpc_tools.protoc -Iprotos --python_out=services --mypy_out=quiet:services \
+.PHONY: run install test test-models test-chaos test-clients bench lint protos settings-doc
+
+run: install
+	@exec $(BIN)/cleave serve --model "$(MODEL)" $(ARGS)
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml uv.lock .ci/install
+	sh .ci/install
+	@touch $@
+
+test: install
+	$(BIN)/pytest $(ARGS)
+
+test-models test-chaos test-clients: install
+	$(BIN)/pytest -m $(@:test-%=%) --timeout 7200 -rP $(ARGS)
+
+bench: install
+	$(BIN)/python -m tests.bench $(ARGS)
+
+lint: install
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+protos: install
+	$(BIN)/python -m grpc_tools.protoc -Iprotos --python_out=services --mypy_out=quiet:services \
 		--grpc_python_out=services --mypy_grpc_out=quiet:services $(PROTOS)
-	grep -L '^class ' services/cleave/v1/*_grpc.py | sed 'p;s/$$/i/' | xargs -r rm -f
+	@grep -L '^class ' services/cleave/v1/*_grpc.py | sed 'p;s/$$/i/' | xargs rm -f
 
-.PHONY: protos
+settings-doc: install
+	$(BIN)/python -m cleave.cli.reference > docs/settings.md

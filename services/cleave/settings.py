@@ -112,6 +112,9 @@ class Settings(BaseModel):
     local_prefill_tokens: Annotated[
         Count, _decode("Decode computes a prompt's uncached rest itself when it is at most this long.")
     ] = 0
+    speculative_tokens: Annotated[
+        Count, _decode("The most tokens to guess per step from repeats in the context; the output is the same.")
+    ] = 7
     cache_dir: Annotated[
         Path | None, _workers("Where compiled kernels and packed weights are kept. Default: ~/.cache/cleave.")
     ] = None
@@ -157,7 +160,7 @@ class Settings(BaseModel):
     ] = "cleave"
     cluster_secret: Annotated[
         Annotated[str, Field(min_length=16)] | None,
-        _all("The secret behind mutual TLS and CURVE between services. `cleave serve` draws its own if unset."),
+        _all("The secret behind mutual TLS and CURVE between services. With its own Redis, `serve` draws one."),
     ] = None
     bind_host: Annotated[str, _model("The address that a service listens on for its peers.")] = "127.0.0.1"
     bind_port: Annotated[Port, _model("The port of a service's gRPC server; 0 takes a free one.")] = 0

@@ -158,7 +158,7 @@ class Launcher:
 
 
 def _redis_command(socket: Path) -> list[str]:
-    if server := shutil.which("redis-server"):
+    if server := shutil.which("redis-server") or shutil.which("redis-server", path=Path(sys.executable).parent):
         quiet = ["--save", "", "--dir", str(socket.parent), "--logfile", "/dev/null"]
         return [server, "--port", "0", "--unixsocket", str(socket), "--unixsocketperm", "600", *quiet]
     log.info("No redis-server on PATH: using an embedded Redis, which is slower.")

@@ -75,7 +75,8 @@ def _greet(settings: Settings, checkpoint: Checkpoint, gateway: Member, seconds:
     url = gateway.http_url.replace("//0.0.0.0:", "//127.0.0.1:")
     key = ' -H "Authorization: Bearer $API_KEY"' if settings.api_key else ""
     click.echo(
-        f"\nCleave is ready in {seconds:.0f} s: {settings.model_names[0]} at {url} (gRPC {gateway.peer.address}). Try:\n\n"
+        f"\nCleave is ready in {seconds:.0f} s: {settings.model_names[0]} at {url} "
+        f"(gRPC {gateway.peer.address}). Try:\n\n"
         f"  curl {url}/v1/{route} -H 'Content-Type: application/json'{key} \\\n    -d {shlex.quote(body)}\n"
     )
 
