@@ -8,9 +8,25 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from cleave.engine.sampling.processors import LogitsProcessor as LogitsProcessor
+    from cleave.errors import CleaveError as CleaveError
+    from cleave.errors import InvalidRequest as InvalidRequest
+    from cleave.errors import StartupError as StartupError
+    from cleave.offline.async_llm import AsyncLLM as AsyncLLM
+    from cleave.offline.llm import LLM as LLM
+    from cleave.offline.params import SamplingParams as SamplingParams
+    from cleave.offline.results import CompletionOutput as CompletionOutput
+    from cleave.offline.results import EmbeddingOutput as EmbeddingOutput
+    from cleave.offline.results import Logprob as Logprob
+    from cleave.offline.results import RequestOutput as RequestOutput
+    from cleave.offline.results import ToolCall as ToolCall
 
 _EXPORTS = {
     "cleave.engine.sampling.processors": ("LogitsProcessor",),
+    "cleave.errors": ("CleaveError", "InvalidRequest", "StartupError"),
+    "cleave.offline.async_llm": ("AsyncLLM",),
+    "cleave.offline.llm": ("LLM",),
+    "cleave.offline.params": ("SamplingParams",),
+    "cleave.offline.results": ("CompletionOutput", "EmbeddingOutput", "Logprob", "RequestOutput", "ToolCall"),
 }
 __all__ = [name for names in _EXPORTS.values() for name in names]
 

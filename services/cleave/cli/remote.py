@@ -1,0 +1,52 @@
+"""What the commands that talk to a running cluster share: finding it, its errors, and showing its text safely."""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import click
+import httpx
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def address_options(command: Callable[..., None]) -> Callable[..., None]:
+    url = click.option(
+        "--url", default="http://127.0.0.1:8000", envvar="CLEAVE_URL", show_default=True, help="The cluster's address."
+    )
+    return url(click.option("--api-key", envvar="CLEAVE_API_KEY", help="A key that the cluster accepts.")(command))
+
+
+def printable(text: str) -> str:
+    """Spells out the control characters that a terminal would obey. Tabs and line ends stay."""
+    return _CONTROLS.sub(lambda found: "" if found[0] == "\r" else f"\\x{ord(found[0]):02x}", text)
+
+
+@contextmanager
+def connect(url: str, api_key: str | None, *, patience: float | None) -> Iterator[httpx.Client]:
+    """Takes the address with or without its scheme and /v1. `patience` is the seconds that a read may take."""
+    url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+    api_key = (api_key or "").strip()
+    if not (api_key.isascii() and api_key.isprintable()):
+        raise click.BadParameter("a key is printable ASCII.", param_hint="--api-key")
+    headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+    try:
+        with httpx.Client(base_url=url, headers=headers, timeout=httpx.Timeout(10, read=patience)) as client:
+            yield client
+    except httpx.InvalidURL as error:
+        raise click.BadParameter(str(error), param_hint="--url") from None
+    except (httpx.ConnectError, httpx.ConnectTimeout) as error:
+        raise click.ClickException(f"Cannot reach {url}: {error}. Is `cleave serve` running? See --url.") from None
+    except httpx.HTTPError as error:
+        raise click.ClickException(f"The connection to {url} failed: {error}") from None
+
+
+def check(response: httpx.Response) -> None:
+    if response.is_success:
+        return
+    response.read()
+    try:
+        message = str(response.json()["error"]["message"])
+    except (ValueError, LookupError, TypeError):
+        message = f"{response.url} answered {response.status_code} {response.reason_phrase}. Is it a Cleave cluster?"
+    raise click.ClickException(printable(message) + (" See --api-key." if response.status_code == 401 else ""))

@@ -1,0 +1,1 @@
+"""The offline API: the services' own logic in one process, joined by function calls."""

@@ -1,0 +1,68 @@
+"""Turns the offline API's arguments into typed requests, by way of the HTTP API's own bodies."""
+
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import fields
+from numbers import Integral
+from typing import Any, cast
+
+from cleave.errors import InvalidRequest
+from cleave.gateway.http.bodies.chat import ChatBody
+from cleave.gateway.http.bodies.completions import CompletionBody
+from cleave.gateway.http.bodies.pooling import EmbeddingBody
+from cleave.offline.params import SamplingParams
+from cleave.v1.inference_pb2 import Request
+
+Prompt = str | Sequence[int]
+Messages = Sequence[Mapping[str, Any]]
+Json = Mapping[str, Any]
+
+
+def each_prompt(prompts: Prompt | Sequence[Prompt]) -> list[Prompt]:
+    one = isinstance(prompts, str) or (len(prompts) > 0 and isinstance(next(iter(prompts)), Integral))
+    return cast("list[Prompt]", [prompts] if one else list(prompts))
+
+
+def each_conversation(messages: Messages | Sequence[Messages]) -> list[Messages]:
+    one = isinstance(messages, str | Mapping) or (len(messages) > 0 and isinstance(messages[0], Mapping))
+    return cast("list[Messages]", [messages] if one else list(messages))
+
+
+def each_params(params: SamplingParams | Sequence[SamplingParams] | None, count: int) -> Sequence[SamplingParams]:
+    if params is None or isinstance(params, SamplingParams):
+        return [params or SamplingParams()] * count
+    if not (isinstance(params, Sequence) and all(isinstance(each, SamplingParams) for each in params)):
+        raise InvalidRequest("`sampling_params` must be a SamplingParams or a list of them.", param="sampling_params")
+    if len(params) != count:
+        raise InvalidRequest(f"There are {count} prompts but {len(params)} sampling_params.", param="sampling_params")
+    return params
+
+
+def completion_request(prompt: Prompt, params: SamplingParams) -> Request:
+    return _only_prompt(CompletionBody.parse({**_fields(params), "prompt": _plain(prompt)}).to_request())
+
+
+def chat_request(messages: Messages, params: SamplingParams, options: Json) -> Request:
+    logprobs = {"logprobs": params.logprobs is not None, "top_logprobs": params.logprobs}
+    return ChatBody.parse({**_fields(params), **logprobs, **options, "messages": messages}).to_request()
+
+
+def embedding_request(prompt: Prompt, dimensions: int | None, normalize: bool | None, truncate: int | None) -> Request:
+    body = {"input": _plain(prompt), "dimensions": dimensions, "normalize": normalize}
+    return _only_prompt(EmbeddingBody.parse({**body, "truncate_prompt_tokens": truncate}).to_request())
+
+
+def _fields(params: SamplingParams) -> dict[str, Any]:
+    body = {field.name: getattr(params, field.name) for field in fields(params)}
+    return {**body, "seed": secrets.randbits(63) if params.seed is None else params.seed, "return_token_ids": True}
+
+
+def _plain(prompt: Prompt) -> object:
+    """Token ids often come as a numpy array."""
+    return prompt.tolist() if hasattr(prompt, "tolist") else prompt
+
+
+def _only_prompt(request: Request) -> Request:
+    if len(request.prompts) != 1:
+        raise InvalidRequest("A prompt is a string, or a list of at least one token id.", param="prompt")
+    return request
