@@ -40,6 +40,7 @@ ARCHITECTURES = {
 _ACTIVATIONS: dict[str, Literal["silu", "gelu", "gelu_tanh"]] = {
     "silu": "silu",
     "swish": "silu",
+    "swiglu": "silu",
     "gelu": "gelu",
     "gelu_new": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
@@ -87,7 +88,7 @@ class _Shape(Section):
     num_key_value_heads: PositiveInt | None = None
     head_dim: PositiveInt | None = None
     max_position_embeddings: PositiveInt
-    hidden_act: Literal["silu", "swish", "gelu", "gelu_new", "gelu_pytorch_tanh"] = "silu"
+    hidden_act: Literal["silu", "swish", "swiglu", "gelu", "gelu_new", "gelu_pytorch_tanh"] = "silu"
     norm_eps: Annotated[PositiveFloat, Field(validation_alias=AliasChoices("rms_norm_eps", "layer_norm_eps"))] = 1e-6
     use_sliding_window: bool = False
     sliding_window: int | None = None

@@ -25,7 +25,7 @@ class HubModel:
         # FastDeploy's documents use the names that ERNIE has on Baidu's own hub.
         self._repo = "baidu/" + name.partition("/")[2] if name.lower().startswith("paddlepaddle/ernie-") else name
         self._revision = revision
-        with self._explained():
+        with self._explained("config.json"):
             self.folder, self.sizes = self._cached() or self._listed()
 
     @property
@@ -42,9 +42,12 @@ class HubModel:
                 f"{self._repo} needs {readable(total)} of disk, and {huggingface_hub.constants.HF_HUB_CACHE} has "
                 f"{readable(free)} free. Make room, or set HF_HOME to a larger disk."
             )
-        with self._explained(), show_progress(f"Downloading {self._repo}", total, bar=bar) as advance:
+        with show_progress(f"Downloading {self._repo}", total, bar=bar) as advance:
             for name in missing:
-                huggingface_hub.hf_hub_download(self._repo, name, revision=self.commit, tqdm_class=_reporting(advance))
+                with self._explained(name):
+                    huggingface_hub.hf_hub_download(
+                        self._repo, name, revision=self.commit, tqdm_class=_reporting(advance)
+                    )
 
     def _cached(self) -> tuple[Path, dict[str, int]] | None:
         config = huggingface_hub.try_to_load_from_cache(self._repo, "config.json", revision=self._revision)
@@ -75,7 +78,7 @@ class HubModel:
         return {file.path: file.size for file in huggingface_hub.get_cached_repo_tree(self._repo, revision=commit)}
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _explained(self, file: str) -> Iterator[None]:
         try:
             yield
         except errors.GatedRepoError:
@@ -96,7 +99,7 @@ class HubModel:
             ) from None
         except Exception as error:  # the client's transports each have errors of their own
             reason = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
-            raise StartupError(f"Cannot download {self._repo}, and it is not cached: {reason}.") from None
+            raise StartupError(f"Cannot download {file} of {self._repo}, and it is not cached: {reason}.") from None
 
 
 def _reporting(advance: Advance) -> type[tqdm]:

@@ -14,6 +14,7 @@ from cleave.settings import Settings
 log = logging.getLogger(__name__)
 
 _WORKER_BYTES = 512 << 20  # Python, Paddle, the kernels and one step's activations
+_QUANTIZED_BITS = {"wint8": 8.5, "wint4": 5}  # a weight and its share of the scales
 _POOL_SHARE = 16  # beyond one sequence, a default pool takes at most this fraction of the machine
 
 
@@ -83,7 +84,7 @@ def _weight_bytes(checkpoint: Checkpoint, settings: Settings, workers: int) -> i
     if settings.ops == "reference":
         return workers * parameters * 4  # each worker has its own copy, in float32
     if settings.quantization:
-        return parameters // (1 if settings.quantization == "wint8" else 2)
+        return int(parameters * _QUANTIZED_BITS[settings.quantization] / 8)
     return checkpoint.weight_bytes  # mapped once for all workers
 
 

@@ -21,7 +21,7 @@ class _Mixture(Section):
     moe_num_experts: PositiveInt
     moe_k: PositiveInt
     moe_intermediate_size: PositiveInt
-    moe_num_shared_experts: NonNegativeInt = 2
+    moe_num_shared_experts: NonNegativeInt | None = None
     moe_layer_start_index: NonNegativeInt = 1
     moe_layer_end_index: int = -1  # inclusive; -1 is the last layer
     moe_layer_interval: PositiveInt = 1
@@ -44,12 +44,14 @@ def moe_design(config: ModelConfig) -> Design:
             return None
         mlp = layer.under("mlp")
         bias = mlp.under_any("moe_statics", "gate.moe_statics").array("e_score_correction_bias", 1, count)
-        shared = width * moe.moe_num_shared_experts
+        shared = moe.moe_num_shared_experts
+        if shared is None:  # left out, it means none to FastDeploy and two to transformers
+            shared = 2 if "shared_experts.down_proj.weight" in mlp else 0
         return Experts(
             mlp.linear("gate", count, hidden, exact=True),
             Routing(moe.moe_k, normalize=True, selection_bias=mlp.ops.tensors.from_numpy(bias[0])),
             expert_stacks(mlp.under("experts"), range(count), hidden, width),
-            GatedMlp(mlp.under("shared_experts"), hidden, shared, bias=dense.mlp_bias) if shared else None,
+            GatedMlp(mlp.under("shared_experts"), hidden, shared * width, bias=dense.mlp_bias) if shared else None,
         )
 
     return replace(dense, experts=experts)
