@@ -97,7 +97,7 @@ class MarkedAnswer:
 
     @property
     def in_call(self) -> bool:
-        return self._reader is not None and self._announced
+        return self._reader is not None and self._reader.opened
 
     def add(self, text: str) -> str:
         if self._pattern is None or not (self._reader or self._held or "<" in text):
@@ -141,9 +141,8 @@ class MarkedAnswer:
         elif marker == RESPONSE_OPEN:
             self._in_response = True
         elif marker == CALL_OPEN:
-            self._announced = False
             if self._parallel or not self.call_count:
-                self._reader = CallReader(self._names)
+                self._reader, self._announced = CallReader(self._names), False
                 return ""
             self.surplus_call = True
         self._announced = False

@@ -25,6 +25,7 @@ class CallReader:
 
     def __init__(self, names: Container[str]) -> None:
         self.name = ""
+        self.opened = False  # the object's first brace has come
         self._names = names
         self._text: list[str] = []
         self._arguments: list[str] = []
@@ -59,6 +60,7 @@ class CallReader:
         name, arguments, strange = "", "", False
         if (yield from _skip_space()) != "{":
             return False
+        self.opened = True
         char = ","
         while char == ",":
             if (char := (yield from _skip_space())) != '"':

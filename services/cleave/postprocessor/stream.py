@@ -106,23 +106,29 @@ class ReplyStream:
                 return
             self._end_image()
         if self._tracker:
-            self._sort(self._tracker.feed(token_id, mute=mute), self._tracker)
+            self._sort(self._tracker.feed(token_id, mute=mute))
         elif not mute:
             self._text += self._answer.add(self._answer_text.add(self._token_bytes[token_id]))
 
     def _take_last(self, token_id: int, delta: Delta) -> None:
         """Takes the end token or stop token that decode stopped at."""
-        self._take(token_id, token_id in self._mute or not self._job.reporting.include_stop_str_in_output)
+        if self._job.reporting.include_stop_str_in_output:
+            self._take(token_id, token_id in self._mute)
+        elif self._tracker:
+            # It is counted like any other, but is no part of a marker or a text.
+            self._sort(self._tracker.flush())
+            self._tracker.feed(token_id)
+            self._tracker.flush()
         if token_id in self._job.sampling.stop_token_ids:
             delta.stop_token_id = token_id
 
-    def _sort(self, pieces: Sequence[Piece], tracker: ThoughtTracker) -> None:
-        assert self._marked
+    def _sort(self, pieces: Sequence[Piece]) -> None:
+        assert self._marked and self._tracker
         for kind, data in pieces:
             if self._stops.found or self._marked.surplus_call:
                 return
             if kind is Kind.MARKER and self._marked.in_call and self._final_thinking_tokens is None:
-                self._final_thinking_tokens = tracker.thinking_tokens
+                self._final_thinking_tokens = self._tracker.thinking_tokens
             if kind is Kind.ANSWER or self._final_thinking_tokens is not None:
                 self._text += self._marked.add(self._answer_text.add(data))
             elif kind is Kind.THOUGHT:
@@ -134,7 +140,7 @@ class ReplyStream:
 
     def _take_image(self, token_id: int) -> None:
         if self._tracker:
-            self._sort(self._tracker.feed(token_id, mute=True), self._tracker)
+            self._sort(self._tracker.feed(token_id, mute=True))
             if self._tracker.thinking:
                 return
         if not self._image:
@@ -150,7 +156,7 @@ class ReplyStream:
 
     def _flush_text(self) -> None:
         if self._tracker:
-            self._sort(self._tracker.flush(), self._tracker)
+            self._sort(self._tracker.flush())
         self._text += self._answer.flush()
 
     def _finish(self, reason: "FinishReason.ValueType", delta: Delta) -> None:

@@ -1,0 +1,71 @@
+"""The thought comes back apart from the answer, and neither has markers."""
+
+import pytest
+
+from cleave.v1.inference_pb2 import LENGTH, STOP
+
+THINK = {"parser": "think", "state": "UNOPENED"}
+OPEN = {"parser": "think", "state": "OPEN"}
+ERNIE = {"parser": "ernie-x1", "state": "OPEN"}
+
+
+@pytest.mark.parametrize(
+    ("thought", "written", "reasoning", "text"),
+    [
+        (THINK, "<think>\nHm.\n</think>\n\nYes.\n", "\nHm.\n", "Yes.\n"),
+        (THINK, "\n<think>Hm.</think>Yes.", "Hm.", "Yes."),
+        (THINK, "\n\nNo thought: 1 < 2 <thin", "", "\n\nNo thought: 1 < 2 <thin"),
+        (THINK, "<think>a</think>One.\n<think>b</think>\nTwo.", "ab", "One.\n\nTwo."),
+        (OPEN, "Hm.</think>\n\n    indented", "Hm.", "    indented"),
+        (OPEN, "Never closed </thi", "Never closed </thi", ""),
+        (OPEN, "Hm.</think>\n\n", "Hm.", ""),
+        (ERNIE, "想\n</think>\n\n<response>\n你好\n\n世界\n</response>\n", "想\n", "你好\n\n世界"),
+        (ERNIE, "Hm.</think>\nNo wrapper.", "Hm.", "No wrapper."),
+        (ERNIE, "Hm.</think><response>\nNot closed", "Hm.", "Not closed"),
+        (ERNIE, "Use <response>.</think><response>A <response> tag</response>", "Use <response>.", "A <response> tag"),
+        ({**ERNIE, "state": "CLOSED"}, "<response>\nYes.\n</response>\n", "", "Yes."),
+    ],
+)
+def test_the_split_is_the_same_however_the_text_is_tokenized(model, thought, written, reasoning, text):
+    for spelling in (written, written.encode()):
+        reply = model.reply(spelling, thought=thought)
+        assert (reply.reasoning, reply.text) == (reasoning, text)
+
+
+def test_markers_are_text_without_a_parser(byte_level):
+    assert byte_level.reply("<think>a</think><response>").text == "<think>a</think><response>"
+
+
+def test_markers_are_not_counted_as_reasoning_tokens(model):
+    assert model.reply("<think>", b"abc", "</think>", "Yes.", thought=THINK).reasoning_tokens == 3
+
+
+def test_a_reply_cut_inside_its_thought_has_no_answer(model):
+    reply = model.reply(b"abc", ended=False, thought=OPEN)
+    assert (reply.reasoning, reply.text, reply.reasoning_tokens, reply.finish) == ("abc", "", 3, LENGTH)
+
+
+@pytest.mark.parametrize("sentence", ["", "Enough."])
+def test_a_budget_that_cuts_a_character_drops_the_fragment(model, sentence):
+    forced = model.encode(sentence)
+    budget = {**OPEN, "limit": 3 + len(forced), "stop_sentence": sentence}
+    reply = model.reply("a好".encode()[:3], *forced, "</think>", "Yes.", thought=budget)
+    assert (reply.reasoning, reply.text, reply.reasoning_tokens) == ("a" + sentence, "Yes.", 3 + len(forced))
+
+
+@pytest.mark.parametrize(
+    ("thought", "written"),
+    [(OPEN, "a\nb</think>\n\nOne\nTwo"), (ERNIE, "a\nb</think>\n\n<response>\nOne\nTwo\n</response>")],
+)
+def test_stops_apply_to_the_answer_alone(model, thought, written):
+    reply = model.reply(written, thought=thought, sampling={"stop": ["\n", "think", "response"]})
+    assert (reply.reasoning, reply.text, reply.finish, reply.stop_string) == ("a\nb", "One", STOP, "\n")
+
+
+def test_special_tokens_are_skipped_in_the_thought_too(model):
+    reply = model.reply("a<s>b</think>c<s>d", thought=OPEN)
+    assert (reply.reasoning, reply.text) == ("ab", "cd")
+
+
+def test_the_answer_after_a_thought_loses_the_tokenizers_leading_space(spaced):
+    assert spaced.reply("Hm.</think> Hello", thought=OPEN).text == "Hello"
