@@ -29,7 +29,7 @@ from cleave.v1.inference_pb2 import (
     TokenizeResponse,
     TokenizerInfo,
 )
-from cleave.v1.job_pb2 import Job, ToolUse
+from cleave.v1.job_pb2 import Job, Thought, ToolUse
 from cleave.v1.preprocessor_pb2 import Pixels, PrepareRequest
 
 # Clients tokenize long texts to learn how to cut them, so tokenizing goes past the context.
@@ -227,6 +227,9 @@ class Preprocessor:
             turn = reading.chat.last_turn() if reading.chat else self._tokenizer.decode(job.token_ids)
             thought = make_thought(self._reasoning_parser, request.reasoning, turn)
             job.thought.CopyFrom(thought)
+        no_answer = job.HasField("response_max_tokens") and job.response_max_tokens == 0
+        if no_answer and (thought is None or thought.state == Thought.CLOSED):
+            job.sampling.max_tokens = job.sampling.min_tokens = 0
         if tools and not tools.required and self._settings.tool_call_parser == "none":
             tools = None
         if tools and tools.callable:

@@ -1,0 +1,80 @@
+"""Where a prompt leaves the thought, and which limit counts."""
+
+import pytest
+
+from cleave.v1.job_pb2 import Thought
+from tests.preprocessor.asking import chat, message, user
+from tests.reference.make_chats import SMOL3
+from tests.tokenizers import CHATML
+
+OPENING = CHATML + "<think>\n{{ start }}"
+
+
+def continued(text):
+    return chat(user("a"), message("assistant", text), continue_final_message=True)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "state"),
+    [
+        (chat(user("a")), Thought.UNOPENED),  # though the default system prompt names both markers
+        (chat(user("<think>")), Thought.UNOPENED),
+        (chat(user("a"), message("assistant", "<think>left open"), user("b")), Thought.UNOPENED),
+        (chat(user("a"), message("assistant", "<think>left open")), Thought.UNOPENED),
+        (chat(user("<think>"), kwargs={"enable_thinking": False}), Thought.CLOSED),
+        (chat(message("system", "/no_think"), user("a")), Thought.CLOSED),
+        (continued("<think>\nLet me see"), Thought.OPEN),
+        (continued("<think>\nLet me see</think>It is"), Thought.CLOSED),
+        (chat(user("<think>"), message("assistant", "It is"), continue_final_message=True), Thought.UNOPENED),
+        ("no marker", Thought.UNOPENED),
+        ("<think>a</think>b<think>c", Thought.OPEN),
+        ("<think>a</think>b", Thought.CLOSED),
+        ([9906, 128002, 9906], Thought.OPEN),
+        ([9906, 14023, 771, 29], Thought.OPEN),  # "<th", "ink", ">"
+    ],
+)
+def test_state_comes_from_the_last_assistant_turn(published, prompt, state):
+    thought = published(SMOL3).job(prompt).thought
+    assert (thought.parser, thought.state) == ("think", state)
+
+
+@pytest.mark.parametrize("allowed", [False, True])
+@pytest.mark.parametrize("start", ["", "A thought that the template began"])
+def test_template_opens_the_thought_whatever_the_user_typed(tiny, start, allowed):
+    model = tiny(chat_template=OPENING, settings={"allow_special_tokens": allowed})
+    assert model.job(chat(user("</think>"), kwargs={"start": start})).thought.state == Thought.OPEN
+
+
+@pytest.mark.parametrize(
+    ("reasoning", "limit"),
+    [
+        ({}, None),
+        ({"thinking_budget": 0}, 0),
+        ({"thinking_budget": 20, "reasoning_max_tokens": 10}, 10),
+        ({"thinking_budget": -1, "reasoning_max_tokens": 10}, 10),
+        ({"thinking_budget": -5}, None),
+        ({"reasoning_effort": "low", "thinking_budget": 5000}, 1024),
+        ({"reasoning_effort": "high", "thinking_budget": 7}, 7),
+        ({"reasoning_effort": "max"}, None),
+        ({"reasoning_effort": "none"}, 0),
+    ],
+)
+def test_the_smallest_limit_counts(published, reasoning, limit):
+    thought = published(SMOL3).job(chat(user("a")), reasoning=reasoning).thought
+    assert (thought.limit if thought.HasField("limit") else None) == limit
+
+
+@pytest.mark.parametrize("reasoning", [{"reasoning_effort": "none"}, {"enable_thinking": False}])
+def test_thinking_is_turned_off_in_the_template(published, reasoning):
+    prompt = chat(user("a"), kwargs={"enable_thinking": True})
+    assert published(SMOL3).text(prompt, reasoning=reasoning).endswith("assistant\n<think>\n\n</think>\n")
+
+
+def test_budget_on_a_model_that_does_not_think_changes_nothing(smol2):
+    assert smol2.job("<think>", reasoning={"thinking_budget": 3}) == smol2.job("<think>")
+
+
+def test_an_answer_limit_of_zero_leaves_room_only_for_a_thought(published):
+    fields = {"reasoning": {"response_max_tokens": 0}, "sampling": {"max_tokens": 9}}
+    assert published(SMOL3).job("<think>", **fields).sampling.max_tokens == 9
+    assert published(SMOL3).job("</think>", **fields).sampling.max_tokens == 0
