@@ -4,13 +4,23 @@ import json
 import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import groupby
 
+import grpc
+import openai
 import pytest
+from tokenizers import Tokenizer
 
 from cleave.errors import ImageDecoderFailed, StartupError
 from cleave.gateway.images import check_image_decoder, with_images
 from cleave.settings import Settings
-from cleave.v1.inference_pb2 import GenerateResponse
+from cleave.v1.inference_pb2 import GenerateResponse, Request
+from cleave.v1.inference_pb2_grpc import InferenceStub
+from tests.checkpoints import tiny_checkpoint
+from tests.cluster.launch import Cluster
+from tests.tokenizers import write_sentencepiece_style
+
+IMAGE_IDS = range(504, 512)
 
 
 class Decoder(ThreadingHTTPServer):
@@ -121,3 +131,72 @@ async def test_a_picture_with_no_decoder_fails_the_request():
 def test_a_decoder_that_could_never_be_called_ends_start_up(enabled, url, cause):
     with pytest.raises(StartupError, match=cause):
         check_image_decoder(Settings(enable_mm_output=enabled, image_decoder_url=url))
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tiny_checkpoint("llama", tmp_path_factory.mktemp("painter"), tokenizer=write_sentencepiece_style)
+
+
+@pytest.fixture(scope="module")
+def reference(folder):
+    return Tokenizer.from_file(str(folder / "tokenizer.json"))
+
+
+@pytest.fixture(scope="module")
+def painter(folder, running_decoder):
+    ids = f"{IMAGE_IDS[0]}-{IMAGE_IDS[-1]}"
+    flags = ("--enable-mm-output", "--image-token-ids", ids, "--image-decoder-url", running_decoder.url)
+    with Cluster(*flags, model=folder) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def chat(painter, reference):
+    """A request whose biases leave the random model a few words and the image tokens to choose from."""
+    words = reference.encode("the dog and the fox, one reply", add_special_tokens=False).ids
+    return {
+        "model": painter.model,
+        "messages": [{"role": "user", "content": "Draw."}],
+        "logit_bias": {str(token_id): 100 for token_id in (*words, *IMAGE_IDS)},
+        "temperature": 2,
+        "seed": 1,
+        "max_tokens": 40,
+        "extra_body": {"return_token_ids": True},
+    }
+
+
+def test_a_cluster_returns_texts_and_pictures_in_order_whole_and_streamed(painter, reference, decoder, chat):
+    message = painter.client.chat.completions.create(**chat).choices[0].message
+    runs = [(image, list(ids)) for image, ids in groupby(message.completion_token_ids, IMAGE_IDS.__contains__)]
+    expected = [
+        {"type": "image", "url": url_of(ids)} if image else {"type": "text", "text": reference.decode(ids)}
+        for image, ids in runs
+        if image or reference.decode(ids)
+    ]
+    texts = [part["text"] for part in expected if part["type"] == "text"]
+    assert len(set(texts)) > 2 and len(expected) - len(texts) > 2
+    assert (message.multimodal_content, message.content) == (expected, "".join(texts))
+    assert [request["token_ids"] for request in decoder.requests] == [ids for image, ids in runs if image]
+
+    # The SDK's own helper adds the stream's parts up.
+    with painter.client.chat.completions.stream(**chat) as stream:
+        stream.until_done()
+        streamed = stream.current_completion_snapshot.choices[0].message.multimodal_content
+    assert [part.get("text") or part["url"] for part in streamed] == [p.get("text") or p["url"] for p in expected]
+
+
+def test_a_cluster_fails_the_request_when_the_decoder_fails(painter, decoder, chat):
+    decoder.answer = (500, "out of memory")
+    with pytest.raises(openai.APIStatusError) as whole:
+        painter.client.chat.completions.create(**chat)
+    assert (whole.value.status_code, whole.value.code) == (502, "image_decoder_failed")
+    with pytest.raises(openai.APIError) as streamed:
+        list(painter.client.chat.completions.create(**chat, stream=True))
+    assert streamed.value.code == "image_decoder_failed"
+
+    request = Request(prompts=[{"text": "Draw."}], sampling={"max_tokens": 3, "logit_bias": {IMAGE_IDS[0]: 100}})
+    with grpc.insecure_channel(painter.grpc_address) as channel, pytest.raises(grpc.RpcError) as called:
+        list(InferenceStub(channel).Generate(request))
+    assert (called.value.code(), "status 500" in called.value.details()) == (grpc.StatusCode.UNAVAILABLE, True)
+    painter.wait_idle()
