@@ -22,6 +22,7 @@ from cleave.v1.prefill_pb2 import Acknowledgement, Lease, SharedPool
 _HANDLE_BYTES = 2 << 20
 _HANDLES_IN_FLIGHT = 4
 _STALL_SECONDS = 5.0
+_ZAP_DOMAIN = "cleave"
 
 
 class Transfer:
@@ -126,11 +127,11 @@ async def open_sender(settings: Settings, memory: Blocks, pool: SharedPool, fing
         if settings.cluster_secret is not None:
             public, private = curve_keypair(settings.cluster_secret)
             authenticator = AsyncioAuthenticator(context)
-            authenticator.configure_curve_callback(credentials_provider=_OwnKey(public))
+            authenticator.configure_curve_callback(_ZAP_DOMAIN, _OwnKey(public))
             authenticator.start()
             stack.callback(authenticator.stop)
             router.curve_server, router.curve_secretkey = True, private
-            router.zap_domain, router.zap_enforce_domain = b"cleave", True
+            router.zap_domain, router.zap_enforce_domain = _ZAP_DOMAIN.encode(), True
         _bind(router, settings.bind_host, settings.kv_port)
         sender = Sender(router, memory, pool, fingerprint)
         stack.callback(asyncio.create_task(sender.listen()).cancel)

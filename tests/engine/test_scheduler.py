@@ -1,0 +1,173 @@
+"""Who runs when, and who gives way. No model is involved."""
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from cleave.engine.prompt import Prompt
+from cleave.engine.scheduler import Scheduler
+from cleave.engine.sequence import Sequence
+from cleave.kv.pool import BlockPool
+from cleave.settings import Settings
+from cleave.v1.job_pb2 import Job
+from tests.engine.jobs import tokens
+
+
+class Bench:
+    """Plays the engine. In place of KV a block holds its tokens, so a block that is wrongly shared or reused shows."""
+
+    def __init__(self, blocks, **flags):
+        self.memory = [[None] * 16 for _ in range(blocks)]
+        self.scheduler = Scheduler(Settings(**flags), BlockPool(blocks), self._copy)
+        self.lengths = {}
+
+    def add(self, prompt, new_tokens=1, priority=0):
+        sequence = Sequence(Job(priority=priority), list(prompt), None)
+        self.lengths[sequence] = len(prompt) + new_tokens
+        self.scheduler.add(sequence)
+        return sequence
+
+    def remove(self, sequence):
+        self.lengths.pop(sequence, None)
+        self.scheduler.remove(sequence)
+
+    def step(self):
+        """The rows that each sequence got."""
+        self.scheduler.admit()
+        chunks = self.scheduler.schedule()
+        for chunk in chunks:
+            for position, token in enumerate(chunk.token_ids, chunk.start):
+                self.memory[chunk.sequence.blocks[position // 16]][position % 16] = token
+        for chunk in chunks:
+            sequence = chunk.sequence
+            seen = [token for block in sequence.blocks for token in self.memory[block]]
+            assert seen[: chunk.stop] == sequence.token_ids[: chunk.stop]
+            if chunk.stop == len(sequence.token_ids):
+                sequence.token_ids.append(sum(sequence.token_ids) % 499)
+            self.scheduler.advance(sequence, chunk.stop)
+            if len(sequence.token_ids) == self.lengths.get(sequence):
+                self.remove(sequence)
+        return {chunk.sequence: len(chunk.token_ids) for chunk in chunks}
+
+    def _copy(self, source, target):
+        self.memory[target] = list(self.memory[source])
+
+
+def test_streams_get_their_token_before_a_prompt_gets_its_chunk():
+    bench = Bench(64, max_num_batched_tokens=32)
+    stream = bench.add(tokens(4), 50)
+    bench.step()
+    prompt = bench.add(tokens(70))
+    assert [bench.step() for _ in range(3)] == [{stream: 1, prompt: rows} for rows in (31, 31, 8)]
+
+
+def test_a_short_prompt_passes_a_long_one():
+    bench = Bench(64, max_num_batched_tokens=32)
+    long = bench.add(tokens(500))
+    bench.step()
+    short = bench.add(tokens(20))
+    assert bench.step() == {short: 20, long: 12}
+
+
+def test_short_prompts_without_end_do_not_starve_a_long_one():
+    bench = Bench(64, max_num_batched_tokens=32)
+    long = bench.add(tokens(400))
+    for seed in range(10):
+        bench.add(tokens(40, seed))
+        assert bench.step()[long] == 8
+
+
+def test_a_free_slot_goes_to_the_lowest_priority_number_and_then_to_the_oldest():
+    bench = Bench(64, max_num_seqs=1)
+    late, first, second = (bench.add(tokens(4, seed), priority=number) for seed, number in enumerate([1, -1, -1]))
+    assert [bench.step() for _ in range(3)] == [{first: 4}, {second: 4}, {late: 4}]
+
+
+def test_a_prompt_starts_only_when_all_of_it_fits():
+    bench = Bench(10, max_num_batched_tokens=50)
+    first, second = bench.add(tokens(100, 1)), bench.add(tokens(100, 2))
+    assert [bench.step() for _ in range(3)] == [{first: 50}, {first: 50}, {second: 50}]
+
+
+def test_a_cached_prefix_is_not_computed_but_the_last_token_always_is():
+    bench = Bench(64)
+    prompt = tokens(64)
+    bench.add(prompt)
+    bench.step()
+    same, longer = bench.add(prompt), bench.add([*prompt, 1, 2])
+    assert bench.step() == {same: 16, longer: 2}
+
+
+def test_without_prefix_caching_everything_is_computed():
+    bench = Bench(64, enable_prefix_caching=False)
+    for _ in range(2):
+        sequence = bench.add(tokens(64))
+        assert bench.step() == {sequence: 64}
+
+
+def test_prompts_that_arrive_together_compute_their_common_prefix_once():
+    bench = Bench(64, max_num_batched_tokens=64)
+    sequences = [bench.add(tokens(128) + tokens(8, seed)) for seed in range(3)]
+    assert [bench.step() for _ in range(3)] == [{sequences[0]: 64}, {sequences[0]: 64}, dict.fromkeys(sequences, 8)]
+
+
+def test_a_full_pool_preempts_the_youngest():
+    bench = Bench(4)
+    old, young = bench.add(tokens(16, 1), 40), bench.add(tokens(16, 2), 40)
+    steps = [bench.step() for _ in range(40)]
+    assert all(old in step for step in steps) and young not in steps[-1]
+    assert young.preempted and bench.scheduler.preemptions == 1
+
+
+def test_an_urgent_prompt_takes_the_blocks_of_a_less_urgent_stream():
+    bench = Bench(4)
+    stream = bench.add(tokens(40), 20)
+    bench.step()
+    urgent = bench.add(tokens(40, 1), priority=-1)
+    assert bench.step() == {urgent: 40} and stream.preempted
+
+
+def test_a_stream_waits_for_a_pinned_one_behind_it_and_then_preempts_it():
+    bench = Bench(4)
+    stream, pinned = bench.add(tokens(16), 30), bench.add(tokens(32))
+    pinned.pinned = pinned.paused = True
+    assert [bench.step() for _ in range(18)][-2:] == [{stream: 1}, {}]
+    assert bench.scheduler.preemptions == 0
+    pinned.pinned = pinned.paused = False
+    assert bench.step() == {stream: 1} and pinned.preempted
+
+
+def test_forks_share_the_full_blocks_of_their_origin():
+    bench = Bench(64, max_num_seqs=3, enable_prefix_caching=False)
+    bench.scheduler.add(stem := Prompt(Job(), tokens(40), None, scored=False))
+    forks = [bench.add(tokens(40), 5) for _ in range(3)]
+    for fork in forks:
+        fork.origin = stem
+    assert [bench.step(), bench.step()] == [{stem: 39}, dict.fromkeys(forks, 1)]
+    assert bench.scheduler.pool.held == 3 + 3
+
+
+arrivals = st.tuples(st.integers(0, 2), st.integers(1, 60), st.integers(1, 36), st.integers(-1, 1))
+
+
+@settings(max_examples=150)
+@given(
+    events=st.lists(arrivals | st.integers(0, 20) | st.none(), min_size=10, max_size=40),
+    blocks=st.integers(6, 12),
+    slots=st.integers(1, 6),
+    budget=st.sampled_from([1, 3, 17, 64]),
+    caching=st.booleans(),
+)
+def test_any_traffic_ends_within_its_limits_with_sound_blocks_and_none_held(events, blocks, slots, budget, caching):
+    bench = Bench(blocks, max_num_seqs=slots, max_num_batched_tokens=budget, enable_prefix_caching=caching)
+    for event in events:
+        if isinstance(event, tuple):
+            topic, length, new_tokens, priority = event
+            bench.add(tokens(60, topic)[:length], new_tokens, priority)
+        elif event is None and bench.lengths:
+            bench.remove(list(bench.lengths)[len(bench.lengths) // 2])
+        for _ in range(event if isinstance(event, int) else 0):
+            rows = bench.step()
+            assert len(rows) <= slots and sum(rows.values()) <= budget
+    while bench.lengths:
+        assert bench.step()
+    assert bench.scheduler.pool.held == 0 and not bench.scheduler.waiting and not bench.scheduler.running

@@ -1,0 +1,51 @@
+"""Blocks are owned, cached and evicted."""
+
+from cleave.kv.pool import BlockPool
+
+
+def cache(pool, *hashes):
+    blocks = [pool.publish(block, name) for block, name in zip(pool.allocate(len(hashes)), hashes, strict=True)]
+    pool.release(blocks)
+    return blocks
+
+
+def test_a_block_is_held_until_its_last_owner_lets_go():
+    pool = BlockPool(4)
+    blocks = pool.allocate(3)
+    pool.hold(blocks[:1])
+    pool.release(blocks)
+    assert (pool.held, pool.available, pool.cached) == (1, 3, 0)
+    assert blocks[0] not in pool.allocate(3)
+
+
+def test_a_match_stops_at_the_first_unknown_hash():
+    pool = BlockPool(4)
+    blocks = cache(pool, b"a", b"b", b"c")
+    assert pool.match([b"a", b"x", b"c"]) == blocks[:1]
+    assert (pool.held, pool.cached) == (0, 3)
+
+
+def test_free_blocks_go_first_and_then_the_end_of_the_oldest_prefix():
+    pool = BlockPool(5)
+    old, new = cache(pool, b"a", b"b"), cache(pool, b"x", b"y")
+    pool.allocate(1)
+    assert pool.cached == 4
+    assert pool.allocate(1) == old[1:]
+    assert (pool.match([b"a", b"b"]), pool.match([b"x", b"y"])) == (old[:1], new)
+
+
+def test_a_cached_block_that_is_held_again_is_not_evicted():
+    pool = BlockPool(2)
+    used, unused = cache(pool, b"a"), cache(pool, b"b")
+    pool.hold(used)
+    assert (pool.allocate(1), pool.available, pool.match([b"a"])) == (unused, 0, used)
+
+
+def test_twins_become_one_block():
+    pool = BlockPool(2)
+    first, second = pool.allocate(2)
+    assert pool.publish(first, b"a") == pool.publish(second, b"a") == first
+    pool.release([first])
+    assert pool.held == 1
+    pool.release([first])
+    assert (pool.held, pool.cached) == (0, 1)
