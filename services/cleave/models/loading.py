@@ -9,6 +9,9 @@ from cleave.checkpoint.source import Checkpoint
 from cleave.models import bert, ernie, granite, llama, qwen, smollm3
 from cleave.models.base import Decoder, Encoder
 from cleave.models.transformer import Design, Transformer
+from cleave.models.vision.ernie import ErnieVL
+from cleave.models.vision.qwen import QwenVL
+from cleave.models.vision.smolvlm import SmolVLM
 from cleave.models.weights import Weights
 from cleave.ops.base import Ops
 from cleave.settings import Settings
@@ -27,12 +30,17 @@ FAMILIES: dict[str, Build] = {
     "bert": lambda checkpoint, weights, settings: bert.Bert(checkpoint.config, weights),
     "ernie4_5": _text(ernie.dense_design),
     "ernie4_5_moe": _text(ernie.moe_design),
+    "ernie4_5_moe_vl": ErnieVL,
+    "ernie4_5_vl_moe": ErnieVL,
     "granitemoe": _text(granite.design),
+    "idefics3": SmolVLM,
     "llama": _text(llama.design),
     "qwen2": _text(qwen.qwen2_design),
+    "qwen2_5_vl": QwenVL,
     "qwen3": _text(qwen.qwen3_design),
     "qwen3_moe": _text(qwen.qwen3_moe_design),
     "smollm3": _text(smollm3.design),
+    "smolvlm": SmolVLM,
 }
 
 

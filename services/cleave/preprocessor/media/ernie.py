@@ -22,7 +22,7 @@ class ErnieVL(Family):
 
     def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
         vision, videos = vision_config(checkpoint.config), video_config(checkpoint) or ProcessorConfig()
-        cell = vision.patch_size * vision.spatial_merge_size
+        cell = vision.patch_size * vision.merge
         self._image_id = marker_id(tokenizer, "<|IMAGE_PLACEHOLDER|>")
         self._video_id = tokenizer.token_id("<|VIDEO_PLACEHOLDER|>") or self._image_id
         self._markers = {

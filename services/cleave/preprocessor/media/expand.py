@@ -28,7 +28,7 @@ FETCH_SECONDS = 15  # for one URL, redirects included
 REQUEST_SECONDS = 120  # for fetching and decoding all of a request's media
 VIDEO_SHARE = 0.9  # of the context; the rest is left to the text and the reply
 
-_FAMILIES: dict[str, Callable[[Checkpoint, Tokenizer], Family]] = {
+FAMILIES: dict[str, Callable[[Checkpoint, Tokenizer], Family]] = {
     "idefics3": SmolVLM,
     "smolvlm": SmolVLM,
     "qwen2_5_vl": QwenVL,
@@ -111,7 +111,7 @@ class MediaExpander:
 
 def media_expander(settings: Settings, checkpoint: Checkpoint, tokenizer: Tokenizer) -> MediaExpander | None:
     """None for a model that takes only text."""
-    family = _FAMILIES.get(checkpoint.config.model_type)
+    family = FAMILIES.get(checkpoint.config.model_type)
     return MediaExpander(settings, family(checkpoint, tokenizer), checkpoint.max_model_len) if family else None
 
 

@@ -23,7 +23,7 @@ class QwenVL(Family):
     def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
         vision, pictures = vision_config(checkpoint.config), picture_config(checkpoint)
         videos = video_config(checkpoint) or pictures
-        cell = vision.patch_size * vision.spatial_merge_size
+        cell = vision.patch_size * vision.merge
         self._image_id, self._video_id = marker_id(tokenizer, "<|image_pad|>"), marker_id(tokenizer, "<|video_pad|>")
         self._pictures = Grid(cell, 4 * cell**2, 1280 * cell**2).configured(pictures)
         frames = Grid(cell, 128 * cell**2, _FRAME_TOKENS * cell**2).configured(videos)

@@ -20,7 +20,7 @@ class SmolVLM(Family):
         self._tokenizer = tokenizer
         self._image_id = marker_id(tokenizer, _IMAGE)
         self._tile = vision.image_size
-        self._tile_tokens = (self._tile // vision.patch_size // checkpoint.config.raw.get("scale_factor", 2)) ** 2
+        self._tile_tokens = (self._tile // vision.patch_size // vision.merge) ** 2
         self._edge = min(config.size.longest_edge or 4 * self._tile, _LONGEST_EDGE)
         self._splits = config.do_image_splitting
         self._filter = Image.Resampling.LANCZOS if config.resample is None else config.resample

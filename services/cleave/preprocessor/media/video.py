@@ -35,7 +35,7 @@ class Video:
             times = []  # headers often omit the count of frames, or misstate it
             for packet in self._packets(stream):
                 if packet.size and not packet.is_discard:
-                    times.append(packet.pts or packet.dts or 0)
+                    times.append((packet.dts or 0) if packet.pts is None else packet.pts)
                 if len(times) > limit:
                     raise InvalidRequest(f"it has more than {limit} frames, the most for a video of its size")
             if not times:

@@ -1,0 +1,63 @@
+"""SmolVLM (Idefics3): SigLIP over each tile, with squares of its patches projected to tokens of a Llama."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from cleave.checkpoint.processor import picture_config
+from cleave.checkpoint.source import Checkpoint
+from cleave.checkpoint.vision import VisionConfig, vision_config
+from cleave.models import llama
+from cleave.models.layers import LayerNorm
+from cleave.models.transformer import Transformer
+from cleave.models.vision.encoder import Block, PlainMlp, activation, convolution, kept, merged, one_segment
+from cleave.models.vision.patches import Frames, Patcher, steps
+from cleave.models.weights import Weights
+from cleave.ops.base import Floats
+from cleave.settings import Settings
+from cleave.v1.preprocessor_pb2 import Pixels
+
+
+class SmolVLM(Transformer):
+    def __init__(self, checkpoint: Checkpoint, weights: Weights, settings: Settings) -> None:
+        config, vision = checkpoint.config, vision_config(checkpoint.config)
+        design = replace(llama.design(config), prefixes=("model.text_model",))
+        super().__init__(config, weights, settings.block_size, design)
+        tower, width, side = weights.under("model.vision_model"), vision.width, vision.patch_size
+        self._group = vision.merge**2
+        self.patcher = Patcher(side, vision.merge, picture_config(checkpoint), (0.5, 0.5, 0.5), (0.5, 0.5, 0.5))
+
+        self._embed_patches = convolution(tower, "embeddings.patch_embedding", width, 3, side, side)
+        across = vision.image_size // side
+        table = tower.array("embeddings.position_embedding.weight", across**2, width)
+        table += tower.array("embeddings.patch_embedding.bias", width)
+        order = self.patcher.places(across // vision.merge, across // vision.merge) @ [across, 1]
+        self._places = self._ops.tensors.from_numpy(table[order])
+        self._blocks = [_block(tower.under(f"encoder.layers.{index}"), vision) for index in range(vision.layers)]
+        self._tower_norm = LayerNorm(tower.under("post_layernorm"), width, vision.norm_eps)
+        self._project = weights.linear(
+            "model.connector.modality_projection.proj", config.hidden_size, width * self._group
+        )
+
+    def encode_media(self, pixels: Pixels) -> Floats:
+        return np.concatenate([self._encode(tile) for tile in steps(pixels, 1)])
+
+    def _encode(self, tile: Frames) -> Floats:
+        ops, patches = self._ops, self.patcher.patches(tile)
+        x = ops.add(self._embed_patches(ops.tensors.from_numpy(patches)), self._places)
+        for block in self._blocks:
+            x = block(x, one_segment(len(patches)))
+        return kept(ops, self._project(merged(ops, self._tower_norm(x), self._group)))
+
+
+def _block(weights: Weights, vision: VisionConfig) -> Block:
+    width, heads = vision.width, weights.under("self_attn")
+    sizes = (width, vision.intermediate_size or 3072, width)
+    return Block(
+        vision,
+        LayerNorm(weights.under("layer_norm1"), width, vision.norm_eps),
+        heads.fused(dict.fromkeys(("q_proj", "k_proj", "v_proj"), width), width, bias=True),
+        heads.linear("out_proj", width, width, bias=True),
+        LayerNorm(weights.under("layer_norm2"), width, vision.norm_eps),
+        PlainMlp(weights.under("mlp"), ("fc1", "fc2"), sizes, activation(vision, "gelu_tanh")),
+    )
