@@ -5,13 +5,22 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
+from cleave.checkpoint.source import open_checkpoint
+from cleave.settings import Settings
 from cleave.v1.inference_pb2 import LENGTH, STOP
+from tests.cluster.launch import SMOL
+from tests.postprocessor.replies import Replier
 
 WORDS = [" ", "  ", "\n", "Hello", " the", " world", "你好", "é", "🦙", "<|im_start|>", "<s>", "<"]
 TEXTS = st.lists(st.sampled_from(WORDS) | st.text(st.characters(codec="utf-8"), max_size=3), max_size=12).map("".join)
 
 
-@pytest.fixture(scope="module", params=["byte_level", "spaced"])
+@pytest.fixture(scope="module")
+def published():
+    return Replier(open_checkpoint(Settings(model=SMOL), weights=False))
+
+
+@pytest.fixture(scope="module", params=["byte_level", "spaced", "published"])
 def pair(request):
     model = request.getfixturevalue(request.param)
     return model, Tokenizer.from_file(str(model.checkpoint.folder / "tokenizer.json"))

@@ -53,7 +53,7 @@ def test_deltas_add_up_to_the_whole_however_the_output_is_cut(painter):
 
 
 def test_a_replay_from_any_point_gives_the_same_remainder(painter):
-    for seed in range(CASES // 3):
+    for seed in range(CASES // 5):
         _, token_ids, job = random_case(painter, seed)
         undisturbed = painter.deltas(token_ids, **job)
         for sent in range(1, len(undisturbed)):

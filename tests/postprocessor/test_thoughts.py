@@ -62,6 +62,11 @@ def test_stops_apply_to_the_answer_alone(model, thought, written):
     assert (reply.reasoning, reply.text, reply.finish, reply.stop_string) == ("a\nb", "One", STOP, "\n")
 
 
+def test_stops_wait_for_the_response_when_the_prompt_closed_the_thought(model):
+    closed = {**ERNIE, "state": "CLOSED"}
+    assert model.reply("\n<response>\nOne\nTwo", thought=closed, sampling={"stop": ["\n"]}).text == "One"
+
+
 def test_special_tokens_are_skipped_in_the_thought_too(model):
     reply = model.reply("a<s>b</think>c<s>d", thought=OPEN)
     assert (reply.reasoning, reply.text) == ("ab", "cd")

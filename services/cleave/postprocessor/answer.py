@@ -88,6 +88,9 @@ class MarkedAnswer:
         self._parallel = job.tool_use.parallel
         self._stops = stops
         self._spacing = _Spacing(stops)
+        if job.thought.parser == ERNIE_X1 and not job.continues_text:
+            # The prompt ends at a marker, and what stands between that and <response> is no answer to stop in.
+            self._spacing.marker()
         markers = answer_markers(job)
         self._pattern = _pattern(markers) if markers else None
         self._held = ""  # the beginning of a marker
