@@ -137,3 +137,7 @@ class Redis(Process):
         )
         self.wait_for("Ready to accept")
         self.client = redis.Redis.from_url(self.url)
+
+    def claims(self):
+        """The keys that exist only while a request has, or waits for, a slot."""
+        return [key for key in self.client.keys("*") if key.split(b":")[1] in (b"tickets", b"queue", b"load")]

@@ -15,8 +15,9 @@ TIMEOUT = 1.5  # seconds for any one call
 
 def connect(url: str) -> Redis:
     """Takes redis-py's URLs, and redis[s]+sentinel://[user:password@]host:port[,host:port]/master[/db]."""
+    # Callers set the deadlines: on Python 3.11, redis-py's own timeout can swallow a task's cancellation.
     # The one retry is for a connection that Redis closed while it was idle.
-    options = {"socket_connect_timeout": TIMEOUT, "retry": Retry(NoBackoff(), 1)}
+    options = {"socket_timeout": None, "socket_connect_timeout": TIMEOUT, "retry": Retry(NoBackoff(), 1)}
     try:
         parts = urlsplit(url.strip())
         if not parts.scheme.endswith("+sentinel"):

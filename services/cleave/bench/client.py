@@ -1,0 +1,106 @@
+"""Streams a workload from /v1/completions and notes when each token came."""
+
+import asyncio
+import random
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import httpx
+import orjson
+
+from cleave.bench.workloads import Arrival
+
+# Ordinary tokens in the vocabulary of any full-sized model.
+_TOKEN_RANGE = (1000, 30000)
+
+
+class EndpointError(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    url: str
+    model: str | None = None  # None: the first that it lists
+    api_key: str | None = None
+
+
+@dataclass
+class Trace:
+    """Times are seconds from the workload's start."""
+
+    arrival: Arrival
+    sent: float = 0.0
+    chunks: list[float] = field(default_factory=list)
+    tokens: int = 0
+    error: str = ""
+
+
+async def play(endpoint: Endpoint, arrivals: Sequence[Arrival], chance: random.Random) -> list[Trace]:
+    """Prompts are random token ids, so that no cache helps."""
+    prompts = [[chance.randrange(*_TOKEN_RANGE) for _ in range(arrival.prompt_tokens)] for arrival in arrivals]
+    async with httpx.AsyncClient(
+        base_url=endpoint.url.rstrip("/").removesuffix("/v1"),
+        headers={"Authorization": f"Bearer {endpoint.api_key}"} if endpoint.api_key else {},
+        timeout=httpx.Timeout(1800, connect=10),
+        limits=httpx.Limits(max_connections=None),
+    ) as client:
+        model = endpoint.model or await _first_model(client)
+        start = time.perf_counter()
+        return await asyncio.gather(
+            *(_stream(client, model, *each, start) for each in zip(arrivals, prompts, strict=True))
+        )
+
+
+async def _first_model(client: httpx.AsyncClient) -> str:
+    try:
+        return str((await client.get("/v1/models")).raise_for_status().json()["data"][0]["id"])
+    except (httpx.HTTPError, ValueError, LookupError) as error:
+        raise EndpointError(f"Cannot list the models at {client.base_url}: {error}".splitlines()[0]) from error
+
+
+async def _stream(client: httpx.AsyncClient, model: str, arrival: Arrival, prompt: list[int], start: float) -> Trace:
+    body = {
+        "model": model,
+        "prompt": prompt,
+        "max_tokens": arrival.new_tokens,
+        "temperature": 0,
+        "ignore_eos": True,
+        "stream": True,
+        "stream_options": {"include_usage": True},
+    }
+    await asyncio.sleep(start + arrival.at - time.perf_counter())
+    trace = Trace(arrival, sent=time.perf_counter() - start)
+    finished = False
+    try:
+        async with client.stream("POST", "/v1/completions", json=body) as response:
+            if response.is_error:
+                await response.aread()
+                raise EndpointError(f"HTTP {response.status_code}: {response.text[:300]}")
+            async for line in response.aiter_lines():
+                if line.startswith("data:") and (data := line[5:].strip()) != "[DONE]":
+                    finished |= _note(trace, data, time.perf_counter() - start)
+        if not finished:
+            raise EndpointError("the stream ended without a finish reason")
+    except (httpx.HTTPError, EndpointError, orjson.JSONDecodeError) as error:
+        trace.error = str(error) or type(error).__name__
+    trace.tokens = trace.tokens or len(trace.chunks)  # a server that reports no usage
+    return trace
+
+
+def _note(trace: Trace, data: str, now: float) -> bool:
+    """Whether the event finishes the reply."""
+    event = orjson.loads(data)
+    if "error" in event:
+        raise EndpointError(str(event["error"])[:300])
+    if usage := event.get("usage"):
+        trace.tokens = usage["completion_tokens"]
+    if not event.get("choices"):
+        return False
+    choice = event["choices"][0]
+    finished = bool(choice.get("finish_reason"))
+    # Some servers close with an event that holds no token.
+    if choice.get("text") or not finished or not trace.chunks:
+        trace.chunks.append(now)
+    return finished

@@ -1,0 +1,122 @@
+"""Mixed requests, and everything about their replies that a failure must not change."""
+
+import random
+import time
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+FLAGS = ("--reasoning-parser", "think")
+_TOPICS = ["rivers", "bread", "the moon", "chess", "bees", "trains", "glass", "东京"]
+_WEATHER = {
+    "type": "object",
+    "properties": {
+        "city": {"type": "string", "minLength": 12, "maxLength": 24},
+        "days": {"type": "integer", "minimum": 1, "maximum": 9},
+    },
+    "required": ["city", "days"],
+    "additionalProperties": False,
+}
+
+
+@dataclass
+class Call:
+    route: str
+    arguments: dict
+    extra: dict = field(default_factory=dict)
+
+
+def _chat(text, *more):
+    return [{"role": "user", "content": text}, *more]
+
+
+def calls(seed, tokens=24):
+    """One of each kind, by name."""
+    topic = random.Random(seed).choice(_TOPICS)
+    story = _chat(f"Write a long story about {topic}.")
+    sampled = {"temperature": 0.9, "seed": seed, "max_tokens": tokens, "stream": True}
+    endless = {"ignore_eos": True}
+    return {
+        "greedy": Call("chat", sampled | {"messages": story, "temperature": 0, "logprobs": True}, endless),
+        "whole": Call("chat", sampled | {"messages": story, "stream": False}, endless),
+        "penalties": Call(
+            "chat",
+            sampled | {"messages": story, "frequency_penalty": 0.7, "presence_penalty": 0.4, "top_p": 0.9},
+            endless | {"repetition_penalty": 1.2, "top_k": 40},
+        ),
+        "choices": Call("chat", sampled | {"messages": story, "n": 3}, endless),
+        "grammar": Call(
+            "chat",
+            sampled
+            | {
+                "messages": _chat(f"Invent a city famous for {topic}."),
+                "response_format": {"type": "json_schema", "json_schema": {"name": "weather", "schema": _WEATHER}},
+            },
+        ),
+        "tool": Call(
+            "chat",
+            sampled
+            | {
+                "messages": _chat("What is the weather in Rio de Janeiro?"),
+                "tools": [{"type": "function", "function": {"name": "weather", "parameters": _WEATHER}}],
+                "tool_choice": "required",
+                "max_tokens": 2 * tokens,
+            },
+        ),
+        # Every space begins a stop string, so some text is nearly always held back.
+        "held": Call(
+            "completions", sampled | {"prompt": f"All about {topic}:", "stop": [" the zebra", " qq"]}, endless
+        ),
+        "budget": Call(
+            "chat",
+            sampled | {"messages": [*story, {"role": "assistant", "content": "<think>Let me"}]},
+            endless
+            | {
+                "continue_final_message": True,
+                "logits_processors_args": {
+                    "thinking_budget": tokens * 2 // 3,
+                    "think_stop_sentence": "Time is up, so I will now give my answer.",
+                },
+            },
+        ),
+        "echo": Call(
+            "completions", sampled | {"prompt": [f"On {topic}", "A list:"], "echo": True, "logprobs": 1}, endless
+        ),
+        "long": Call("completions", sampled | {"prompt": f"{seed} " + f"Some more on {topic}. " * 60}, endless),
+        "embedding": Call("embeddings", {"input": [f"All about {topic}. " * 8]}),
+    }
+
+
+async def send(client, model, call, on_chunk=lambda: None):
+    """The reply in a form to compare, and the longest wait between two of its chunks."""
+    if call.route == "embeddings":
+        reply = await client.embeddings.create(model=model, **call.arguments)
+        return [item.embedding for item in reply.data], 0.0
+    create = client.chat.completions.create if call.route == "chat" else client.completions.create
+    options = {"stream_options": {"include_usage": True}} if call.arguments["stream"] else {}
+    reply = await create(model=model, **call.arguments, **options, extra_body=call.extra | {"return_token_ids": True})
+    result, pause, last = defaultdict(list), 0.0, None
+    if not call.arguments["stream"]:
+        _collect(result, reply.model_dump())
+        return result, pause
+    async for chunk in reply:
+        pause, last = max(pause, time.monotonic() - (last or time.monotonic())), time.monotonic()
+        _collect(result, chunk.model_dump())
+        on_chunk()
+    return result, pause
+
+
+def _collect(result, chunk):
+    if usage := chunk.get("usage"):
+        result["usage"] = [usage["prompt_tokens"], usage["completion_tokens"], usage["completion_tokens_details"]]
+    for choice in chunk["choices"]:
+        index, part = choice["index"], choice.get("delta") or choice.get("message") or choice
+        for name in ("role", "text", "content", "reasoning_content", "completion_token_ids"):
+            result[index, name] += part.get(name) or []
+        result[index, "finish"] += choice["finish_reason"] or ""
+        logprobs = choice["logprobs"] or {}
+        result[index, "logprobs"] += logprobs.get("token_logprobs") or logprobs.get("content") or []
+        for tool in part.get("tool_calls") or []:
+            result[index, "tool ids"] += [tool["index"]] if tool["id"] else []
+            result[index, "tool", tool["index"]] += (tool["function"]["name"] or "") + (
+                tool["function"]["arguments"] or ""
+            )

@@ -1,0 +1,50 @@
+"""Flags and variables."""
+
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from cleave.cli.options import SettingsCommand
+from cleave.cli.reference import reference
+
+
+def parse(*arguments, role=None, **variables):
+    """The settings, or the error that was printed."""
+    seen = []
+    result = CliRunner().invoke(SettingsCommand("x", role, "", seen.append), arguments, env=variables)
+    return seen[0] if seen else result.output
+
+
+def test_a_flag_wins_over_its_variable_and_a_variable_over_the_default():
+    settings = parse("--port", "1", CLEAVE_PORT="2", CLEAVE_MAX_NUM_SEQS="3\r\n", CLEAVE_BLOCK_SIZE="32")
+    assert (settings.port, settings.max_num_seqs, settings.block_size, settings.host) == (1, 3, 32, "127.0.0.1")
+
+
+def test_switches_lists_and_sizes_come_from_variables():
+    settings = parse(CLEAVE_ENABLE_PREFIX_CACHING="False", CLEAVE_API_KEY="a, b", CLEAVE_KV_CACHE_MEMORY_BYTES="2GiB")
+    assert (settings.enable_prefix_caching, settings.api_key) == (False, ("a", "b"))
+    assert settings.kv_cache_memory_bytes == 2**31
+
+
+def test_vllms_spellings_are_taken():
+    settings = parse(*["org/name", "--served-model-name", "a", "b", "--max_model_len=99", "--no-enable-prefix-caching"])
+    assert (settings.model, settings.served_model_name, settings.max_model_len) == ("org/name", ("a", "b"), 99)
+    assert not settings.enable_prefix_caching
+    assert parse("--quantization", "WINT8").quantization == "wint8"
+
+
+@pytest.mark.parametrize(
+    ("flag", "value"), [("--port", "70000"), ("--block-size", "7"), ("--grace-period", "nan"), ("--decode", "many")]
+)
+def test_a_bad_value_is_one_line_that_names_the_flag(flag, value):
+    (line,) = parse(flag, value).splitlines()
+    assert flag in line
+
+
+def test_a_service_refuses_a_flag_that_it_would_ignore():
+    assert "No such option" in parse("--api-key", "k", role="decode")
+
+
+def test_the_settings_page_is_current():
+    assert (Path(__file__).parents[2] / "docs/settings.md").read_text() == reference() + "\n"
