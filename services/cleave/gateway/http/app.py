@@ -1,6 +1,7 @@
 """Puts the routes, the door and the OpenAPI document together."""
 
 import asyncio
+import re
 from functools import cache
 
 from fastapi import FastAPI, Request, Response
@@ -61,8 +62,9 @@ def make_app(settings: Settings, dispatcher: Dispatcher, access: Access) -> Fast
 
 async def _bad_request(http: Request, error: InvalidRequest) -> Response:
     """Names the field as the client's body did, where the typed request has another name for it."""
-    if name := http.state.spellings.get(error.param):
-        error = type(error)(error.message.replace(f"`{error.param}`", f"`{name}`"), param=name)
+    if name := http.state.spellings.get(error.param.partition("[")[0]):
+        message = re.sub(rf"(^|(?<=`)){re.escape(error.param)}(?=[` ])", name, error.message)
+        error = type(error)(message, param=name)
     return error_response(error)
 
 

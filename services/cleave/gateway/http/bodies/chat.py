@@ -41,4 +41,4 @@ class ChatBody(ChoicesBody, Conversation):
 
     def spellings(self) -> Mapping[str, str]:
         limit = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
-        return {**super().spellings(), "max_tokens": limit, "logprobs": "top_logprobs", "prompt": "messages"}
+        return {**super().spellings(), "max_tokens": limit, "logprobs": "top_logprobs"}

@@ -34,7 +34,7 @@ class EmbeddingBody(PromptedBody, Conversation):
         return request
 
     def spellings(self) -> Mapping[str, str]:
-        return {"prompt": "messages" if self.input is None else "input"}
+        return {} if self.input is None else {"prompt": "input"}
 
 
 class PoolingBody(EmbeddingBody):

@@ -190,7 +190,7 @@ class ResponseBody(GenerationBody):
         return {
             **super().spellings(),
             "messages": "input",
-            "prompt": "input",
+            "tools": "tools",  # in place of a path through `function`, which this body has not
             "max_tokens": "max_output_tokens",
             "logprobs": "top_logprobs",
             "reasoning_effort": "reasoning.effort",
