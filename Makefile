@@ -3,7 +3,7 @@ PROTOS ?= $(wildcard protos/cleave/v1/*.proto)
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: run install test test-models test-chaos test-clients bench lint protos settings-doc
+.PHONY: run install test test-models test-chaos test-clients test-kubernetes bench lint protos settings-doc
 
 run: install
 	@exec $(BIN)/cleave serve --model "$(MODEL)" $(ARGS)
@@ -17,7 +17,7 @@ install: .venv/installed
 test: install
 	$(BIN)/pytest $(ARGS)
 
-test-models test-chaos test-clients: install
+test-models test-chaos test-clients test-kubernetes: install
 	$(BIN)/pytest -m $(@:test-%=%) --timeout 7200 -rP $(ARGS)
 
 bench: install

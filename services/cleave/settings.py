@@ -162,10 +162,16 @@ class Settings(BaseModel):
         Annotated[str, Field(min_length=16)] | None,
         _all("The secret behind mutual TLS and CURVE between services. With its own Redis, `serve` draws one."),
     ] = None
-    bind_host: Annotated[str, _model("The address that a service listens on for its peers.")] = "127.0.0.1"
+    bind_host: Annotated[str, _all("The address that a service listens on for its peers.")] = "127.0.0.1"
     bind_port: Annotated[Port, _model("The port of a service's gRPC server; 0 takes a free one.")] = 0
     advertise_host: Annotated[str | None, _model("The address that peers dial. Default: --bind-host.")] = None
     kv_port: Annotated[Port, Flag("The ZMQ port for KV hand-offs; 0 takes a free one.", ("prefill",))] = 0
+    metrics_port: Annotated[
+        Port | None,
+        Flag("A plain HTTP port on --bind-host with /metrics, /health and /live, and no API key.", SERVICES),
+    ] = None
+    otlp_traces_endpoint: Annotated[str | None, _all("An OTLP/HTTP collector that gets one trace per request.")] = None
+    log_format: Annotated[Literal["text", "json"], _all("Lines for people, or one JSON object a line.")] = "text"
     log_level: Annotated[Literal["debug", "info", "warning", "error"], _all("The least that is logged.")] = "info"
 
     # `cleave serve` alone

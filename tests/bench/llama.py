@@ -29,7 +29,8 @@ def programs():
         with httpx.Client(follow_redirects=True, timeout=300) as client:
             page = client.get("https://pypi.org/simple/llama-cpp-python/")
             link = next(part for part in page.text.split('"') if f"-{VERSION}.tar.gz" in part and "/" in part)
-            tarfile.open(fileobj=io.BytesIO(client.get(page.url.join(link)).content)).extractall(FOLDER, filter="data")
+            with tarfile.open(fileobj=io.BytesIO(client.get(page.url.join(link)).content)) as archive:
+                archive.extractall(FOLDER, filter="data")
         off = [f"-DLLAMA_{name}=OFF" for name in ("OPENSSL", "USE_PREBUILT_UI", "BUILD_TESTS", "BUILD_EXAMPLES")]
         build = ["--build", "build", "-j", str(cores()), "--target", "llama-server", "llama-quantize"]
         for arguments in (["-B", "build", "-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", *off], build):

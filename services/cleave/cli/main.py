@@ -6,7 +6,7 @@ import click
 
 from cleave.settings import SERVICES
 
-_MODULES = ("serve", "chat", "status", "bench")
+_MODULES = ("serve", "chat", "status", "bench", "controller")
 
 
 class _Commands(click.Group):
