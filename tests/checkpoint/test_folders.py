@@ -140,6 +140,14 @@ def test_generation_config_gives_defaults_and_end_tokens(folder):
     )
 
 
+def test_file_named_in_other_letter_case_is_not_passed_over(folder):
+    write(folder, "generation_config.JSON", {"temperature": 0.6})
+    if (folder / "generation_config.json").exists():  # the file system ignores case
+        assert opened(folder).generation.temperature == 0.6
+    else:
+        assert "generation_config.JSON must be named generation_config.json" in refusal(folder)
+
+
 def embedder(folder, pooling, *modules):
     listed = [("Transformer", ""), ("Pooling", "1_Pooling"), *((name, f"2_{name}") for name in modules)]
     write(folder, "modules.json", [{"type": f"sentence_transformers.models.{n}", "path": path} for n, path in listed])

@@ -182,7 +182,7 @@ def _architecture(header: _Header) -> Architecture:
 
 
 def _rope(text: dict[str, Any], shape: _Shape) -> Rope:
-    fields = {name: text[name] for name in ("rope_theta", "partial_rotary_factor") if name in text}
+    fields: dict[str, Any] = {name: text[name] for name in ("rope_theta", "partial_rotary_factor") if name in text}
     fields |= without_nulls(shape.rope_parameters)
     # Model cards tell users to add `rope_scaling`, so it wins over the `rope_parameters` that the file came with.
     if "type" in shape.rope_scaling:

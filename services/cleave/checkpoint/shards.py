@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import NonNegativeInt
@@ -19,12 +18,7 @@ SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 
 # Paddle has no NumPy type for bfloat16, and saves its bits as U16.
-_FLOATS: dict[str, np.dtype[Any]] = {
-    "BF16": np.dtype(ml_dtypes.bfloat16),
-    "U16": np.dtype(ml_dtypes.bfloat16),
-    "F16": np.dtype(np.float16),
-    "F32": np.dtype(np.float32),
-}
+_FLOATS = {"BF16": "bfloat16", "U16": "bfloat16", "F16": "float16", "F32": "float32"}
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
 
@@ -50,14 +44,17 @@ class Stored:
     shape: tuple[int, ...]
 
     def float_type(self) -> np.dtype[Any]:
+        import ml_dtypes  # noqa: F401  Teaches NumPy bfloat16. It is slow to import, and front ends never get here.
+
         if self.dtype not in _FLOATS:
             raise StartupError(
                 f"The tensor {self.name} in {self.path.name} is {self.dtype}. Only bfloat16, float16 and float32 "
                 "checkpoints are supported, not quantized ones."
             )
-        if math.prod(self.shape) * _FLOATS[self.dtype].itemsize != self.size:
+        dtype = np.dtype(_FLOATS[self.dtype])
+        if math.prod(self.shape) * dtype.itemsize != self.size:
             raise StartupError(f"{self.path} is damaged: the size of {self.name} does not match its shape.")
-        return _FLOATS[self.dtype]
+        return dtype
 
     def read(self, index: int | None = None) -> NDArray[Any]:
         """The tensor, or one slice along its first axis.

@@ -19,7 +19,7 @@ from cleave.v1.inference_pb2 import Pooling
 
 # All that is fetched beside the weights. A repository's code is never among it.
 _SMALL_FILES = re.compile(
-    r"""(generation_config|modules|sentence_bert_config|model\.safetensors\.index)\.json
+    r"""(config|generation_config|modules|sentence_bert_config|model\.safetensors\.index)\.json
     | (tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab|chat_template)\.json
     | (processor|preprocessor|video_preprocessor)_config\.json
     | tokenizer\.model | (merges|vocab)\.txt | (additional_chat_templates/)?[\w.-]+\.jinja
@@ -49,11 +49,7 @@ class Checkpoint:
 
 def open_checkpoint(settings: Settings, *, weights: bool, progress: bool = False) -> Checkpoint:
     """Checks all that can be checked before the weights are downloaded. `progress` allows a bar on a terminal."""
-    source = _locate(settings)
-    hub = source if isinstance(source, HubModel) else None
-    folder, sizes = (
-        (source.folder, source.sizes) if isinstance(source, HubModel) else (source, files.folder_sizes(source))
-    )
+    folder, sizes, hub = _locate(settings)
     if (raw := files.read_json(folder / "config.json")) is None:
         raise StartupError(f"{settings.model} has no config.json, so it is not a model in Hugging Face's format.")
     config = parse_config(raw)
@@ -83,19 +79,27 @@ def open_checkpoint(settings: Settings, *, weights: bool, progress: bool = False
     )
 
 
-def _locate(settings: Settings) -> Path | HubModel:
+def _locate(settings: Settings) -> tuple[Path, dict[str, int], HubModel | None]:
+    """The model's folder, the size of each of its files, and where to fetch those that are not there yet."""
     if not settings.model:
         raise StartupError("No model was given. Pass --model with a Hugging Face id or a folder.")
     path = Path(os.path.expanduser(settings.model))
     if os.path.isdir(path):
         if settings.revision:
             raise StartupError(f"--revision is for hub models, and {settings.model} is a folder.")
-        return path.absolute()
+        sizes = files.folder_sizes(path)
+        for name in sizes:  # most of these files are optional, so a misnamed one would be passed over in silence
+            if _SMALL_FILES.fullmatch(name.lower()) and not (
+                _SMALL_FILES.fullmatch(name) or (path / name.lower()).exists()
+            ):
+                raise StartupError(f"{path / name} must be named {name.lower()}.")
+        return path.absolute(), sizes, None
     if os.path.exists(path):
         raise StartupError(f"{settings.model} is a file. Pass the folder that holds config.json and the safetensors.")
     if settings.model.startswith(("/", ".", "~")):
         raise StartupError(f"Unknown model: the folder {settings.model} does not exist.")
-    return HubModel(settings.model, settings.revision)
+    hub = HubModel(settings.model, settings.revision)
+    return hub.folder, hub.sizes, hub
 
 
 def _max_model_len(settings: Settings, config: ModelConfig, trained: int | None) -> int:
