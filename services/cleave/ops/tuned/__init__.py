@@ -1,0 +1,1 @@
+"""`Ops` on batch-invariant CPU kernels."""

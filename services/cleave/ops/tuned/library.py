@@ -1,0 +1,77 @@
+"""The compiled kernels: built once by a child process, kept on disk, and loaded without Numba."""
+
+import ctypes
+import logging
+import os
+import subprocess
+import sys
+from collections.abc import Callable
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+
+import xxhash
+from llvmlite import binding as llvm
+
+from cleave.errors import StartupError
+from cleave.ops.tuned.cache import make_once
+from cleave.ops.tuned.instructions import ENTRY
+from cleave.ops.tuned.targets import Target
+
+log = logging.getLogger(__name__)
+
+Entry = Callable[[int, int, int, int], None]
+SOURCE = Path(__file__).parent
+DIGEST_BYTES = 16
+
+
+@cache
+def source_digest() -> str:
+    """Changes with anything that the compiled code is made from."""
+    sources = [SOURCE / "instructions.py", SOURCE / "targets.py", *sorted(SOURCE.glob("kernels/*.py"))]
+    return xxhash.xxh3_64_hexdigest(b"".join(path.read_bytes() for path in sources))
+
+
+def object_code(folder: Path, target: Target) -> bytes:
+    name = f"{target.name}-{sys.platform}-{source_digest()}-{version('numba')}-{version('llvmlite')}.bin"
+    path = folder / "kernels" / name
+    make_once(path, _is_whole, lambda draft: _compile(target, draft))
+    return path.read_bytes()[DIGEST_BYTES:]
+
+
+def load_kernels(folder: Path, target: Target) -> Entry:
+    """The kernels' entry point. A call to it releases the GIL."""
+    return _link(object_code(folder, target))
+
+
+def _is_whole(path: Path) -> bool:
+    content = path.read_bytes()
+    return content[:DIGEST_BYTES] == xxhash.xxh3_128_digest(content[DIGEST_BYTES:])
+
+
+def _compile(target: Target, path: Path) -> None:
+    log.info("Compiling the %s kernels; later starts reuse them.", target.name)
+    # The whole is optimized once at the end, so Numba need not optimize each part.
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("NUMBA_")}
+    environment |= {"NUMBA_OPT": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, "-P", "-m", "cleave.ops.tuned.kernels.build", target.name]
+    child = subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, capture_output=True)
+    if child.returncode:
+        lines = child.stderr.decode(errors="replace").strip().splitlines()
+        log.debug("\n".join(lines))
+        cause = lines[-1] if lines else f"exit status {child.returncode}"
+        raise StartupError(f"The kernels did not compile ({cause}). Pass --ops reference to run without them.")
+    path.write_bytes(xxhash.xxh3_128_digest(child.stdout) + child.stdout)
+
+
+@cache
+def _link(code: bytes) -> Entry:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(jit=True)
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    entry: Entry = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)(engine.get_function_address(ENTRY))
+    engine.detach()  # never unloaded: helper threads may be inside the code until the process ends
+    return entry

@@ -1,0 +1,101 @@
+"""Memory that Paddle holds and kernels see by its address, and the tuned `Tensors` over it."""
+
+import ctypes
+import struct
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import paddle
+from numpy.typing import NDArray
+
+from cleave.ops.base import Floats, Tensor
+from cleave.ops.paddle_tensors import PaddleTensors
+from cleave.ops.tuned.instructions import PANEL
+
+SPARE_FLOATS = 2 * PANEL  # kernels read whole vectors, also at the end of a buffer
+
+
+class Memory(NamedTuple):
+    """An address, and what keeps it valid."""
+
+    address: int
+    owner: Any
+
+    @staticmethod
+    def of(tensor: paddle.Tensor) -> "Memory":
+        return Memory(tensor.data_ptr(), tensor)
+
+    @staticmethod
+    def allocate(floats: int) -> "Memory":
+        return Memory.of(paddle.empty([floats + SPARE_FLOATS], "float32").cpu())
+
+    @staticmethod
+    def holding(values: Any, dtype: type[np.generic]) -> "Memory":
+        """For small inputs that kernels read one number at a time. It may be the array itself."""
+        array = np.ascontiguousarray(values, dtype)
+        return Memory(array.ctypes.data, array)
+
+    @staticmethod
+    def of_record(record: tuple[Any, ...]) -> "Memory":
+        words = np.frombuffer(encode(record), np.int64)
+        return Memory(words.ctypes.data, (words, record))
+
+    def word(self, index: int) -> "Memory":
+        return Memory(self.address + 8 * index, self.owner)
+
+
+@cache
+def _layout(kind: type) -> struct.Struct:
+    return struct.Struct("".join("d" if hint is float else "q" for hint in kind.__annotations__.values()))
+
+
+def encode(record: tuple[Any, ...]) -> bytes:
+    """A record of `instructions` as words."""
+    return _layout(type(record)).pack(*[field.address if type(field) is Memory else field or 0 for field in record])
+
+
+class Count(NamedTuple):
+    """A number of rows, which in a recorded program changes from step to step."""
+
+    word: Memory
+    most: int
+    fixed: bool = False
+
+    @staticmethod
+    def exactly(rows: int) -> "Count":
+        return Count(Memory.holding([rows], np.int64), rows, fixed=True)
+
+    def read(self) -> int:
+        return ctypes.c_int64.from_address(self.word.address).value
+
+    def matches(self, other: "Count") -> bool:
+        return self.most == other.most if self.fixed and other.fixed else self.word.address == other.word.address
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """A float32 tensor [count, *row shape]."""
+
+    memory: Memory
+    count: Count
+    row_shape: tuple[int, ...]
+
+    @property
+    def width(self) -> int:
+        (width,) = self.row_shape
+        return width
+
+
+class TunedTensors(PaddleTensors):
+    def from_numpy(self, array: NDArray[Any]) -> Tensor:
+        tensor = Rows(Memory.allocate(array.size), Count.exactly(len(array)), array.shape[1:])
+        self.to_numpy(tensor)[...] = array
+        return tensor
+
+    def to_numpy(self, tensor: Any) -> Floats:
+        if not tensor.count.fixed:
+            raise TypeError("A tensor has no values while its forward pass is being captured.")
+        shape = (tensor.count.most, *tensor.row_shape)
+        return np.ndarray(shape, np.float32, np.from_dlpack(tensor.memory.owner))

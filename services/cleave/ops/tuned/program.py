@@ -1,0 +1,73 @@
+"""A list of kernel instructions, with the buffers that they work in."""
+
+import struct
+import weakref
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+
+from cleave.ops.base import Batch, Rotary
+from cleave.ops.tuned.instructions import INSTRUCTION_WORDS, OPERATIONS, Step
+from cleave.ops.tuned.memory import Count, Memory, Rows, encode
+from cleave.ops.tuned.step import Bounds, make_step
+from cleave.ops.tuned.team import Team
+
+_NUMBERS = {operation: struct.pack("q", number) for number, operation in enumerate(OPERATIONS)}
+
+
+class Program:
+    """It takes batches of up to `capacity` rows; with None, it is run once, on the batch that it is given."""
+
+    def __init__(self, capacity: int | None = None) -> None:
+        self.capacity = capacity
+        self.turns: dict[Rotary, Rows] = {}  # the layers share each rotary's cosines and sines
+        self.bounds = Bounds()
+        self._records: list[tuple[Any, ...]] = []
+        self._code: Memory | None = None
+        self._free: defaultdict[int, list[Memory]] = defaultdict(list)
+        self._step: Memory | None = None
+        self._batch: Batch | None = None
+
+    def emit(self, record: tuple[Any, ...]) -> None:
+        self._records.append(record)
+
+    def buffer(self, count: Count, width: int) -> Rows:
+        """Its memory is reused by later instructions once nothing refers to the tensor."""
+        floats = count.most * width
+        if self.capacity is None:
+            return Rows(Memory.allocate(floats), count, (width,))
+        free = self._free[floats]
+        tensor = Rows(free.pop() if free else Memory.allocate(floats), count, (width,))
+        weakref.finalize(tensor, free.append, tensor.memory)
+        return tensor
+
+    def words(self, count: int) -> Rows:
+        return self.buffer(Count.exactly(count), 2)
+
+    def step(self, batch: Batch) -> Memory:
+        """Where the kernels find the batch."""
+        if self._step is None:
+            self._step, self._batch = Memory.holding(np.zeros(len(Step._fields)), np.int64), batch
+        return self._step
+
+    def rows(self, batch: Batch) -> Count:
+        return self._count(batch, "rows", len(batch.positions))
+
+    def output_rows(self, batch: Batch) -> Count:
+        return self._count(batch, "output_count", len(batch.output_rows))
+
+    def run(self, team: Team, batch: Batch | None = None) -> None:
+        if self._code is None:
+            size = 8 * INSTRUCTION_WORDS
+            code = b"".join((_NUMBERS[type(record)] + encode(record)).ljust(size, b"\0") for record in self._records)
+            self._code = Memory.holding(np.frombuffer(code, np.int64), np.int64)
+        if self._step is not None and (batch := batch or self._batch):
+            step = make_step(batch, self.bounds)  # keeps the arrays alive through the run
+            self._step.owner[:] = np.frombuffer(encode(step), np.int64)
+        self._batch = None
+        team.run(self._code, len(self._records))
+
+    def _count(self, batch: Batch, field: str, rows: int) -> Count:
+        word = self.step(batch).word(Step._fields.index(field))
+        return Count.exactly(rows) if self.capacity is None else Count(word, self.capacity)

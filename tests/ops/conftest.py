@@ -1,0 +1,36 @@
+"""Makes `Ops` that share the user's compiled kernels, and nothing else of their cache."""
+
+import itertools
+
+import pytest
+
+from cleave.ops.reference import ReferenceOps
+from cleave.ops.tuned.library import object_code
+from cleave.ops.tuned.ops import TunedOps
+from cleave.ops.tuned.targets import host_targets
+from cleave.settings import Settings
+
+
+@pytest.fixture
+def cache_dir(tmp_path):
+    kept = Settings().cache_folder
+    object_code(kept, host_targets()[0])
+    (tmp_path / "cache").mkdir()
+    (tmp_path / "cache" / "kernels").symlink_to(kept / "kernels")
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def tuned(cache_dir):
+    keys = itertools.count()
+
+    def make(target=None, key=None, decodes=False, **flags):
+        settings = Settings(cache_dir=cache_dir, **flags)
+        return TunedOps(settings, key or str(next(keys)), target or host_targets()[0], decodes=decodes)
+
+    return make
+
+
+@pytest.fixture(params=["tuned", "reference"])
+def ops(request):
+    return request.getfixturevalue("tuned")() if request.param == "tuned" else ReferenceOps()
