@@ -47,7 +47,7 @@ def make_app(settings: Settings, dispatcher: Dispatcher, access: Access) -> Fast
     )
     app.add_middleware(Door, access=access, max_body_bytes=settings.max_body_bytes)
     for operation in operations:
-        app.add_api_route(operation.path, operation.endpoint, methods=[operation.method])
+        app.add_api_route(operation.path, operation.endpoint, methods=["POST"] if operation.body else ["GET", "HEAD"])
 
     @cache
     def described() -> object:
