@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import resource
 import socket
 import sys
 from functools import partial
@@ -37,6 +38,7 @@ def _run(role: str, settings: Settings, launcher_socket: int | None) -> None:
     start_logging(role, settings)
     if launcher is None:
         report_idle_flags(settings)
+    _allow_many_files()
     try:
         if role != "gateway" and not settings.model:
             raise StartupError("--model is needed: a Hugging Face model id, or a folder.")
@@ -47,3 +49,9 @@ def _run(role: str, settings: Settings, launcher_socket: int | None) -> None:
             raise click.ClickException(error.message) from None
         launcher.write(error.message.encode())
         sys.exit(1)
+
+
+def _allow_many_files() -> None:
+    """Each client is a socket and each packed matrix a file, and the usual limit is 1,024 (256 on macOS)."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 10240) if hard == resource.RLIM_INFINITY else hard, hard))
