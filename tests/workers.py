@@ -1,14 +1,30 @@
-"""Real prefill and decode processes, called as their neighbours call them."""
+"""Prefill and decode workers, called as their neighbours call them: as processes, or hosted to be run step by step."""
 
 import asyncio
 import contextlib
+import math
 import time
+from unittest import mock
 
+import grpc
+
+from cleave.checkpoint.source import open_checkpoint
+from cleave.decode.service import DecodeService
+from cleave.engine.loading import load_engine
+from cleave.engine.sampling.sampler import Sampler
+from cleave.kv.receiver import Receiver
+from cleave.kv.sender import open_sender
+from cleave.prefill.service import PrefillService
+from cleave.rpc import options
 from cleave.rpc.channels import Channels
+from cleave.rpc.server import listen
+from cleave.scheduler.service import new_member
 from cleave.scheduler.store import Store
 from cleave.settings import Settings
+from cleave.text.tokenizer import load_tokenizer
 from cleave.v1.decode_pb2 import DecodeOrders
-from cleave.v1.decode_pb2_grpc import DecodeStub
+from cleave.v1.decode_pb2_grpc import DecodeStub, add_DecodeServicer_to_server
+from cleave.v1.prefill_pb2_grpc import add_PrefillServicer_to_server
 from tests.cluster.launch import CLEAVE, Process
 from tests.engine.jobs import Results
 
@@ -17,10 +33,12 @@ SECRET = "the secret of these tests"
 
 async def eventually(condition, timeout=120):
     deadline = time.monotonic() + timeout
-    while not (result := await condition()):
+    while True:
+        result = condition()
+        if result := await result if asyncio.iscoroutine(result) else result:
+            return result
         assert time.monotonic() < deadline
         await asyncio.sleep(0.02)
-    return result
 
 
 class Worker(Process):
@@ -38,29 +56,81 @@ class Worker(Process):
 
         store = Store(self.settings)
         try:
-            return await eventually(found)
+            return await eventually(found, timeout=500)  # a first start compiles the kernels
         finally:
             await store.close()
 
     async def idle(self):
         return await self.member(lambda member: not member.load.requests and not member.load.blocks_held)
 
-    @contextlib.asynccontextmanager
-    async def channel(self):
-        channels = Channels(self.settings)
-        try:
-            yield channels.get((await self.member()).peer)
-        finally:
-            await channels.close()
 
-    @contextlib.asynccontextmanager
-    async def link(self):
-        async with self.channel() as channel:
-            link = Link(DecodeStub(channel).Link(), (await self.member()).model_key)
-            try:
-                yield link
-            finally:
-                link.call.cancel()
+class Hosted:
+    """A worker's own service and sockets in this process. Its engine takes only the steps that `allow` gives it."""
+
+    def __init__(self, role, model, **flags):
+        self.settings = Settings(model=str(model), cluster_secret=SECRET, threads=1, **flags)
+        self.engine = load_engine(self.settings, open_checkpoint(self.settings, weights=True), role)
+        self.member = new_member(role)
+        self.member.model_key, self.peer = self.engine.checkpoint.key, self.member.peer
+        self._steps = math.inf
+        self._step, self.engine.step = self.engine.step, self._allowed_step
+        self._stack = contextlib.AsyncExitStack()
+
+    async def __aenter__(self):
+        settings, engine, stack = self.settings, self.engine, self._stack
+        self.channels = Channels(settings)
+        stack.push_async_callback(self.channels.close)
+        server = grpc.aio.server(options=options.SERVER)
+        if self.member.role == "prefill":
+            sender = await stack.enter_async_context(
+                open_sender(settings, engine.memory, engine.place, engine.fingerprint)
+            )
+            self.service = PrefillService(settings, self.member, engine, self.channels, sender)
+            add_PrefillServicer_to_server(self.service, server)
+        else:
+            receiver = Receiver(settings, self.channels, engine.memory)
+            stack.callback(receiver.close)
+            sampler = Sampler(settings, load_tokenizer(engine.checkpoint))
+            self.service = DecodeService(settings, self.member, engine, sampler, receiver)
+            stack.push_async_callback(self.service.fetcher.close)
+            add_DecodeServicer_to_server(self.service, server)
+        stack.enter_context(self.service.thread)
+        self.peer.address = listen(server, settings)
+        await server.start()
+        stack.push_async_callback(server.stop, None)
+        return self
+
+    async def __aexit__(self, *_):
+        await self._stack.aclose()
+
+    @property
+    def load(self):
+        return self.service.load()
+
+    def allow(self, steps=math.inf):
+        self._steps = steps
+        self.service.thread.wake()
+
+    async def idle(self):
+        await eventually(lambda: not self.load.requests and not self.load.blocks_held)
+
+    def _allowed_step(self):
+        moved = self._steps > 0 and self._step()
+        self._steps -= moved
+        return moved
+
+
+@contextlib.asynccontextmanager
+async def link_to(member, *, patient=False):
+    """A `patient` link sends no pings, so it outlasts a freeze."""
+    channels = Channels(Settings(cluster_secret=SECRET))
+    with mock.patch.object(options, "CHANNEL", (("grpc.http2.bdp_probe", 0),) if patient else options.CHANNEL):
+        link = Link(DecodeStub(channels.get(member.peer)).Link(), member.model_key)
+    try:
+        yield link
+    finally:
+        link.call.cancel()
+        await channels.close()
 
 
 class Link:

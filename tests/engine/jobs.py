@@ -5,6 +5,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from cleave.checkpoint.source import open_checkpoint
+from cleave.engine.local import LocalEngine
+from cleave.settings import Settings
 from cleave.v1.decode_pb2 import DecodeStart
 from cleave.v1.inference_pb2 import Reporting, Sampling
 from cleave.v1.job_pb2 import Choice, Job
@@ -73,3 +76,8 @@ def generate(engine, *starts, pixels=None):
         results.take(engine.step())
     assert engine.engine.load().blocks_held == 0
     return results
+
+
+def load(folder, **flags):
+    settings = Settings(model=str(folder), threads=1, **flags)
+    return LocalEngine(settings, open_checkpoint(settings, weights=True))

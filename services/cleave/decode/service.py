@@ -58,7 +58,7 @@ class DecodeService(DecodeServicer):
         load.blocks_received = self._receiver.blocks_received
         return load
 
-    async def Link(
+    async def Link(  # type: ignore[override]  # the stubs do not know of context.write
         self, orders: AsyncIterator[DecodeOrders], context: "grpc.aio.ServicerContext[DecodeOrders, Step]"
     ) -> None:
         link = _Link(next(self._link_ids))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from cleave.engine.drafts import Drafter
 from cleave.engine.sampling.sampler import SamplerState
 from cleave.engine.sequence import Sequence
 from cleave.ops.base import Floats
@@ -17,6 +18,8 @@ class Generation(Sequence):
         self.stream = choice.stream
         self._output: Output | None = None
         self._held = False
+        self._drafter = Drafter(self.token_ids)
+        self._guesses: list[int] = []  # the tokens of this step's later rows
         self._sampler = sampler
         self._limit = len(job.token_ids) + job.sampling.max_tokens
 
@@ -29,6 +32,10 @@ class Generation(Sequence):
     def runnable(self) -> bool:
         return super().runnable and self._sampler.ready
 
+    def propose(self, limit: int) -> list[int]:
+        self._guesses = self._drafter.propose(min(limit, self.room - 1))
+        return self._guesses
+
     def read(self, position: int, output: Floats) -> bool:
         sampled = self._sampler.sample(output)
         self.token_ids.append(sampled.token_id)
@@ -39,7 +46,13 @@ class Generation(Sequence):
             self._output.scores.append(sampled.scores)
         self._output.finish_reason = sampled.finish_reason
         self._held = sampled.held
-        return False
+        if not self._guesses:
+            return False
+        right = self._guesses.pop(0) == sampled.token_id and not sampled.finish_reason
+        self._drafter.judge(right)
+        if not right:
+            self._guesses.clear()
+        return right
 
     def take_output(self) -> Output | None:
         """The tokens sampled since the last call, unless the sampler wants them to go with the next."""

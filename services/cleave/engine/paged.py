@@ -90,7 +90,7 @@ class PagedEngine(Engine):
         for chunk, positions in zip(chunks, outputs, strict=True):
             sequence, stop = chunk.sequence, chunk.stop
             rows = islice(logits if sequence.reads_logits else states, len(positions))
-            sequence.work += len(chunk.token_ids)
+            sequence.work += max(0, min(stop, len(sequence.job.token_ids)) - chunk.start)
             for position, row in zip(positions, rows, strict=True):
                 try:
                     if position < stop and not sequence.read(position, row):

@@ -64,9 +64,12 @@ class Scheduler:
         ready = [s for s in list(self.running) if s.admitted and s.remaining and s.runnable and self._grow(s)]
         chunks = [Chunk(s, s.computed, s.token_ids[s.computed : s.target]) for s in ready if s.remaining == 1][:budget]
         prompts = self._share([s for s in ready if s.remaining > 1], budget - len(chunks))
+        # Rows are cheap only while a step has so few that reading the weights is most of its time.
+        budget = min(budget, 1 + self._settings.speculative_tokens)
         budget -= len(chunks) + sum(len(chunk.token_ids) for chunk in prompts)
         for chunk in chunks:
-            budget -= self._guess(chunk, budget)
+            if budget > 0:
+                budget -= self._guess(chunk, budget)
         return chunks + prompts
 
     def advance(self, sequence: Sequence, computed: int) -> None:

@@ -29,7 +29,7 @@ class Sequence:
         self.admitted = False
         self.blocks = array("i")
         self.computed = 0  # tokens whose KV is in `blocks`
-        self.work = 0  # tokens that any worker has run through the model for it
+        self.work = 0  # prompt tokens that any worker has run through the model for it
         self.preempted = False
         self.pinned = False  # a hand-off is using its blocks, so it cannot be preempted
         self.paused = False

@@ -62,7 +62,7 @@ class PrefillService(PrefillServicer):
         load.blocks_sent = self._sender.blocks_sent if self._sender else 0
         return load
 
-    async def Prefill(
+    async def Prefill(  # type: ignore[override]  # the stubs do not know of context.write
         self, request: PrefillRequest, context: "grpc.aio.ServicerContext[PrefillRequest, PrefillReply]"
     ) -> None:
         async with reporting(context):
