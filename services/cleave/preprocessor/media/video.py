@@ -15,11 +15,15 @@ from cleave.errors import InvalidRequest
 from cleave.preprocessor.media.pictures import check_size
 
 MAX_FRAMES = 250_000
+MAX_HOURS = 24  # a few frames can claim any length, and rotary positions follow the clock
 MAX_DECODED_PIXELS = 40_000_000_000  # ten minutes of 1080p at 30 frames a second
 
+# What cameras, editors and browsers write. FFmpeg's hundreds of other decoders never see a user's bytes.
+_DECODERS = ("h264", "hevc", "vp8", "vp9", "libdav1d", "mpeg4", "mpeg2video", "mjpeg", "prores", "ffv1", "png", "gif")
 # No format here is a playlist, and with no protocol allowed FFmpeg can open nothing that a file refers to.
 _OPTIONS = {
     "format_whitelist": "mov,matroska,avi,gif",
+    "codec_whitelist": ",".join(_DECODERS),
     "protocol_whitelist": "none",
 }
 
@@ -42,6 +46,8 @@ class Video:
                 raise InvalidRequest("it has no frames")
             self.length = len(times)
             self.rate = _frame_rate(stream.average_rate, len(times), (max(times) - min(times)) * stream.time_base)
+        if self.length / self.rate > MAX_HOURS * 3600:
+            raise InvalidRequest(f"it lasts more than {MAX_HOURS} hours")
 
     def size(self) -> tuple[int, int]:
         """Width and height as shown. Only a decoded frame says whether the video is stored on its side."""
@@ -82,6 +88,8 @@ class Video:
                 stream = container.streams.best("video")
                 if stream is None or stream.codec_context is None:
                     raise InvalidRequest("its file has no video track that can be decoded")
+                if (codec := stream.codec_context.name) not in _DECODERS:
+                    raise InvalidRequest(f"its codec, {codec}, is not supported; use H.264, H.265, VP9 or AV1")
                 stream.codec_context.options = limit
                 yield stream
         except (av.FFmpegError, OSError):
