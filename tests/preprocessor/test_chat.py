@@ -10,9 +10,11 @@ from hypothesis import strategies as st
 from cleave.errors import StartupError
 from cleave.preprocessor import template
 from tests import tokenizers
+from tests.drawings import data_url, pattern, saved
 from tests.preprocessor.asking import Model, chat, message, tool, user
 from tests.reference import make_chats
 from tests.reference.make_chats import GRANITE, MINILM, SMOL2, SMOL3
+from tests.vision_checkpoints import tiny_vision_checkpoint
 
 EXPECTED = json.loads(Path(make_chats.__file__).with_name("chats.json").read_text())
 EACH = "{% for message in messages %}[{{ message.role }}:{{ message.content }}]{% endfor %}"
@@ -127,6 +129,14 @@ def test_content_takes_the_shape_that_the_template_reads(tiny):
     assert tiny(chat_template=PARTS).text(chat(user("a"))) == "<|im_start|>a<|im_end|>"
 
 
+@pytest.mark.parametrize("name", ["image", "image_url"])
+def test_a_picture_has_the_name_that_the_template_knows(tmp_path, name):
+    source = "{% for part in messages[0].content if part.type == 'NAME' %}<|image_pad|>{% endfor %}"
+    folder = tiny_vision_checkpoint("qwen2_5_vl", tmp_path)
+    model = Model(folder, cache_dir=tmp_path / "cache", chat_template=source.replace("NAME", name))
+    assert len(model.job(chat(user({"image_url": data_url(saved(pattern(56, 56)))}))).media) == 1
+
+
 @pytest.mark.parametrize(
     ("shown", "text"),
     [("{{ call.function.arguments.a }}", "é"), ("{{ '=' + call.function.arguments }}", '={"a": "é"}')],
@@ -188,12 +198,12 @@ def test_templates_are_found_where_transformers_saves_them(tiny):
 
 
 @pytest.mark.parametrize(
-    "saved",
+    "as_saved",
     [str, lambda text: "\ufeff" + text, lambda text: text.replace("\n", "\r\n"), lambda text: f"\n\n{text}\n \n\n"],
 )
 @pytest.mark.parametrize("in_file", [True, False])
-def test_a_given_template_reads_the_same_however_it_was_saved(tiny, tmp_path, saved, in_file):
-    source = saved("{% for message in messages %}\n{{ message.content + '\n' }}-\n{% endfor %}\n")
+def test_a_given_template_reads_the_same_however_it_was_saved(tiny, tmp_path, as_saved, in_file):
+    source = as_saved("{% for message in messages %}\n{{ message.content + '\n' }}-\n{% endfor %}\n")
     (tmp_path / "my.jinja").write_bytes(source.encode())
     model = tiny(settings={"chat_template": str(tmp_path / "my.jinja") if in_file else source})
     assert model.text(chat(user("a"))) == "a\n-\n"

@@ -140,6 +140,10 @@ def test_text_far_past_the_context_is_refused_unread(smol2, tokenized, wrap, wor
     assert sum(tokenized) < 10 * CONTEXT
 
 
+def test_a_chat_too_long_to_guard_is_refused_even_with_truncation(smol2):
+    assert "too many to truncate" in smol2.refusal(chat(user("<s>" * 2_000_000)), truncate_prompt_tokens=9).message
+
+
 def test_text_of_long_tokens_that_fits_is_taken_whole(smol2):
     assert len(smol2.ids(" international" * 8000)) == 8000
 

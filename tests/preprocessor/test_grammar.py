@@ -82,6 +82,23 @@ def test_format_that_cannot_be_enforced_is_refused(smol2, output, said):
     assert said in error.message
 
 
+def chained(links):
+    arrays = {f"d{link}": {"type": "array", "items": {"$ref": f"#/$defs/d{link + 1}"}} for link in range(links)}
+    return json.dumps({"$ref": "#/$defs/d0", "$defs": {**arrays, f"d{links}": AGE}})
+
+
+def test_chain_of_references_that_would_overflow_the_stack_is_refused(smol2):
+    rules = "".join(f'r{link}: "a" r{link + 1}\n' for link in range(20_000))
+    for output in ({"json_schema": chained(10_000)}, {"grammar": f'start: <|im_start|> r0\n{rules}r20000: "b"'}):
+        assert "too deep" in smol2.refusal(HI, format=output).message
+
+
+def test_large_grammars_are_enforced(smol2):
+    check(smol2, HI, ["[[]]"], ["[1]"], format={"json_schema": chained(80)})
+    words = " | ".join(f'"word{number}"' for number in range(500))
+    check(smol2, HI, ["word499"], ["word500"], format={"grammar": f"root ::= {words}"})
+
+
 @pytest.fixture(params=["spelled", "added", "special"])
 def with_markers(request, tiny):
     """Makes a model whose markers are several tokens, one added token, or one special token."""

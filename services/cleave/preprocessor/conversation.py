@@ -54,7 +54,8 @@ def text_part(text: str) -> dict[str, str]:
 
 
 def _turn(message: Message, param: str, template: ChatTemplate) -> Turn:
-    turn: Turn = {"role": _role(message.role, param, template), "content": [_part(part) for part in message.content]}
+    parts = [_part(part, template) for part in message.content]
+    turn: Turn = {"role": _role(message.role, param, template), "content": parts}
     if message.name:
         turn["name"] = message.name
     if message.reasoning_content:
@@ -81,9 +82,12 @@ def _compares_role(template: ChatTemplate, role: str) -> bool:
     return role not in ("role", "content") and template.mentions(role)
 
 
-def _part(part: Content) -> dict[str, str]:
-    kind = _PART_TYPES.get(part.WhichOneof("kind") or "")
-    return {"type": kind} if kind else text_part(part.text)
+def _part(part: Content, template: ChatTemplate) -> dict[str, str]:
+    kind = part.WhichOneof("kind") or "text"
+    if kind == "text":
+        return text_part(part.text)
+    knows_only_openais_name = template.mentions(kind) and not template.mentions(_PART_TYPES[kind])
+    return {"type": kind if knows_only_openais_name else _PART_TYPES[kind]}
 
 
 def _call(call: ToolCall) -> dict[str, Any]:

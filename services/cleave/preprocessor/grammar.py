@@ -2,14 +2,15 @@
 
 import json
 from functools import lru_cache
+from itertools import islice
 from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits
-from llguidance.gbnf_to_lark import any_to_lark
 
 from cleave.errors import InvalidRequest
 from cleave.preprocessor.documents import read_json
 from cleave.preprocessor.tools import Function, Tools
+from cleave.preprocessor.trial import GrammarFault, to_lark, try_out
 from cleave.text import forms
 from cleave.text.tokenizer import Tokenizer
 from cleave.v1.inference_pb2 import OutputFormat
@@ -19,6 +20,8 @@ MAX_GRAMMAR_CHARACTERS = 4 << 20
 # Enough to indent, and no more: given free rein, a small model pads until max_tokens.
 _WHITESPACE = r"[ ]|\n[ \t]{0,20}"
 _PLAIN_OBJECT_KEYS = {"type", "properties", "required", "title", "description", "$defs", "definitions", "$schema"}
+# The parts of a faulty grammar that are compiled one by one, to name the field at fault.
+_MOST_SUSPECTS = 32
 _FORMAT = "response_format"
 
 Part = dict[str, Any]  # one entry of llguidance's list of grammars; the first refers to the others as @name
@@ -27,6 +30,7 @@ Part = dict[str, Any]  # one entry of llguidance's list of grammars; the first r
 class Grammars:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
+        self._special = {token: tokenizer.spelling(token) for token in tokenizer.special_ids}
         self._fault = lru_cache(maxsize=32)(self._compile)
 
     def build(self, output: OutputFormat, tools: Tools | None, thought: Thought | None, turn: str) -> str:
@@ -52,7 +56,8 @@ class Grammars:
             options = ["prose"]
             rules += self._prose_rules(tools)
         lark = "\n".join([f"start: {' | '.join(options)}", r"GAP: /\n{1,2}/", *rules])
-        grammar = _serialized({"name": "reply", "lark_grammar": lark}, *parts.values())
+        frame = [] if options == ["@answer"] else [{"name": "reply", "lark_grammar": lark}]
+        grammar = _serialized(*frame, *parts.values())
         whole = "tools" if functions else _FORMAT
         if len(grammar) > MAX_GRAMMAR_CHARACTERS:
             raise _too_large(whole)
@@ -60,17 +65,21 @@ class Grammars:
         if answers:
             self._check(_FORMAT, _serialized(parts[_FORMAT]))
         if self._fault(grammar):
-            for param, part in parts.items():
+            for param, part in islice(parts.items(), _MOST_SUSPECTS):
                 self._check(param, _serialized(part))
             self._check(whole, grammar)
         return grammar
 
     def _check(self, param: str, grammar: str) -> None:
         if fault := self._fault(grammar):
-            raise InvalidRequest(f"`{param}` cannot be enforced: {fault:.400}", param=param)
+            raise _unenforceable(param, fault)
 
     def _compile(self, grammar: str) -> str:
         """What is wrong with the grammar, if anything. A matcher compiles without the GIL, unlike a validation."""
+        try:
+            try_out(grammar, self._tokenizer.vocab_size, self._special)
+        except GrammarFault as fault:
+            return str(fault)
         limits = LLParserLimits(verbose_errors=False)
         matcher = LLMatcher(self._tokenizer.grammar_tokenizer(), grammar, log_level=0, limits=limits)
         if not matcher.is_error():
@@ -132,11 +141,9 @@ def _answer(output: OutputFormat) -> Part:
             return {"lark_grammar": f"start: OPTION\nOPTION: {' | '.join(map(_literal, output.choice.options))}"}
         case "grammar":
             try:
-                return {"lark_grammar": any_to_lark(output.grammar.removeprefix("\ufeff").replace("\r\n", "\n"))}
-            except Exception as error:  # the converter raises the bare class
-                raise InvalidRequest(
-                    f"`{_FORMAT}` is neither Lark, with a start rule, nor GBNF: {error!s:.400}", param=_FORMAT
-                ) from None
+                return {"lark_grammar": to_lark(output.grammar.removeprefix("\ufeff").replace("\r\n", "\n"))}
+            except GrammarFault as fault:
+                raise _unenforceable(_FORMAT, str(fault)) from None
     return _json({"type": "object"}, exact=True)
 
 
@@ -167,3 +174,7 @@ def _serialized(*parts: Part) -> str:
 
 def _too_large(param: str) -> InvalidRequest:
     return InvalidRequest(f"`{param}` makes a grammar of over {MAX_GRAMMAR_CHARACTERS} characters.", param=param)
+
+
+def _unenforceable(param: str, fault: str) -> InvalidRequest:
+    return InvalidRequest(f"`{param}` cannot be enforced: {fault:.400}", param=param)

@@ -9,6 +9,7 @@ from cleave.text.tokenizer import Tokenizer
 # A text is tokenized in stretches that double, from about what the limit holds up to what no real text needs.
 _FIRST_CHARACTERS_PER_TOKEN = 6
 _MOST_CHARACTERS_PER_TOKEN = 96
+_MOST_TRUNCATED_CHARACTERS = 4 << 20
 # Cutting a text can change the tokens next to the cut.
 _MARGIN = 128
 
@@ -46,8 +47,11 @@ class PromptEncoder:
         self._tokenizer = tokenizer
 
     def refuse_if_far_too_long(self, text: str, room: Room) -> None:
+        """For a text that is worked on as a whole before it is encoded, so truncating does not save that work."""
         if not room.truncate:
             self._enough(text, (), room)
+        elif len(text) > max(_MOST_TRUNCATED_CHARACTERS, room.context * _MOST_CHARACTERS_PER_TOKEN):
+            raise room.exceeded(f"{len(text)} characters, which is too many to truncate")
 
     def encode(
         self, text: str, room: Room, *, special: bool, literal: Collection[int] = ()
