@@ -36,3 +36,4 @@ protos: install
 
 settings-doc: install
 	$(BIN)/python -m cleave.cli.reference > docs/settings.md
+	$(BIN)/python helm/schema.py

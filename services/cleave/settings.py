@@ -149,6 +149,9 @@ class Settings(BaseModel):
     max_attempts: Annotated[
         Annotated[int, Field(ge=3)], _gateway("Workers that may die under a request in a row before it fails.")
     ] = 5
+    shutdown_delay: Annotated[
+        Seconds, _gateway("Seconds that a gateway still takes requests after SIGTERM, while load balancers catch up.")
+    ] = 0
     grace_period: Annotated[Seconds, _all("Seconds that a service gives its requests after SIGTERM.")] = 20
 
     # The cluster

@@ -93,7 +93,7 @@ class Storm:
             await asyncio.to_thread(self.site.redis.client.flushall)
             return
         if fault == "restart":
-            await asyncio.to_thread(self.site.restart_redis)
+            self.site.restart_redis()
             return
         while not (victims := [self.site.redis.process] if role == "redis" else self.site.processes(role)):
             await asyncio.sleep(0.1)

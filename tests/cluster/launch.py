@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import shutil
 import signal
 import socket
 import subprocess
@@ -17,6 +18,8 @@ import redis
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CLEAVE = [sys.executable, "-m", "cleave"]
+# So that a test run which is itself killed leaves nothing running.
+_WITH_PARENT = ["setpriv", "--pdeathsig", "TERM"] if shutil.which("setpriv") else []
 
 
 def until(condition, timeout=120, what=None):
@@ -42,7 +45,7 @@ class Process:
         self._log = Path(self._folder.name) / "log"
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(
-                list(map(str, command)), stdout=log, stderr=log, env=os.environ | (env or {}), cwd=cwd
+                [*_WITH_PARENT, *map(str, command)], stdout=log, stderr=log, env=os.environ | (env or {}), cwd=cwd
             )
 
     def __enter__(self):

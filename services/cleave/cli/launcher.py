@@ -145,7 +145,8 @@ class Launcher:
             hurry = asyncio.create_task(self._hurry.wait())
             gateways = [child for child in self._services if child.role == "gateway"]
             others = [child for child in self._services if child not in gateways]
-            for children, patience in ((gateways, self._settings.grace_period + _STOP_MARGIN), (others, _STOP_MARGIN)):
+            drain = self._settings.shutdown_delay + self._settings.grace_period
+            for children, patience in ((gateways, drain + _STOP_MARGIN), (others, _STOP_MARGIN)):
                 for child in children:
                     child.send(signal.SIGTERM)
                     child.send(signal.SIGCONT)

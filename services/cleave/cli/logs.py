@@ -2,6 +2,7 @@
 
 import logging
 import os
+import warnings
 
 from cleave.cli.options import declared, flag_name
 from cleave.settings import Settings
@@ -13,6 +14,7 @@ def start_logging(role: str, settings: Settings) -> None:
     logging.basicConfig(level=logging.WARNING, format=f"%(asctime)s {role:<13} %(message)s", datefmt="%H:%M:%S")
     logging.getLogger("cleave").setLevel(settings.log_level.upper())
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # a lost peer is routine, and is logged where it is handled
+    warnings.filterwarnings("ignore", "No ccache found")  # Paddle says so on import; nothing here is compiled by it
 
 
 def report_idle_flags(settings: Settings) -> None:

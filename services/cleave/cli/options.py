@@ -38,13 +38,23 @@ def shown_default(field: FieldInfo) -> str:
 
 
 class SettingsCommand(click.Command):
-    """Takes the settings that `role` reads, or all of them for None."""
+    """Takes the settings that `role` reads and those named in `shared`, or all of them for None."""
 
-    def __init__(self, name: str, role: str | None, text: str, run: Callable[..., None]) -> None:
+    def __init__(
+        self,
+        name: str,
+        role: str | None,
+        text: str,
+        run: Callable[..., None],
+        *,
+        model: type[Settings] = Settings,
+        shared: tuple[str, ...] = (),
+    ) -> None:
+        self._model = model
         self._fields = {
             setting: field
-            for setting, field in Settings.model_fields.items()
-            if role is None or role in declared(field).roles
+            for setting, field in model.model_fields.items()
+            if role is None or role in declared(field).roles or setting in shared
         }
         self._run = run
         options: list[click.Parameter] = [_option(setting, field) for setting, field in self._fields.items()]
@@ -74,7 +84,7 @@ class SettingsCommand(click.Command):
                 spellings = {str(choice): choice for choice in choices(field.annotation)}
                 given[setting] = spellings.get(str(value).lower(), value)
         try:
-            settings = Settings.model_validate(given)
+            settings = self._model.model_validate(given)
         except ValidationError as error:
             first = error.errors()[0]
             setting = str(first["loc"][0])

@@ -7,7 +7,7 @@ from typing import Any, Self, TypeVar
 
 import grpc
 
-from cleave.errors import CleaveError, DeadlineExceeded, InvalidRequest, ModelNotFound, Overloaded, Unavailable
+from cleave.errors import CleaveError, DeadlineExceeded, ModelNotFound, Overloaded, Unavailable
 from cleave.gateway.generation import Generation, ReplyStreams
 from cleave.gateway.preparation import Preparation
 from cleave.gateway.recovery import Missing, Recovery
@@ -176,8 +176,6 @@ class Dispatcher:
                 self._idle.set()
 
     def _prepare(self, request: api.Request, request_id: str, *, pooling: bool) -> Preparation:
-        if not request.prompts:
-            raise InvalidRequest("The request has no prompt.", param="prompts")
         prepare = PrepareRequest(request_id=request_id, request=request, pooling=pooling)
         return Preparation(prepare, self._roster, self._channels)
 

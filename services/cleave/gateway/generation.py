@@ -10,7 +10,7 @@ from cleave.rpc.streams import Streams
 from cleave.scheduler.admission import Scheduler
 from cleave.scheduler.ticket import Placement, Ticket
 from cleave.v1.inference_pb2 import GenerateResponse, Usage
-from cleave.v1.job_pb2 import Choice, Job
+from cleave.v1.job_pb2 import Choice
 from cleave.v1.postprocessor_pb2 import Replies, Reply, ReplyStart
 
 ReplyStreams = Streams[ReplyStart, Replies, Reply]
@@ -22,8 +22,8 @@ MAX_BACKLOG = 4096
 class _Progress:
     """All that a choice needs to carry on elsewhere: its token ids. Output is a function of those."""
 
-    def __init__(self, generation: "Generation", job: Job, index: int) -> None:
-        self.job = job
+    def __init__(self, generation: "Generation", prompt: int, index: int) -> None:
+        self.prompt = prompt
         self.index = index
         self.token_ids = array("i")
         self.finished = False
@@ -66,14 +66,13 @@ class Generation:
         await self._recovery.persist(self._preparation.ensure)
         self._recovery.progressed()
         jobs = self._preparation.jobs
-        self._choices = [_Progress(self, job, index) for job in jobs for index in range(job.sampling.n)]
-        self._unfinished = len(self._choices)
-        self._usage.prompt_tokens = sum(len(job.token_ids) for job in jobs)
+        self._choices = [_Progress(self, job.prompt_index, index) for job in jobs for index in range(job.sampling.n)]
+        self._unfinished, priority = len(self._choices), jobs[0].priority
         while self._unfinished:
             while self._backlog >= MAX_BACKLOG:
                 self._caught_up.clear()
                 await self._caught_up.wait()
-            with self._scheduler.ticket(self._unfinished, jobs[0].priority, refusable=not self._fingerprint) as ticket:
+            with self._scheduler.ticket(self._unfinished, priority, refusable=not self._fingerprint) as ticket:
                 await self._recovery.persist(lambda: self._attempt(ticket))
 
     def take(self) -> GenerateResponse | None:
@@ -84,6 +83,7 @@ class Generation:
         response, self._unread, self._backlog = self._unread, GenerateResponse(), 0
         self._caught_up.set()
         if not self._unfinished:
+            self._usage.prompt_tokens = self._preparation.need().tokens
             self._usage.completion_tokens = sum(len(choice.token_ids) for choice in self._choices)
             response.usage.CopyFrom(self._usage)
         return response
@@ -113,7 +113,7 @@ class Generation:
         self._attempt_over.set()
 
     async def _attempt(self, ticket: Ticket) -> None:
-        await self._preparation.ensure()
+        await self._preparation.ensure(begun=bool(self._fingerprint))
         placement = await self._scheduler.place(ticket, self._preparation.need(self._fingerprint))
         if placement is None:
             raise Missing(self._what_is_missing())
@@ -133,8 +133,9 @@ class Generation:
         starts: dict[int, ReplyStart] = {}
         for choice in self._choices:
             if not choice.finished:
-                if (prompt := choice.job.prompt_index) not in starts:
-                    starts[prompt] = ReplyStart(job=choice.job, decode=decode.peer, prefill=prefill and prefill.peer)
+                if (prompt := choice.prompt) not in starts:
+                    job = self._preparation.jobs[prompt]
+                    starts[prompt] = ReplyStart(job=job, decode=decode.peer, prefill=prefill and prefill.peer)
                 choice.stream = self._streams.open(postprocessor.peer, choice)
                 starts[prompt].choices.append(
                     Choice(stream=choice.stream, index=choice.index, token_ids=choice.token_ids)

@@ -10,7 +10,7 @@ from cleave.gateway.recovery import Missing
 from cleave.rpc.channels import Channels
 from cleave.rpc.status import from_rpc, lost
 from cleave.scheduler.roster import Roster
-from cleave.scheduler.ticket import Need
+from cleave.scheduler.ticket import Need, Workers
 from cleave.v1.cluster_pb2 import Member
 from cleave.v1.job_pb2 import Job
 from cleave.v1.preprocessor_pb2 import Prepared, PrepareRequest
@@ -18,7 +18,7 @@ from cleave.v1.preprocessor_pb2_grpc import PreprocessorStub
 
 
 class Preparation:
-    """The jobs are made once. Only their pixels are made again, when the preprocessor that held them is gone."""
+    """A resumed reply keeps its jobs. Only their pixels are made again, when the preprocessor that held them is gone."""
 
     def __init__(self, request: PrepareRequest, roster: Roster, channels: Channels) -> None:
         self.jobs: list[Job] = []
@@ -40,15 +40,21 @@ class Preparation:
     def has_media(self) -> bool:
         return any(job.media for job in self.jobs)
 
-    def need(self, fingerprint: str = "") -> Need:
-        workers: Any = "prefill" if self._request.pooling else "both" if self.has_media else "decode"
-        tokens = sum(len(job.token_ids) for job in self.jobs)
-        return Need(workers, self.jobs[0].model_key, tokens, self.jobs[0].block_hashes, fingerprint)
+    @property
+    def _workers(self) -> Workers:
+        return "prefill" if self._request.pooling else "both" if self.has_media else "decode"
 
-    async def ensure(self) -> None:
-        """Makes the jobs if there are none, and sees that a live preprocessor holds their pixels."""
-        if not self.jobs:
-            self.jobs = await self._prepare(self._roster.preprocessor())
+    def need(self, fingerprint: str = "") -> Need:
+        tokens = sum(len(job.token_ids) for job in self.jobs)
+        return Need(self._workers, self.jobs[0].model_key, tokens, self.jobs[0].block_hashes, fingerprint)
+
+    async def ensure(self, *, begun: bool = False) -> None:
+        """Makes the jobs, and sees that a live preprocessor holds their pixels.
+
+        Until the reply has begun, the jobs of a revision that has been replaced are made anew.
+        """
+        if not self.jobs or (not begun and self._roster.superseded(self.jobs[0].model_key, self._workers)):
+            self.jobs = await self._prepare(self._roster.preprocessor(self._workers))
             for job in () if self._seeded else self.jobs:
                 job.sampling.seed += job.prompt_index  # or a prompt given twice would get one sample twice
             if not self.has_media:

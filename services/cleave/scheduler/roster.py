@@ -5,7 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Iterable
 
-from cleave.scheduler.ticket import IDLE_CAPACITY, Need, Placement
+from cleave.scheduler.ticket import IDLE_CAPACITY, Need, Placement, Workers
 from cleave.v1.cluster_pb2 import Member
 
 # A member that failed a request gets no other for this long. Dead ones have left the registry soon after.
@@ -49,16 +49,33 @@ class Roster:
             and fingerprint in ("", member.fingerprint)
         ]
 
-    def served(self, preprocessor: Member) -> bool:
-        """Whether all that follows this preprocessor is there for its model."""
-        roles = ("prefill",) if preprocessor.embeds_only else ("postprocessor", "decode")
-        return all(self.usable(role, preprocessor.model_key) for role in roles)
+    def slots(self, model_key: str, workers: Workers) -> int:
+        """The slots for a revision's requests; 0 unless every service that they need is up."""
+        if workers == "prefill":
+            return sum(member.slots for member in self.usable("prefill", model_key))
+        others = ("postprocessor", "prefill") if workers == "both" else ("postprocessor",)
+        whole = all(self.usable(role, model_key) for role in others)
+        return sum(member.slots for member in self.usable("decode", model_key)) if whole else 0
 
-    def preprocessor(self) -> Member | None:
-        """While two revisions of a model are up, one whose jobs can be run."""
+    def served(self, preprocessor: Member) -> bool:
+        return self.slots(preprocessor.model_key, "prefill" if preprocessor.embeds_only else "decode") > 0
+
+    def preprocessor(self, workers: Workers = "decode") -> Member | None:
+        """While two revisions of a model are up, each gets requests in proportion to its slots."""
         members = self.usable("preprocessor")
-        random.shuffle(members)
-        return next(filter(self.served, members), members[0] if members else None)
+        revisions = Counter(member.model_key for member in members)
+        if len(revisions) > 1:
+            shares = {key: self.slots(key, workers) / count for key, count in revisions.items()}
+            if any(shares.values()):
+                return random.choices(members, [shares[member.model_key] for member in members])[0]
+        return random.choice(members) if members else None
+
+    def superseded(self, model_key: str, workers: Workers) -> bool:
+        """Whether this revision cannot run a request that another could."""
+        revisions = {member.model_key for member in self.usable("preprocessor")}
+        if self.slots(model_key, workers) and (workers != "both" or model_key in revisions):
+            return False
+        return any(self.slots(key, workers) for key in revisions - {model_key})
 
     def place(self, need: Need, load: Counter[str]) -> Placement | None:
         def lightest(members: list[Member]) -> Member | None:

@@ -8,12 +8,15 @@ from typing import Literal
 
 from cleave.v1.cluster_pb2 import Member
 
+# "decode" still gets a prefill worker, if there is one.
+Workers = Literal["decode", "prefill", "both"]
+
 IDLE_CAPACITY = 64  # choices admitted while no worker is up, to wait for one
 
 
 @dataclass(frozen=True)
 class Need:
-    workers: Literal["decode", "prefill", "both"]  # "decode" still gets a prefill worker, if there is one
+    workers: Workers
     model_key: str
     tokens: int
     block_hashes: Sequence[bytes] = ()
