@@ -18,7 +18,7 @@ from cleave.v1.preprocessor_pb2_grpc import PreprocessorStub
 
 
 class Preparation:
-    """A resumed reply keeps its jobs. Only their pixels are made again, when the preprocessor that held them is gone."""
+    """A resumed reply keeps its jobs. Their pixels are made again when the preprocessor that held them is gone."""
 
     def __init__(self, request: PrepareRequest, roster: Roster, channels: Channels) -> None:
         self.jobs: list[Job] = []
