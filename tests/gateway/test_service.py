@@ -17,6 +17,9 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
+from cleave.errors import StartupError
+from cleave.gateway.listeners import load_tls
+from cleave.settings import Settings
 from cleave.v1 import inference_pb2 as api
 from cleave.v1.inference_pb2_grpc import InferenceStub
 from tests.cluster.launch import CLEAVE, SMOL, Cluster, Door, Process, Redis, free_port, until
@@ -222,19 +225,31 @@ def test_grpc_takes_the_next_port_if_it_is_free(redis, taken):
     [
         ("--port {taken}", "127.0.0.1:{taken}: Address already in use"),
         ("--grpc-port {taken}", "127.0.0.1:{taken}: Address already in use. Check --grpc-port"),
-        ("--ssl-keyfile a.key", "--ssl-keyfile needs --ssl-certfile"),
-        ("--ssl-certfile a.crt --ssl-keyfile absent.key", "absent.key: No such file"),
-        ("--ssl-certfile a.key --ssl-keyfile a.crt", "a.key must hold a PEM certificate"),
-        ("--ssl-certfile a.crt --ssl-keyfile b.key", "does not belong to the certificate"),
-        ("--ssl-certfile locked.crt --ssl-keyfile locked.key", "has a password"),
+        ("--ssl-certfile absent.crt", "absent.crt: No such file"),
     ],
 )
 def test_a_start_that_cannot_work_ends_with_one_line(redis, tmp_path, flags, cause):
-    for name, password in ("a", None), ("b", None), ("locked", b"word"):
-        write_identity(tmp_path, name, password)
     with socket.create_server(("127.0.0.1", 0)) as holder:
         taken = holder.getsockname()[1]
         command = [*CLEAVE, "gateway", "--redis-url", redis.url, "--port", "0", *flags.format(taken=taken).split()]
         ended = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120)
     (line,) = (ended.stdout + ended.stderr).splitlines()
     assert ended.returncode == 1 and cause.format(taken=taken) in line
+
+
+@pytest.mark.parametrize(
+    ("certificate", "key", "cause"),
+    [
+        (None, "a.key", "--ssl-keyfile needs --ssl-certfile"),
+        ("a.crt", "absent.key", "absent.key: No such file"),
+        ("a.key", "a.crt", "a.key must hold a PEM certificate"),
+        ("a.crt", "b.key", "does not belong to the certificate"),
+        ("locked.crt", "locked.key", "has a password"),
+    ],
+)
+def test_unusable_tls_files_are_told_apart(tmp_path, monkeypatch, certificate, key, cause):
+    monkeypatch.chdir(tmp_path)
+    for name, password in ("a", None), ("b", None), ("locked", b"word"):
+        write_identity(tmp_path, name, password)
+    with pytest.raises(StartupError, match=cause):
+        load_tls(Settings(ssl_certfile=certificate, ssl_keyfile=key))
