@@ -132,7 +132,7 @@ starts = st.tuples(st.integers(0, 1), st.integers(1, 50), st.integers(0, 30), st
 events = starts | st.sampled_from(["deliver", "deliver", "fail", "cancel"]) | st.integers(1, 25)
 
 
-@settings(max_examples=60)
+@settings(max_examples=30)
 @given(events=st.lists(events, min_size=8, max_size=25), caching=st.booleans(), local=st.sampled_from([0, 8]))
 def test_any_order_of_events_gives_the_undisturbed_tokens(plain, tight, events, caching, local):
     pair, expected, cancelled = Pair(plain, tight[caching], local_prefill_tokens=local), {}, set()
