@@ -112,7 +112,7 @@ def with_markers(request, tiny):
 
 def test_required_takes_only_calls(with_markers):
     model = with_markers()
-    prompt = chat(user("Hi"), tools=TOOLS, tool_choice={"mode": "REQUIRED"})
+    prompt = chat(user("Hi"), tools=TOOLS, tool_choice={"mode": "REQUIRED"}, parallel_tool_calls=True)
     bad = ["", "Hello", SET + "Done", SET.replace("3", '"3"'), SET.replace("3", '3, "b": 1'), SET.replace("set_", "")]
     check(model, prompt, [SET, STOP, f"{SET}\n{STOP}\n"], bad, format={"json_object": True})
     use = model.job(prompt).tool_use
@@ -124,6 +124,15 @@ def test_named_or_serial_choice_takes_one_call(smol2):
     check(smol2, named, [STOP], [SET, STOP + STOP])
     serial = chat(user("Hi"), tools=TOOLS, tool_choice={"mode": "REQUIRED"}, parallel_tool_calls=False)
     check(smol2, serial, [STOP, SET], [STOP + SET])
+
+
+def test_required_takes_several_calls_by_default_only_from_a_model_trained_on_tools(tiny, smol2):
+    prompt = chat(user("Hi"), tools=TOOLS, tool_choice={"mode": "REQUIRED"})
+    check(smol2, prompt, [SET], [SET + SET])
+    trained = tiny(
+        chat_template=CHATML + "{% if tools %}<tool_call>{{ tools }}{% endif %}", max_position_embeddings=2048
+    )
+    check(trained, prompt, [SET, SET + SET], [])
 
 
 def test_auto_is_free_and_none_looks_for_no_calls(smol2):

@@ -70,7 +70,7 @@ class Preprocessor:
         self._dialects = {name: Dialect(template) for name, template in templates.items()}
         sources = "".join(template.source for template in templates.values())
         self._reasoning_parser = forms.reasoning_parser(settings, checkpoint, tokenizer, sources)
-        self._tool_parser = forms.tool_parser(settings, checkpoint, tokenizer, sources) or forms.HERMES
+        self._tool_parser = forms.tool_parser(settings, checkpoint, tokenizer, sources)
 
     def prepare(self, call: PrepareRequest) -> Preparation:
         request = call.request
@@ -190,7 +190,7 @@ class Preprocessor:
             raise InvalidRequest(
                 "This model reads text only: messages cannot hold pictures or video.", param="messages"
             )
-        tools = checked_tools(chat)
+        tools = checked_tools(chat, trained=bool(self._tool_parser))
         conversation = read_conversation(chat, tools, request.reasoning, dialect.template)
         rendered = RenderedChat(conversation, dialect, self._tokenizer)
         self._encoder.refuse_if_far_too_long(rendered.text, room)
@@ -234,7 +234,8 @@ class Preprocessor:
             tools = None
         if tools and tools.callable:
             names = [function.name for function in tools.callable]
-            job.tool_use.CopyFrom(ToolUse(parser=self._tool_parser, names=names, parallel=tools.parallel))
+            parser = self._tool_parser or forms.HERMES
+            job.tool_use.CopyFrom(ToolUse(parser=parser, names=names, parallel=tools.parallel))
         job.grammar = self._grammars.build(request.format, tools, thought, turn)
 
 

@@ -24,7 +24,8 @@ class Tools:
     parallel: bool
 
 
-def checked_tools(chat: Chat) -> Tools:
+def checked_tools(chat: Chat, *, trained: bool) -> Tools:
+    """`trained` tells whether the model has a tool form of its own."""
     functions: dict[str, Function] = {}
     listed = []
     for index, tool in enumerate(chat.tools):
@@ -43,6 +44,8 @@ def checked_tools(chat: Chat) -> Tools:
         case ToolChoice.AUTO:
             return Tools(listed, list(functions.values()), required=False, parallel=parallel)
         case ToolChoice.REQUIRED if functions:
+            # An untrained model repeats its call until max_tokens, so it gets several only when they are asked for.
+            parallel = parallel and (trained or chat.parallel_tool_calls)
             return Tools(listed, list(functions.values()), required=True, parallel=parallel)
         case ToolChoice.NAMED if choice.name in functions:
             return Tools(listed, [functions[choice.name]], required=True, parallel=False)
