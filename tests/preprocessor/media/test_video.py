@@ -100,7 +100,7 @@ def sound_only():
         (MP4, {"max_pixels": 3000}, "64 x 48 pixels, more than 3000"),
         (filmed([Image.new("RGB", (640, 480))], 1, "mp4", "libx264", "yuv420p"), {"max_pixels": 3000}, "max-media-pix"),
         (filmed(GREYS[:2], 1, "avi", "huffyuv"), {}, "codec, huffyuv, is not supported"),
-        (filmed(GREYS[:2], Fraction(1, 50_000), "matroska"), {}, "more than 24 hours"),
+        (filmed(GREYS[:2], Fraction(1, 50_000), "matroska", "ffv1", "bgr0"), {}, "more than 24 hours"),
         (MP4, {"seconds": -1}, "took too long"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -38,10 +38,9 @@ class Patcher:
     def patches(self, frames: Frames) -> Floats:
         """[patches, 3 * frames * side * side], normalized."""
         (rows, columns), merge, side = self.grid(frames), self._merge, self._side
-        values = (frames.astype(np.float32) / 255 - self._mean) / self._std
+        values = ((frames / np.float32(255) - self._mean) / self._std).astype(np.float32, copy=False)
         cut = values.reshape(len(frames), rows, merge, side, columns, merge, side, 3)
-        patches: Floats = cut.transpose(1, 4, 2, 5, 7, 0, 3, 6).reshape(rows * columns * merge**2, -1)
-        return patches
+        return cut.transpose(1, 4, 2, 5, 7, 0, 3, 6).reshape(rows * columns * merge**2, -1)
 
     def places(self, rows: int, columns: int) -> NDArray[np.int64]:
         """[patches, 2] the row and column of each patch in a grid of tokens."""

@@ -31,8 +31,8 @@ class SmolVLM(Transformer):
         across = vision.image_size // side
         table = tower.array("embeddings.position_embedding.weight", across**2, width)
         table += tower.array("embeddings.patch_embedding.bias", width)
-        order = self.patcher.places(across // vision.merge, across // vision.merge) @ [across, 1]
-        self._places = self._ops.tensors.from_numpy(table[order])
+        rows, columns = self.patcher.places(across // vision.merge, across // vision.merge).T
+        self._places = self._ops.tensors.from_numpy(table[rows * across + columns])
         self._blocks = [_block(tower.under(f"encoder.layers.{index}"), vision) for index in range(vision.layers)]
         self._tower_norm = LayerNorm(tower.under("post_layernorm"), width, vision.norm_eps)
         self._project = weights.linear(

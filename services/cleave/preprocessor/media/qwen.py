@@ -40,8 +40,8 @@ class QwenVL(Family):
         return self._pictures.layout(self._image_id, image.size, [0], lambda: [image])
 
     def video(self, video: Video, budget: int) -> Layout:
-        wanted = max(video.length / video.rate * FRAMES_PER_SECOND, self._min_frames)
-        steps = max(int(min(wanted, self._max_frames, video.length)) // FRAMES_PER_STEP, 1)
+        wanted = max(int(video.length / video.rate * FRAMES_PER_SECOND), self._min_frames)
+        steps = max(min(wanted, self._max_frames, video.length) // FRAMES_PER_STEP, 1)
         indices = spread(video.length, steps * FRAMES_PER_STEP)
         ticks = np.float32(video.length / video.rate / steps) * np.float32(self._ticks_per_second)
         times = (np.arange(steps, dtype=np.float32) * ticks).astype(np.int64)
