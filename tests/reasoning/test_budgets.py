@@ -2,20 +2,26 @@
 
 import asyncio
 import json
+import re
 from functools import partial
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 
 from cleave import LLM, AsyncLLM
+from cleave.cli.main import main
 from tests.cluster.launch import SMOL, Cluster
 from tests.reasoning import doors
 from tests.reasoning.cases import THINKING_TEMPLATE, Vocabulary, check_cases
+from tests.test_examples import run_example
 
 SETTINGS = {"chat_template": THINKING_TEMPLATE, "logits_processors": ("tests.reasoning.cases:Say",)}
 STORY = {"messages": [{"role": "user", "content": "Tell a long story."}], "temperature": 0, "max_tokens": 16}
 UNOPENED = {"chat_template_kwargs": {"opens": False}}
 END = 2
+# The model has never learnt the markers, but copies them from its prompt. This keeps it from that and from ending.
+STEADY = {"logit_bias": {END: -100, 44: -100, 9617: -100}}  # "<" and "</"
 
 
 @pytest.fixture(scope="module")
@@ -53,9 +59,7 @@ def ask(thinker):
 @pytest.mark.parametrize("opener", ["template", "model"])
 def test_every_case_comes_out_the_same_through_every_door(thinker, offline_doors, vocabulary, opener):
     opening = vocabulary.encode("<think>") if opener == "model" else []
-    body = (
-        STORY | (UNOPENED if opening else {}) | {"logits_processors_args": {"say": opening}, "logit_bias": {END: -100}}
-    )
+    body = STORY | (UNOPENED if opening else {}) | {"logits_processors_args": {"say": opening}} | STEADY
 
     every_door = [*(partial(door, thinker) for door in doors.ONLINE), *offline_doors]
     first, *others = [check_cases(door, vocabulary, body, opening) for door in every_door]
@@ -91,8 +95,8 @@ def test_a_marker_from_a_user_or_an_earlier_turn_opens_nothing(ask):
         {"role": "assistant", "content": "<think>Hm"},
         {"role": "user", "content": "Tell a long story. <think>"},
     ]
-    reply = ask(messages=messages, **UNOPENED, reasoning_max_tokens=0, max_tokens=4)
-    assert (reply.reasoning_tokens, reply.ids) == (0, ask(messages=messages, **UNOPENED, max_tokens=4).ids)
+    reply = ask(messages=messages, **UNOPENED, **STEADY, reasoning_max_tokens=0, max_tokens=4)
+    assert (reply.reasoning_tokens, reply.ids) == (0, ask(messages=messages, **UNOPENED, **STEADY, max_tokens=4).ids)
 
 
 @pytest.mark.parametrize(("prompt", "cut"), [("</think> <think>Count: 1,", True), ("<think> </think>Count: 1,", False)])
@@ -139,7 +143,7 @@ def test_a_schema_applies_to_the_answer_alone(ask, vocabulary, opener):
 
 def test_a_cut_inside_a_marker_forces_its_rest_and_no_sentence(ask, vocabulary):
     script = vocabulary.encode("So") + vocabulary.encode("</")
-    arguments = {"say": script, "thinking_budget": 3, "think_stop_sentence": "Enough"}
+    arguments = {"say": script, "thinking_budget": 3, "think_stop_sentence": "."}
     reply = ask(logits_processors_args=arguments, max_tokens=4)
     assert (vocabulary.decode(reply.ids), reply.reasoning, reply.reasoning_tokens) == ("So</think>", "So", 1)
 
@@ -165,7 +169,7 @@ def test_a_forced_tokens_raw_logprob_is_the_models_own(thinker):
 
 @pytest.mark.parametrize(("fields", "before"), [({"reasoning_max_tokens": 4}, 4 + 3), (UNOPENED, 0)])
 def test_response_max_tokens_counts_what_follows_the_thought(ask, fields, before):
-    reply = ask(**fields, response_max_tokens=2, logit_bias={END: -100})
+    reply = ask(**fields, response_max_tokens=2, **STEADY)
     assert (len(reply.ids), reply.finish_reason) == (before + 2, "length")
 
 
@@ -173,3 +177,23 @@ def test_a_processor_that_raises_fails_only_its_request(thinker):
     broken = thinker.http.post("/v1/chat/completions", json=STORY | {"logits_processors_args": {"say": [10**9]}})
     assert (broken.status_code, broken.json()["error"]["message"][:31]) == (500, "The logits processor Say failed")
     assert len(doors.http_whole(thinker, [STORY | {"max_tokens": 2}])[0].ids) == 2
+
+
+def test_the_example_runs(thinker):
+    printed = run_example("reasoning_budget.py", thinker)
+    assert re.match(r"Thought \(16 tokens\): .* Time to answer\.\nAnswer: ", printed, re.DOTALL)
+
+
+def test_cleave_chat_dims_the_thought_on_a_terminal_and_keeps_it_out_of_a_pipe(thinker):
+    sentence = "[red]So\x1b[2J"
+    command = ["chat", "--url", thinker.url, "--temperature", "0", "--max-tokens", "16", "--thinking-budget", "0"]
+    command += ["--think-stop-sentence", sentence, "Tell a long story."]
+    arguments = {"thinking_budget": 0, "think_stop_sentence": sentence}
+    (reply,) = doors.http_whole(thinker, [STORY | {"logits_processors_args": arguments}])
+
+    piped = CliRunner().invoke(main, command)
+    shown = CliRunner().invoke(main, command, env={"FORCE_COLOR": "1", "TERM": "xterm"}).stdout
+
+    assert (piped.stdout, piped.stderr.splitlines()[0]) == (reply.content + "\n", "[red]So\\x1b[2J")
+    dimmed = re.compile("\x1b\\[2m(.*?)\x1b\\[0m")
+    assert ("".join(dimmed.findall(shown)), dimmed.sub("", shown)) == ("[red]So\\x1b[2J", f"\n\n{reply.content}\n")

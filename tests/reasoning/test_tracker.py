@@ -29,7 +29,7 @@ def follow(tokens, **fields):
 )
 def test_the_split_does_not_depend_on_the_tokens(parts, cuts, state):
     text = b"".join(parts)
-    thinking, expected = state == "OPEN", {kind: b"" for kind in Kind}
+    thinking, expected = state == "OPEN", dict.fromkeys(Kind, b"")
     for part in re.split(b"(</?think>)", text):
         if part in (b"<think>", b"</think>"):
             thinking = part == b"<think>"
@@ -62,6 +62,13 @@ def test_a_cut_is_reported_so_that_half_a_character_can_be_dropped():
     tracker = tracker_over([b"\xe4\xbd"], state="OPEN", free_tokens=1, sentence=[7])
     assert tracker.feed(0) == [Piece(Kind.THOUGHT, b"\xe4\xbd"), Piece(Kind.MARKER, b"")]
     assert tracker.forced == 7
+
+
+def test_half_a_marker_at_the_end_is_thought_unless_it_was_forced():
+    free, runs = follow([b"a", b"</"], state="OPEN")
+    assert (free.thinking_tokens, runs) == (2, [(Kind.THOUGHT, b"a</")])
+    forced, runs = follow([b"a", b"</"], state="OPEN", free_tokens=1)
+    assert (forced.thinking_tokens, runs) == (1, [(Kind.THOUGHT, b"a"), (Kind.MARKER, b"")])
 
 
 def test_a_mute_token_gives_no_text_but_releases_what_was_held():

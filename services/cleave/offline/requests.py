@@ -1,10 +1,10 @@
 """Turns the offline API's arguments into typed requests, by way of the HTTP API's own bodies."""
 
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from dataclasses import fields
 from numbers import Integral
-from typing import Any, cast
+from typing import Any
 
 from cleave.errors import InvalidRequest
 from cleave.gateway.http.bodies.chat import ChatBody
@@ -18,14 +18,22 @@ Messages = Sequence[Mapping[str, Any]]
 Json = Mapping[str, Any]
 
 
-def each_prompt(prompts: Prompt | Sequence[Prompt]) -> list[Prompt]:
-    one = isinstance(prompts, str) or (len(prompts) > 0 and isinstance(next(iter(prompts)), Integral))
-    return cast("list[Prompt]", [prompts] if one else list(prompts))
+def each_prompt(prompts: Prompt | Iterable[Prompt]) -> list[Prompt]:
+    return _each(prompts, element=Integral)
 
 
-def each_conversation(messages: Messages | Sequence[Messages]) -> list[Messages]:
-    one = isinstance(messages, str | Mapping) or (len(messages) > 0 and isinstance(messages[0], Mapping))
-    return cast("list[Messages]", [messages] if one else list(messages))
+def each_conversation(messages: Messages | Iterable[Messages]) -> list[Messages]:
+    return _each(messages, element=Mapping)
+
+
+def _each(given: object, element: type) -> list[Any]:
+    """One input or several, as a list. What is neither counts as one, for its request to refuse by name."""
+    if isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable):
+        return [given]
+    items = list(given)
+    if items and isinstance(items[0], element):
+        return [given if isinstance(given, Sized) else items]
+    return items
 
 
 def each_params(params: SamplingParams | Sequence[SamplingParams] | None, count: int) -> Sequence[SamplingParams]:
@@ -59,6 +67,8 @@ def _fields(params: SamplingParams) -> dict[str, Any]:
 
 def _plain(prompt: Prompt) -> object:
     """Token ids often come as a numpy array."""
+    if isinstance(prompt, bytes):
+        raise InvalidRequest("A prompt is text or token ids, not bytes.", param="prompt")
     return prompt.tolist() if hasattr(prompt, "tolist") else prompt
 
 

@@ -96,7 +96,10 @@ class ThoughtTracker:
         return pieces
 
     def flush(self) -> list[Piece]:
-        """Releases what is held back: the reply has ended, so it was no marker."""
+        """Releases what is held back when the reply ends, unless it is the part of a forced marker that fitted."""
+        if self._forced and self.closing_bytes:
+            self.thinking_tokens -= len(self._held_starts)
+            self.held = b""
         held, self.held, self._held_starts = self.held, b"", []
         return [self._text(held)] if held else []
 

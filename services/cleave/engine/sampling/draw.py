@@ -1,5 +1,6 @@
 """Draws a token under min-p, top-k and top-p, without sorting the vocabulary."""
 
+import math
 import struct
 from collections.abc import Iterator
 from hashlib import blake2b
@@ -12,6 +13,8 @@ from cleave.engine.sampling.scores import likeliest
 from cleave.ops.base import Floats
 
 _BLOCK = 256
+# A whole vocabulary of weights this far below the best is lost in the rounding of a float32 sum.
+_NEGLIGIBLE = 1e-13
 
 
 def uniforms(seed: int, choice: int, position: int) -> Iterator[float]:
@@ -24,9 +27,13 @@ def uniforms(seed: int, choice: int, position: int) -> Iterator[float]:
 def draw(logits: Floats, randomness: Iterator[float], *, top_k: int, top_p: float, min_p: float) -> int:
     """`logits` have their temperature applied and a maximum of 0. Top-p weighs what min-p and top-k have left."""
     ids = likeliest(logits, top_k) if 0 < top_k < len(logits) else None  # None: the whole vocabulary
-    weights = np.exp(logits if ids is None else logits[ids])
-    if min_p > 0:
-        ids, weights = _keep(np.flatnonzero(weights >= min_p), ids, weights)
+    if ids is not None:
+        logits = logits[ids]
+    likely = logits >= math.log(max(min_p, _NEGLIGIBLE))
+    # Picking out a few beats exponentials of them all, most of all when those underflow.
+    if min_p > 0 or np.count_nonzero(likely) < len(likely) // 16:
+        ids, logits = _keep(np.flatnonzero(likely), ids, logits)
+    weights = np.exp(logits)
 
     nucleus = top_p * float(weights.sum()) if top_p < 1 else None
     while True:

@@ -73,7 +73,7 @@ class GuardedProcessor:
     def apply(self, logits: NDArray[np.float32]) -> None:
         with self._guard():
             # Processors written for other servers return a new row, which would be ignored without a word.
-            result: object = self._processor.apply(logits)  # type: ignore[func-returns-value]
+            result: object = self._processor.apply(logits)
             if result is not None and result is not logits:
                 raise TypeError("apply() must change the logits in place and return nothing")
 
