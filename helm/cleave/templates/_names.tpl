@@ -1,0 +1,61 @@
+{{/* Names, labels, and which parts a release has. A template that takes a role takes (list $ role). */}}
+
+{{/* Short enough for "-postprocessor" to follow. */}}
+{{- define "cleave.name" -}}
+{{- $name := contains "cleave" .Release.Name | ternary .Release.Name (printf "%s-cleave" .Release.Name) -}}
+{{- .Values.nameOverride | default $name | replace "." "-" | trunc 49 | trimSuffix "-" -}}
+{{- end -}}
+
+{{- define "cleave.release" -}}
+app.kubernetes.io/name: cleave
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end -}}
+
+{{- define "cleave.selector" -}}
+{{ include "cleave.release" (first .) }}
+app.kubernetes.io/component: {{ last . }}
+{{- end -}}
+
+{{/* Pods do not carry the versions, so that a new chart restarts only what it changes. */}}
+{{- define "cleave.labels" -}}
+{{- $ := first . -}}
+{{ include "cleave.selector" . }}
+app.kubernetes.io/version: {{ $.Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ $.Release.Service }}
+helm.sh/chart: {{ printf "%s-%s" $.Chart.Name $.Chart.Version | replace "+" "_" }}
+{{- end -}}
+
+{{- define "cleave.metadata" -}}
+name: {{ include "cleave.name" (first .) }}-{{ last . }}
+namespace: {{ (first .).Release.Namespace | quote }}
+labels: {{- include "cleave.labels" . | nindent 2 }}
+{{- end -}}
+
+{{- define "cleave.workers" -}}
+{{- compact (list (ternary "prefill" "" .Values.prefill.enabled) (ternary "decode" "" .Values.decode.enabled)) | toJson -}}
+{{- end -}}
+
+{{/* The roles that run `cleave ROLE`. */}}
+{{- define "cleave.roles" -}}
+{{- $roles := list "gateway" "preprocessor" (ternary "postprocessor" "" .Values.decode.enabled) (ternary "controller" "" .Values.controller.enabled) -}}
+{{- concat (compact $roles) (include "cleave.workers" . | fromJsonArray) | toJson -}}
+{{- end -}}
+
+{{- define "cleave.ownRedis" -}}
+{{- if not (or .Values.redis.url .Values.redis.existingSecret) }}true{{ end -}}
+{{- end -}}
+
+{{- define "cleave.secret" -}}
+{{- .Values.auth.existingSecret | default (printf "%s-secrets" (include "cleave.name" .)) -}}
+{{- end -}}
+
+{{- define "cleave.image" -}}
+{{- $ := first . -}}
+{{- $image := (get $.Values (last .)).image -}}
+{{- $repository := list (trimSuffix "/" $.Values.image.registry) $image.repository | compact | join "/" -}}
+{{- printf "%s:%s" $repository ($image.tag | default $.Values.image.tag | default $.Chart.AppVersion) | quote -}}
+{{- end -}}
+
+{{- define "cleave.scheme" -}}
+{{- (include "cleave.settings" (list . "gateway") | fromJson | dig "ssl-certfile" "") | empty | ternary "http" "https" -}}
+{{- end -}}

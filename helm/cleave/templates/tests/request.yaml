@@ -1,0 +1,28 @@
+{{- /* `helm test`: files/smoke.py, from a pod beside the cluster. */ -}}
+apiVersion: v1
+kind: Pod
+metadata:
+  {{- include "cleave.metadata" (list . "test") | nindent 2 }}
+  annotations:
+    helm.sh/hook: test
+    helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
+spec:
+  {{- include "cleave.pod" (list . "gateway") | nindent 2 }}
+  serviceAccountName: {{ include "cleave.name" . }}-services
+  automountServiceAccountToken: false
+  restartPolicy: Never
+  containers:
+    - name: test
+      image: {{ include "cleave.image" (list . "gateway") }}
+      {{- include "cleave.container" . | nindent 6 }}
+      command: [python, -c, {{ .Files.Get "files/smoke.py" | toJson }}]
+      env:
+        - name: URL
+          value: {{ include "cleave.scheme" . }}://{{ include "cleave.name" . }}-gateway:{{ int .Values.service.port }}
+        - {name: GENERATES, value: {{ quote .Values.decode.enabled }}}
+        {{- if .Values.auth.enabled }}
+        {{- include "cleave.fromSecret" (list "CLEAVE_API_KEY" (include "cleave.secret" .) "api-key") | nindent 8 }}
+        {{- end }}
+      resources:
+        requests: {cpu: 50m, memory: 64Mi}
+        limits: {memory: 256Mi}

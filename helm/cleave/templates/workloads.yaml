@@ -1,0 +1,117 @@
+{{- /* A Deployment and a disruption budget for each role. */ -}}
+{{- $name := include "cleave.name" . }}
+{{- range $role := include "cleave.roles" . | fromJsonArray }}
+{{- $it := list $ $role }}
+{{- $values := get $.Values $role }}
+{{- $settings := include "cleave.settings" $it | fromJson }}
+{{- $isController := eq $role "controller" }}
+{{- $isWorker := has $role (list "prefill" "decode") }}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata: {{- include "cleave.metadata" $it | nindent 2 }}
+spec:
+  {{- /* What the controller scales has no count here, or an upgrade would undo its work. */}}
+  {{- if not (and $isWorker $.Values.controller.enabled) }}
+  replicas: {{ int $values.replicas }}
+  {{- end }}
+  progressDeadlineSeconds: {{ int $.Values.rolloutDeadlineSeconds }}
+  strategy:
+    type: RollingUpdate
+    rollingUpdate: {{ toJson $values.rollout }}
+  selector:
+    matchLabels: {{- include "cleave.selector" $it | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- merge (include "cleave.selector" $it | fromYaml) ($values.podLabels | default dict) | toYaml | nindent 8 }}
+      {{- /* A secret given in the values restarts the pods that read it when it changes. */}}
+      {{- $given := list $.Values.redis.url (eq $role "gateway" | ternary $.Values.auth.apiKeys "") (empty $settings.model | ternary "" $.Values.hub.token) }}
+      annotations: {{- merge (dict "checksum/secrets" (toJson $given | sha256sum | trunc 12)) ($values.podAnnotations | default dict) | toYaml | nindent 8 }}
+    spec:
+      {{- include "cleave.pod" $it | nindent 6 }}
+      serviceAccountName: {{ $name }}-{{ $isController | ternary "controller" "services" }}
+      automountServiceAccountToken: {{ $isController }}
+      {{- /* The delay and the drain, and time to say goodbye to clients and Redis. */}}
+      terminationGracePeriodSeconds: {{ addf (dig "shutdown-delay" 0 $settings) (dig "grace-period" 20 $settings) 10 | ceil | int }}
+      {{- with $.Values.spreadOver }}
+      topologySpreadConstraints:
+        {{- range . }}
+        - topologyKey: {{ quote . }}
+          maxSkew: 1
+          whenUnsatisfiable: ScheduleAnyway
+          matchLabelKeys: [pod-template-hash]
+          labelSelector:
+            matchLabels: {{- include "cleave.selector" $it | nindent 14 }}
+        {{- end }}
+      {{- end }}
+      containers:
+        - name: {{ $role }}
+          image: {{ include "cleave.image" $it }}
+          {{- include "cleave.container" $ | nindent 10 }}
+          command: [cleave]
+          args: [{{ $role }}]
+          env: {{- include "cleave.environment" $it | nindent 12 }}
+          ports:
+            {{- range $flag, $port := dict "port" "http" "grpc-port" "grpc" "bind-port" "peers" "kv-port" "kv" "metrics-port" "metrics" }}
+            {{- with get $settings $flag }}
+            - {name: {{ $port }}, containerPort: {{ int . }}}
+            {{- end }}
+            {{- end }}
+          {{- /* /live answers while the model loads, so no download is too slow for these. */}}
+          startupProbe:
+            httpGet: {path: /live, port: metrics}
+            periodSeconds: 2
+            timeoutSeconds: 5
+            failureThreshold: 150
+          readinessProbe:
+            httpGet: {path: /health, port: metrics}
+            periodSeconds: 2
+            timeoutSeconds: 5
+          livenessProbe:
+            httpGet: {path: /live, port: metrics}
+            periodSeconds: 10
+            timeoutSeconds: 10
+            failureThreshold: 6
+          {{- $resources := deepCopy ($values.resources | default dict) }}
+          {{- with $values.gpus }}
+          {{- $_ := merge $resources (dict "limits" (dict $.Values.gpuResource .)) }}
+          {{- end }}
+          resources: {{- toYaml $resources | nindent 12 }}
+          volumeMounts:
+            - {name: tmp, mountPath: /tmp}
+            {{- if $settings.model }}
+            - {name: cache, mountPath: /cache}
+            {{- end }}
+            {{- if $values.sharedMemory }}
+            - {name: shm, mountPath: /dev/shm}
+            {{- end }}
+            {{- if and $.Values.volumeMounts (not $isController) }}
+            {{- toYaml $.Values.volumeMounts | nindent 12 }}
+            {{- end }}
+      volumes:
+        - {name: tmp, emptyDir: {}}
+        {{- if $settings.model }}
+        - name: cache
+          {{- if or $.Values.cache.existingClaim $.Values.cache.persistent }}
+          persistentVolumeClaim: {claimName: {{ $.Values.cache.existingClaim | default (printf "%s-cache" $name) | quote }}}
+          {{- else }}
+          emptyDir: {}
+          {{- end }}
+        {{- end }}
+        {{- with $values.sharedMemory }}
+        - name: shm
+          emptyDir: {medium: Memory, sizeLimit: {{ toJson . }}}
+        {{- end }}
+        {{- if and $.Values.volumes (not $isController) }}
+        {{- toYaml $.Values.volumes | nindent 8 }}
+        {{- end }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata: {{- include "cleave.metadata" $it | nindent 2 }}
+spec:
+  maxUnavailable: {{ toJson $values.maxDisrupted }}
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {{- include "cleave.selector" $it | nindent 6 }}
+{{- end }}

@@ -1,0 +1,151 @@
+"""Writes the chart's values schema, and which role reads which setting, from the settings' declarations."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from cleave.cli.options import declared
+from cleave.controller.settings import SHARED, ControllerSettings
+from cleave.settings import SERVICES
+
+Schema = dict[str, Any]
+
+CHART = Path(__file__).parent / "cleave"
+
+# The chart sets these itself, from other values or from its own layout.
+_MANAGED = {
+    *("model", "revision", "api_key", "cluster_secret", "redis_url", "cluster_name", "cache_dir"),
+    *("port", "grpc_port", "bind_host", "bind_port", "advertise_host", "kv_port", "metrics_port"),
+    *("namespace", "lease"),
+    *(f"{role}_{what}" for role in ("prefill", "decode") for what in ("deployment", "min", "max", "gpus")),
+}
+
+_TEXT: Schema = {"type": "string"}
+_SWITCH: Schema = {"type": "boolean"}
+_COUNT: Schema = {"type": "integer", "minimum": 0}
+_POSITIVE: Schema = {"type": "integer", "minimum": 1}
+_WORD: Schema = {"type": "string", "pattern": r"^[^,\s]+$"}  # a list travels in one variable, between commas
+_TEXTS: Schema = {"type": "object", "additionalProperties": _TEXT}
+_SOME_PODS: Schema = {"type": ["integer", "string"], "minimum": 0, "pattern": r"^\d+%$"}
+_QUANTITY: Schema = {"type": ["number", "string"], "pattern": r"^(\d+(\.\d+)?([mkMGT]|[KMGT]i)?)?$"}
+# Kubernetes' own shapes, which the API server checks.
+_OBJECT: Schema = {"type": "object"}
+_OBJECTS: Schema = {"type": "array", "items": _OBJECT}
+
+
+def _only(**properties: Schema) -> Schema:
+    return {"type": "object", "additionalProperties": False, "properties": properties}
+
+
+def _readers() -> dict[str, list[str]]:
+    return {
+        name.replace("_", "-"): [*declared(field).roles, *(["controller"] if name in SHARED else [])]
+        for name, field in ControllerSettings.model_fields.items()
+        if name not in _MANAGED and declared(field).roles
+    }
+
+
+def _settings(*roles: str) -> Schema:
+    read = (flag for flag, readers in _readers().items() if set(readers) & set(roles))
+    return _only(**{flag: {"$ref": f"#/definitions/{flag}"} for flag in read})
+
+
+def _definitions() -> dict[str, Schema]:
+    fields = ControllerSettings.model_json_schema()["properties"]
+    definitions = {}
+    for flag in _readers():
+        field = fields[flag.replace("-", "_")]
+        if field.get("type") == "array":
+            definitions[flag] = {"type": "array", "items": _WORD}
+        else:
+            definitions[flag] = {key: value for key, value in field.items() if key not in ("title", "default")}
+    return definitions
+
+
+def _pod(**more: Schema) -> Schema:
+    amounts = {"type": "object", "additionalProperties": _QUANTITY}
+    return _only(
+        image=_only(repository=_TEXT, tag=_TEXT),
+        resources=_only(requests=amounts, limits=amounts),
+        nodeSelector=_TEXTS,
+        tolerations=_OBJECTS,
+        affinity=_OBJECT,
+        priorityClassName=_TEXT,
+        podAnnotations=_TEXTS,
+        podLabels=_TEXTS,
+        **more,
+    )
+
+
+def _service(role: str, **more: Schema) -> Schema:
+    return _pod(
+        replicas=_POSITIVE,
+        settings=_settings(role),
+        env=_OBJECTS,
+        rollout=_only(maxSurge=_SOME_PODS, maxUnavailable=_SOME_PODS),
+        maxDisrupted=_SOME_PODS,
+        **more,
+    )
+
+
+def _worker(role: str) -> Schema:
+    return _service(
+        role, enabled=_SWITCH, maxReplicas=_POSITIVE, gpus=_COUNT, sharedMemory=_QUANTITY, runtimeClassName=_TEXT
+    )
+
+
+def schema() -> Schema:
+    values = _only(
+        model=_TEXT,
+        revision=_TEXT,
+        settings=_settings(*SERVICES),
+        nameOverride={"type": "string", "pattern": "^([a-z]([a-z0-9-]*[a-z0-9])?)?$"},
+        image=_only(
+            registry=_TEXT,
+            tag=_TEXT,
+            pullPolicy={"enum": ["Always", "IfNotPresent", "Never"]},
+            pullSecrets={"type": "array", "items": _TEXT},
+        ),
+        auth=_only(enabled=_SWITCH, apiKeys={"type": "array", "items": _WORD}, existingSecret=_TEXT),
+        hub=_only(token=_TEXT, existingSecret=_TEXT),
+        cache=_only(persistent=_SWITCH, size=_QUANTITY, storageClass=_TEXT, accessMode=_TEXT, existingClaim=_TEXT),
+        env=_OBJECTS,
+        volumes=_OBJECTS,
+        volumeMounts=_OBJECTS,
+        gpuResource=_TEXT,
+        spreadOver={"type": "array", "items": _TEXT},
+        podSecurityContext=_OBJECT,
+        rolloutDeadlineSeconds=_POSITIVE,
+        gateway=_service("gateway"),
+        preprocessor=_service("preprocessor"),
+        postprocessor=_service("postprocessor"),
+        prefill=_worker("prefill"),
+        decode=_worker("decode"),
+        controller=_service("controller", enabled=_SWITCH),
+        redis=_pod(url=_TEXT, existingSecret=_TEXT),
+        service=_only(
+            type={"enum": ["ClusterIP", "NodePort", "LoadBalancer"]},
+            port=_POSITIVE | {"maximum": 65535},
+            grpcPort=_POSITIVE | {"maximum": 65535},
+            annotations=_TEXTS,
+        ),
+        ingress=_only(enabled=_SWITCH, className=_TEXT, host=_TEXT, tlsSecret=_TEXT, annotations=_TEXTS),
+        httpRoute=_only(enabled=_SWITCH, parentRefs=_OBJECTS, hostnames={"type": "array", "items": _TEXT}),
+        networkPolicy=_only(enabled=_SWITCH, clients=_OBJECTS, monitors=_OBJECTS),
+        serviceMonitor=_only(enabled=_SWITCH, interval={"type": "string", "pattern": r"^\d+[smh]$"}, labels=_TEXTS),
+        **{"global": _OBJECT},
+    )
+    return {"$schema": "http://json-schema.org/draft-07/schema#", **values, "definitions": _definitions()}
+
+
+def files() -> dict[Path, str]:
+    readers = "".join(f"{flag}: [{', '.join(roles)}]\n" for flag, roles in _readers().items())
+    return {
+        CHART / "values.schema.json": json.dumps(schema(), indent=1) + "\n",
+        CHART / "files/readers.yaml": f"# The roles that read each setting. Written by helm/schema.py.\n{readers}",
+    }
+
+
+if __name__ == "__main__":
+    for path, text in files().items():
+        path.write_text(text)

@@ -1,0 +1,42 @@
+"""The controller's settings, declared once: its flags, its variables and the chart's schema come from here."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from cleave.settings import Count, Flag, Fraction, Positive, Seconds, Settings
+
+# The settings of every service that the controller reads too.
+SHARED = ("redis_url", "cluster_name", "bind_host", "metrics_port", "log_format", "log_level")
+
+Name = Annotated[str, Field(pattern=r"^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$")]
+Duration = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+
+def _flag(text: str) -> Flag:
+    return Flag(text, ("controller",))
+
+
+class ControllerSettings(Settings):
+    namespace: Annotated[Name, _flag("The namespace of the Deployments and the Lease.")] = "default"
+    lease: Annotated[Name, _flag("The Lease that elects the leader. It must exist.")] = "cleave-controller"
+    interval: Annotated[Duration, _flag("Seconds between decisions. A silent leader is replaced after four.")] = 5
+
+    prefill_deployment: Annotated[Name | None, _flag("The Deployment of prefill workers, if they are scaled.")] = None
+    prefill_min: Annotated[Positive, _flag("The fewest prefill workers.")] = 1
+    prefill_max: Annotated[Positive, _flag("The most prefill workers.")] = 4
+    prefill_gpus: Annotated[Count, _flag("The GPUs of one prefill worker.")] = 0
+    decode_deployment: Annotated[Name | None, _flag("The Deployment of decode workers, if they are scaled.")] = None
+    decode_min: Annotated[Positive, _flag("The fewest decode workers.")] = 1
+    decode_max: Annotated[Positive, _flag("The most decode workers.")] = 4
+    decode_gpus: Annotated[Count, _flag("The GPUs of one decode worker.")] = 0
+    gpu_budget: Annotated[Positive | None, _flag("The GPUs that both roles may hold together.")] = None
+
+    target_queued_tokens: Annotated[Positive, _flag("Prompt tokens waiting for each prefill worker.")] = 4096
+    target_first_token_seconds: Annotated[Duration, _flag("The 90th percentile of the time to a first token.")] = 2
+    target_prefill_use: Annotated[Fraction, _flag("The share of the time that prefill workers are busy.")] = 0.7
+    target_kv_use: Annotated[Fraction, _flag("The share of decode's KV blocks, and of its slots, in use.")] = 0.7
+    target_gap_seconds: Annotated[Duration, _flag("The 90th percentile of the gap between two tokens.")] = 0.1
+
+    scale_up_window: Annotated[Seconds, _flag("Seconds over which demand is averaged.")] = 20
+    scale_down_window: Annotated[Seconds, _flag("Seconds for which demand must stay low before workers go.")] = 300

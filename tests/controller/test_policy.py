@@ -1,0 +1,160 @@
+"""The scaling policy, on loads whose right answers can be worked out by hand."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from cleave.controller.demand import DecodeLoad, PrefillLoad
+from cleave.controller.policy import Policy, Pool
+from cleave.controller.settings import ControllerSettings
+from cleave.errors import StartupError
+
+TARGETS = {"target_kv_use": 0.5, "target_prefill_use": 0.5, "target_queued_tokens": 1000}
+
+
+def prefill(workers, busy=0, prompts=None, tokens=0, seconds=0.0):
+    return PrefillLoad(workers, busy, busy if prompts is None else prompts, tokens, seconds)
+
+
+def decode(workers, kv=0.0, streams=None, gap=0.0):
+    return DecodeLoad(workers, workers * 10 if streams is None else streams, workers * 1000, kv, gap)
+
+
+def policy(**settings):
+    both = {"prefill_deployment": "p", "decode_deployment": "d", "prefill_max": 100, "decode_max": 100}
+    return Policy(ControllerSettings(**both | TARGETS | settings))
+
+
+def watch(policy, seconds, start=0, **pools):
+    """The decisions after these pools have been seen every five seconds."""
+    pools = {"prefill": Pool(1, prefill(1)), "decode": Pool(1, decode(1))} | pools
+    return [policy.decide(now, pools) for now in range(start, start + seconds + 1, 5)][-1]
+
+
+@pytest.mark.parametrize(
+    ("load", "replicas", "reason"),
+    [
+        (prefill(4, busy=4, prompts=30, tokens=11_000), 11, "11000 prompt tokens"),
+        (prefill(4, busy=4, prompts=30, seconds=4), 10, "first token takes 4.00 s"),  # 4 x 4 / (2 x 0.85)
+        (prefill(4, busy=3), 6, "3 of 4 workers are busy"),
+        (decode(4, kv=0.75), 6, "KV use is 75%"),
+        (decode(4, gap=0.2), 10, "200 ms, against 100 ms"),  # 4 x 0.2 / (0.1 x 0.85)
+        (decode(4, streams=4500), 9, "4500 streams want 4000 slots"),
+    ],
+)
+def test_each_signal_scales_its_role_and_is_named(load, replicas, reason):
+    role = "prefill" if isinstance(load, PrefillLoad) else "decode"
+    decision = watch(policy(), 20, **{role: Pool(4, load)})[role]
+    assert decision.replicas == replicas
+    assert reason in decision.reason
+
+
+@pytest.mark.parametrize(
+    ("role", "load"),
+    [
+        ("prefill", prefill(4, busy=1, tokens=100_000)),  # one long prompt
+        ("prefill", prefill(4, busy=2, seconds=60)),  # slow, though no prompt waits
+        ("decode", decode(4, streams=4, gap=5)),  # slow, though each stream has a worker
+    ],
+)
+def test_no_worker_is_added_that_could_not_help(role, load):
+    assert watch(policy(), 60, **{role: Pool(4, load)})[role].replicas == 4
+
+
+def test_one_reading_does_not_scale():
+    assert watch(policy(), 0, decode=Pool(4, decode(4, kv=1)))["decode"].replicas == 4
+
+
+def test_workers_that_are_loading_are_not_ordered_twice():
+    assert watch(policy(), 120, decode=Pool(8, decode(4, kv=1)))["decode"].replicas == 8
+
+
+def test_a_backlog_at_most_triples_the_workers():
+    assert watch(policy(), 60, prefill=Pool(4, prefill(4, 4, 500, 500_000)))["prefill"].replicas == 12
+
+
+def test_workers_go_only_after_a_whole_window_of_low_demand():
+    scaling, quiet = policy(), Pool(8, decode(8, kv=0.125))
+    watch(scaling, 400, decode=Pool(8, decode(8, kv=0.5)))
+    assert watch(scaling, 290, 405, decode=quiet)["decode"].replicas == 8
+    assert watch(scaling, 30, 700, decode=quiet)["decode"].replicas == 2
+
+
+def test_stale_data_holds_still_and_starts_the_window_again():
+    scaling, quiet = policy(), Pool(8, decode(8))
+    watch(scaling, 290, decode=quiet)
+    assert watch(scaling, 1000, 295, decode=Pool(8, None))["decode"].replicas == 8
+    assert watch(scaling, 295, 1300, decode=quiet)["decode"].replicas == 8
+    assert watch(scaling, 0, 1600, decode=quiet)["decode"].replicas == 1
+
+
+def test_time_in_which_nothing_was_read_does_not_count_as_quiet():
+    scaling, quiet = policy(), Pool(8, decode(8))
+    watch(scaling, 10, decode=quiet)
+    assert watch(scaling, 10, 1000, decode=quiet)["decode"].replicas == 8
+
+
+def test_a_rollout_may_grow_and_not_shrink():
+    assert watch(policy(), 600, decode=Pool(8, decode(8), rolling=True))["decode"].replicas == 8
+    assert watch(policy(), 20, decode=Pool(8, decode(8, kv=1), rolling=True))["decode"].replicas == 16
+
+
+def test_bounds_hold_even_without_data():
+    decisions = watch(policy(prefill_min=3, decode_max=5), 0, prefill=Pool(1, None), decode=Pool(9, None))
+    assert (decisions["prefill"].replicas, decisions["decode"].replicas) == (3, 5)
+
+
+def test_reaching_the_maximum_is_reported():
+    decision = watch(policy(decode_max=5), 20, decode=Pool(4, decode(4, kv=1)))["decode"]
+    assert (decision.replicas, decision.short) == (5, True)
+
+
+def test_free_gpus_go_to_the_role_under_more_strain():
+    scaling = policy(gpu_budget=10, prefill_gpus=1, decode_gpus=1)
+    decisions = watch(scaling, 20, prefill=Pool(4, prefill(4, busy=3)), decode=Pool(4, decode(4, kv=1)))
+    assert (decisions["prefill"].replicas, decisions["decode"].replicas) == (4, 6)
+    assert "budget of 10 GPUs" in decisions["prefill"].reason
+
+
+def test_gpus_change_hands_only_when_their_pods_have_gone():
+    scaling, full = policy(gpu_budget=8, prefill_gpus=1, decode_gpus=1), Pool(2, decode(2, kv=1))
+
+    def sizes(start, prefill):
+        decisions = watch(scaling, 20, start, prefill=prefill, decode=full)
+        return decisions["prefill"].replicas, decisions["decode"].replicas
+
+    assert sizes(0, Pool(6, prefill(6, busy=1))) == (4, 2)
+    assert sizes(25, Pool(4, prefill(4, busy=1), leaving=2)) == (4, 2)
+    assert sizes(50, Pool(4, prefill(4, busy=1))) == (4, 4)
+
+
+def test_a_role_whose_load_is_unknown_keeps_its_gpus():
+    scaling = policy(gpu_budget=8, prefill_gpus=1, decode_gpus=1)
+    assert watch(scaling, 60, prefill=Pool(6, None), decode=Pool(2, decode(2, kv=1)))["prefill"].replicas == 6
+
+
+@given(st.tuples(*[st.integers(1, 4)] * 2), st.integers(8, 40), *[st.tuples(*[st.integers(1, 30)] * 2)] * 2)
+def test_steady_demand_settles_within_the_budget(gpus, budget, sizes, demand):
+    scaling, history = policy(gpu_budget=budget, prefill_gpus=gpus[0], decode_gpus=gpus[1]), []
+    for now in range(0, 1500, 30):
+        loads = prefill(sizes[0], 0, 1000, demand[0] * 1000), decode(sizes[1], demand[1] / sizes[1] / 2, 100)
+        decisions = scaling.decide(now, {"prefill": Pool(sizes[0], loads[0]), "decode": Pool(sizes[1], loads[1])})
+        sizes = decisions["prefill"].replicas, decisions["decode"].replicas
+        history.append(sizes)
+        assert min(sizes) >= 1
+        assert sizes[0] * gpus[0] + sizes[1] * gpus[1] <= budget
+    assert len(set(history[-12:])) == 1
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"prefill_deployment": None, "decode_deployment": None}, "nothing to scale"),
+        ({"decode_min": 5, "decode_max": 4}, "--decode-min 5 is above"),
+        ({"gpu_budget": 4}, "no effect"),
+        ({"gpu_budget": 4, "decode_gpus": 2, "decode_min": 3}, "less than the 6 GPUs"),
+    ],
+)
+def test_settings_that_cannot_be_met_are_refused(settings, message):
+    with pytest.raises(StartupError, match=message):
+        policy(**settings)

@@ -1,0 +1,71 @@
+"""What the controller makes of pods and heartbeats."""
+
+import pytest
+
+from cleave.controller.demand import DecodeLoad
+from cleave.controller.survey import Pod, Survey, Workload
+from cleave.v1.cluster_pb2 import Load, Member, Peer
+
+
+def pod(number, **fields):
+    return Pod(f"pod-{number}", f"10.0.0.{number}", **{"ready": True} | fields)
+
+
+def worker(number, role="decode", draining=False, **load):
+    peer = Peer(address=f"10.0.0.{number}:8100")
+    return Member(peer=peer, role=role, slots=8, draining=draining, load=Load(blocks_total=100, **load))
+
+
+def gateway(**load):
+    return Member(role="gateway", load=Load(**load))
+
+
+def survey(pods, members):
+    return Survey({"decode": Workload(len(pods), pods)}, members)
+
+
+def test_load_counts_waiting_requests_and_leaves_out_draining_workers():
+    members = [
+        worker(1, requests=6, blocks_held=80, gap_seconds=0.5),
+        worker(2, requests=2, blocks_held=20, gap_seconds=0.25),
+        worker(3, draining=True, requests=5, blocks_held=100, gap_seconds=9),
+        worker(4, "prefill", requests=1),
+        gateway(requests=20),
+    ]
+    pool = survey([pod(1), pod(2), pod(3, leaving=True)], members).pool("decode")
+    assert pool.load == DecodeLoad(workers=2, streams=14, slots=16, kv_use=0.5, gap_seconds=0.4375)
+    assert pool.leaving == 1
+
+
+@pytest.mark.parametrize(
+    ("pods", "members", "why"),
+    [
+        ([pod(1)], None, "Redis is unreachable"),
+        ([pod(1), pod(2)], [worker(1), gateway()], "only 1 of 2"),
+        ([pod(1)], [worker(1)], "no gateway"),
+        ([pod(1, ready=False)], [gateway()], "no pod is ready"),
+    ],
+)
+def test_missing_reports_are_stale_and_not_idle(pods, members, why):
+    assert why in survey(pods, members).staleness("decode")
+    assert survey(pods, members).pool("decode").load is None
+
+
+def test_a_pod_that_is_loading_does_not_make_the_data_stale():
+    assert survey([pod(1), pod(2, ready=False)], [worker(1), gateway()]).pool("decode").load.workers == 1
+
+
+def test_members_are_matched_to_ipv6_pods():
+    member = Member(role="decode", peer=Peer(address="[fd00::5]:8100"))
+    assert not survey([Pod("a", "fd00::5", ready=True)], [member, gateway()]).staleness("decode")
+
+
+def test_two_templates_mean_a_rollout():
+    assert survey([pod(1, version="a"), pod(2, version="b")], []).pool("decode").rolling
+    assert not survey([pod(1, version="a", leaving=True), pod(2, version="b")], []).pool("decode").rolling
+
+
+def test_the_idlest_pods_get_the_lowest_costs_and_old_marks_are_cleared():
+    pods = [pod(1, cost=-1), pod(2), pod(3), pod(4, ready=False), pod(5)]
+    members = [worker(1, requests=5), worker(2, blocks_cached=90), worker(3), worker(5, requests=1)]
+    assert survey(pods, members).costs("decode", 2) == {"pod-4": -3, "pod-3": -2, "pod-2": -1, "pod-1": 0}

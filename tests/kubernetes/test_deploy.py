@@ -1,0 +1,66 @@
+"""The alerts and the Compose file, as their own tools read them."""
+
+import json
+import os
+import subprocess
+
+import pytest
+
+from cleave.cli.options import variable_name
+from cleave.settings import SERVICES, Settings
+from tests.kubernetes.monitoring import ALERTS
+from tests.kubernetes.tools import ROOT, tool
+
+pytestmark = pytest.mark.kubernetes
+
+# By alert: series that must raise it, and series that must not.
+CASES = {
+    "CleaveRoleMissing": ({'cleave_draining{role="decode"}': "0x5 stale"}, {'cleave_draining{role="decode"}': "0x60"}),
+    "CleaveRequestsFail": (
+        {'cleave_requests_total{outcome="ok"}': "0+90x60", 'cleave_requests_total{outcome="unavailable"}': "0+9x60"},
+        {'cleave_requests_total{outcome="invalid_request"}': "0+9x60"},
+    ),
+    "CleaveOverloaded": (
+        {'cleave_requests_total{outcome="overloaded"}': "0+9x60"},
+        {'cleave_requests_total{outcome="ok"}': "0+900x60", 'cleave_requests_total{outcome="overloaded"}': "0+1x60"},
+    ),
+    "CleaveKvFull": (
+        {'cleave_kv_blocks_held{role="decode"}': "95x60", 'cleave_kv_blocks_capacity{role="decode"}': "100x60"},
+        {'cleave_kv_blocks_held{role="decode"}': "70x60", 'cleave_kv_blocks_capacity{role="decode"}': "100x60"},
+    ),
+    "CleaveNoLeader": (
+        {'cleave_controller_leader{pod="a"}': "0x60"},
+        {'cleave_controller_leader{pod="a"}': "0x60", 'cleave_controller_leader{pod="b"}': "1x60"},
+    ),
+}
+
+
+def test_alerts_fire_on_trouble_and_not_otherwise(tmp_path):
+    tests = [
+        {
+            "interval": "1m",
+            "input_series": [{"series": name, "values": values} for name, values in series.items()],
+            "promql_expr_test": [
+                {
+                    "expr": f'count(ALERTS{{alertname="{alert}", alertstate="firing"}}) or vector(0)',
+                    "eval_time": "40m",
+                    "exp_samples": [{"labels": "{}", "value": firing}],
+                }
+            ],
+        }
+        for alert, cases in CASES.items()
+        for firing, series in zip((1, 0), cases, strict=True)
+    ]
+    (tmp_path / "tests.yaml").write_text(json.dumps({"rule_files": [str(ALERTS)], "tests": tests}))
+    subprocess.run([tool("promtool", "prometheus"), "test", "rules", tmp_path / "tests.yaml"], check=True)
+
+
+def test_compose_names_real_settings_and_needs_its_secrets():
+    command = [tool("docker-compose", "compose"), "--file", ROOT / "deploy/compose.yaml", "config", "--format", "json"]
+    secrets = dict.fromkeys(("CLEAVE_API_KEY", "CLEAVE_CLUSTER_SECRET", "REDIS_PASSWORD"), "s" * 20)
+    services = json.loads(subprocess.check_output(command, env=os.environ | secrets))["services"]
+    assert {role: services[role]["command"] for role in SERVICES} == {role: [role] for role in SERVICES}
+    named = {name for role in SERVICES for name in services[role]["environment"] if name.startswith("CLEAVE_")}
+    assert named <= set(map(variable_name, Settings.model_fields))
+    refused = subprocess.run(command, env=os.environ | secrets | {"CLEAVE_API_KEY": ""}, capture_output=True, text=True)
+    assert "CLEAVE_API_KEY" in refused.stderr

@@ -1,0 +1,139 @@
+"""The rendered containers run as local processes, and a real Deployment controller rolls them under load."""
+
+import contextlib
+import itertools
+import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+from huggingface_hub.constants import HF_HUB_CACHE
+
+from cleave.settings import MODEL_SERVICES, SERVICES
+from tests.checkpoints import tiny_checkpoint
+from tests.cluster.launch import SMOL, Door, until
+from tests.kubernetes.monitoring import Prometheus, alert_queries, dashboard_queries
+from tests.kubernetes.node import Node
+
+pytestmark = pytest.mark.kubernetes
+
+PROMPTS = [f"{topic}, and some more of it. " * 4 for topic in ("Rivers", "Bread", "Chess")]
+TOKENS = 120
+
+
+def open_door(node):
+    door = Door()
+    door.connect(f"http://{node.service('x-cleave-gateway')}:8000", node.namespace.secret("api-key"))
+    return door
+
+
+def test_a_default_install_serves_is_closed_and_has_every_metric_that_is_named(namespace, tmp_path, smol):
+    cache = tmp_path / "cache"
+    (cache / "huggingface").mkdir(parents=True)
+    (cache / "huggingface/hub").symlink_to(HF_HUB_CACHE)  # spares each pod the download
+    with Node(namespace, tmp_path, {"cache": cache}) as node:
+        namespace.apply({"model": SMOL, "cache": {"existingClaim": "cache"}})
+        until(node.settled, 900)
+        door = open_door(node)
+        question = [{"role": "user", "content": "What is the capital of France?"}]
+        reply = door.client.chat.completions.create(model=SMOL, messages=question, temperature=0, max_tokens=12)
+        assert "Paris" in reply.choices[0].message.content
+        assert door.http.get("/v1/models", headers={"Authorization": "Bearer guess"}).status_code == 401
+        assert "Succeeded" in namespace.helm("test", "x")
+        until(lambda: any(member["blocks_received"] for member in door.members("decode")))
+
+        with Prometheus([pod for pod in node.pods() if pod.role != "redis"], tmp_path) as prometheus:
+            names = set(re.findall(r"\b(?:cleave|process)_\w+", " ".join(alert_queries())))
+
+            def unanswered():
+                return [query for query in (*names, *dashboard_queries()) if not prometheus.query(query)]
+
+            until(lambda: not unanswered(), what=lambda: str(unanswered()))
+
+
+class Traffic(contextlib.ExitStack):
+    """Clients that keep their connections and never retry. `replies` holds each one's prompt and result."""
+
+    def __init__(self, door):
+        super().__init__()
+        self._client, self.replies = door.client, []
+
+    def ask(self, prompt):
+        extra = {"ignore_eos": True, "return_token_ids": True}
+        chunks = self._client.completions.create(
+            model="tiny", prompt=prompt, max_tokens=TOKENS, temperature=0, stream=True, extra_body=extra
+        )
+        return tuple(token for chunk in chunks for token in chunk.choices[0].completion_token_ids or ())
+
+    def embed(self, prompt):
+        return len(self._client.embeddings.create(model="tiny", input=prompt).data)
+
+    def answers(self):
+        return {prompt: self.ask(prompt) for prompt in PROMPTS}
+
+    def start(self):
+        stop = threading.Event()
+
+        def keep_asking(prompt):
+            for turn in itertools.takewhile(lambda _: not stop.wait(0.2), itertools.count()):
+                try:
+                    self.replies.append((prompt, self.ask(prompt)))
+                    assert turn % 3 or self.embed(prompt) == 1
+                except openai.OpenAIError as error:
+                    self.replies.append((prompt, error))
+
+        threads = self.enter_context(ThreadPoolExecutor(len(PROMPTS)))
+        for client in [threads.submit(keep_asking, prompt) for prompt in PROMPTS]:
+            self.callback(client.result)
+        self.callback(stop.set)
+        until(lambda: self.replies)
+
+
+@pytest.mark.parametrize("change", ["revision", "code"])
+def test_a_rolling_upgrade_loses_no_request_and_mixes_no_fingerprints(namespace, tmp_path, change):
+    claims = {name: tmp_path / name for name in ("models", "cache")}
+    for name, theta in (("old", 10_000.0), ("new", 3.0)):  # one KV layout, so only the fingerprint keeps them apart
+        (claims["models"] / name).mkdir(parents=True)
+        tiny_checkpoint("llama", claims["models"] / name, rope_theta=theta)
+    settings = {"served-model-name": ["tiny"], "threads": 1, "shutdown-delay": 6, "enable-prefix-caching": False}
+    values = {
+        "model": "/models/old",
+        "settings": settings,
+        "cache": {"existingClaim": "cache"},
+        "volumes": [{"name": "models", "persistentVolumeClaim": {"claimName": "models"}}],
+        "volumeMounts": [{"name": "models", "mountPath": "/models"}],
+        "controller": {"enabled": False},
+        "decode": {"replicas": 2},
+    } | {role: {"replicas": 1} for role in ("gateway", "preprocessor", "postprocessor")}
+    # New code restarts the gateway too, and here it also brings a new fingerprint for the same model.
+    changes = {
+        "revision": {"model": "/models/new"},
+        "code": {"image": {"tag": "next"}, "settings": settings | {"block-size": 32}},
+    }
+    with Node(namespace, tmp_path, claims) as node:
+        namespace.apply(values)
+        until(node.settled, 900)
+        old_pods, door = node.pods(), open_door(node)
+        with Traffic(door) as traffic:
+            before = traffic.answers()
+            traffic.start()
+            namespace.apply(values | changes[change])
+            until(node.settled, 900)
+            count = len(traffic.replies)
+            until(lambda: len(traffic.replies) > count + len(PROMPTS))
+        after = traffic.answers()
+
+        print(f"{len(traffic.replies)} streams during the upgrade")
+        assert [reply for _, reply in traffic.replies if isinstance(reply, Exception)] == []
+        assert all(
+            len(reply) == TOKENS and reply in (before[prompt], after[prompt]) for prompt, reply in traffic.replies
+        )
+        if change == "revision":
+            assert all(before[prompt] != after[prompt] for prompt in PROMPTS)
+        replaced = [pod for pod in old_pods if pod.leaving]
+        assert {pod.role for pod in replaced} == set(MODEL_SERVICES if change == "revision" else SERVICES)
+        assert [pod.exit_code for pod in replaced] == [0] * len(replaced)
+        # A prefill worker refuses a decode worker of another fingerprint, and the refusal would be logged.
+        assert not [pod.name for pod in node.history.values() if "has the fingerprint" in pod.log]
+        door.wait_idle()
