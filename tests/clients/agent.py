@@ -7,13 +7,20 @@ from typing import Literal
 
 import agents
 from openai import AsyncOpenAI
+from pydantic import BaseModel
 
 agents.set_tracing_disabled(True)
 
 
-@agents.function_tool
-def weather(city: Literal["Paris", "Rome"]) -> str:
+class Report(BaseModel):
+    weather: Literal["snowing", "sunny"]
+
+
+# A model this small has to be told to call, and would then go on calling. So the tool works once.
+@agents.function_tool(is_enabled=lambda run, _: not run.context)
+def weather(run: agents.RunContextWrapper[list[str]], city: Literal["Paris", "Rome"]) -> str:
     """Tells the weather in a city."""
+    run.context.append(city)
     return f"It is snowing in {city}."
 
 
@@ -21,15 +28,16 @@ async def main(url, name):
     client = AsyncOpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
     runs = []
     for model in agents.OpenAIChatCompletionsModel, agents.OpenAIResponsesModel:
-        # A model this small has to be told to call. The SDK lifts the choice after the first call.
-        settings = agents.ModelSettings(tool_choice="weather", temperature=0, max_tokens=200, extra_body={"stop": "."})
-        agent = agents.Agent(name="guide", model=model(name, client), tools=[weather], model_settings=settings)
+        settings = agents.ModelSettings(tool_choice="weather", temperature=0, max_tokens=200)
+        agent = agents.Agent(
+            name="guide", model=model(name, client), tools=[weather], model_settings=settings, output_type=Report
+        )
         question = "What is the weather in Paris?"
-        streamed = agents.Runner.run_streamed(agent, question)
+        streamed = agents.Runner.run_streamed(agent, question, context=[])
         async for _ in streamed.stream_events():
             pass
-        for result in streamed, await agents.Runner.run(agent, question):
-            runs.append({"steps": [item.type for item in result.new_items], "answer": result.final_output})
+        for result in streamed, await agents.Runner.run(agent, question, context=[]):
+            runs.append({"steps": [item.type for item in result.new_items], "answer": result.final_output.weather})
     print(json.dumps(runs))
 
 

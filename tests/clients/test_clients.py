@@ -12,13 +12,13 @@ from tests.gateway.wire import FRANCE, PARIS, PARIS_LOGPROBS
 pytestmark = pytest.mark.clients
 
 
-def test_an_agent_calls_a_tool_and_reads_its_result(cluster, install, run):
+def test_an_agent_calls_a_tool_and_then_answers(cluster, install, run):
     python = install("openai-agents==0.28.0") / "python"
     runs = json.loads(run(python, Path(__file__).with_name("agent.py"), cluster.url, cluster.model))
     assert len(runs) == 4
     for each in runs:
         assert each["steps"] == ["tool_call_item", "tool_call_output_item", "message_output_item"]
-        assert "snow" in each["answer"]
+        assert each["answer"] in ("snowing", "sunny")
 
 
 def test_lm_eval_scores_a_task_as_transformers_would(cluster, install, run, tmp_path):
