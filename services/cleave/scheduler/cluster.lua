@@ -11,11 +11,12 @@
 --   load              id -> the choices placed on it; "*" -> all admitted choices
 --   tickets:GATEWAY   ticket -> "state weight postprocessor decode"
 --   queue             waiting tickets, scored by priority; a ticket's name begins with its arrival time
---   prefixes, recent  block hash -> the decode worker that last got it, and the hashes by last use
+--   prefixes, recent  probe -> the decode worker that last got that block, and the probes by last use
 
 local P = KEYS[1]
 local NOBODY = '-'
 local MAX_PREFIXES = 100000
+local PROBE_BYTES = 18
 -- One more running choice on a worker weighs as much as this many cached blocks.
 local BLOCKS_PER_CHOICE = 4
 
@@ -39,9 +40,19 @@ local function add(key, field, amount)
   return math.max(total, 0)
 end
 
+local function slice(text)
+  local probes = {}
+  for i = 1, #text / PROBE_BYTES do probes[i] = string.sub(text, (i - 1) * PROBE_BYTES + 1, i * PROBE_BYTES) end
+  return probes
+end
+
+local known = {}
 local function ready(id)
-  local words = split(redis.call('HGET', P .. 'ready', id))
-  if words[1] then return {role = words[1], pool = words[2], fingerprint = words[3], slots = tonumber(words[4])} end
+  if not known[id] then
+    local role, pool, fingerprint, slots = unpack(split(redis.call('HGET', P .. 'ready', id)))
+    known[id] = role and {role = role, pool = pool, fingerprint = fingerprint, slots = tonumber(slots)}
+  end
+  return known[id]
 end
 
 -- Tickets
@@ -115,6 +126,7 @@ local function retire(id)
   local member = ready(id)
   if not member then return end
   redis.call('HDEL', P .. 'ready', id)
+  known[id] = nil
   redis.call('ZREM', P .. member.pool, id)
   if member.slots > 0 then add('slots', member.role, string.format('-%d', member.slots)) end
   announce()
@@ -147,34 +159,33 @@ local function lightest(role, model, fits)
   end
 end
 
--- `blocks` holds pairs of a depth in blocks and the hash there, deepest first.
-local function choose_decode(model, fits, blocks)
+-- A probe is a block's depth in the prompt, as 6 digits, and then its hash. They come deepest first.
+local function choose_decode(model, fits, probes)
   local best, load = lightest('decode', model, fits)
-  if not best or #blocks == 0 then return best end
-  local hashes = {}
-  for i = 2, #blocks, 2 do hashes[#hashes + 1] = blocks[i] end
+  if not best or #probes == 0 then return best end
   local best_cost, seen = load * BLOCKS_PER_CHOICE, {}
-  for i, holder in ipairs(redis.call('HMGET', P .. 'prefixes', unpack(hashes))) do
+  for i, holder in ipairs(redis.call('HMGET', P .. 'prefixes', unpack(probes))) do
     if holder and not seen[holder] then
       seen[holder] = true
+      local depth = tonumber(string.sub(probes[i], 1, 6))
+      if load * BLOCKS_PER_CHOICE - depth >= best_cost then break end  -- nobody is lighter than `load`
       local member, held = ready(holder), count('load', holder)
-      local cost = held * BLOCKS_PER_CHOICE - tonumber(blocks[2 * i - 1])
+      local cost = held * BLOCKS_PER_CHOICE - depth
       if member and held < member.slots and cost < best_cost and fits(holder) then best, best_cost = holder, cost end
     end
   end
   return best
 end
 
--- Notes the prompt's end, where a chat's next turn carries on, and each depth that is a power of two.
-local function remember(decode, blocks)
-  for i = 1, #blocks, 2 do
-    local depth = tonumber(blocks[i])
-    while depth % 2 == 0 do depth = depth / 2 end
-    if i == 1 or depth == 1 then
-      redis.call('HSET', P .. 'prefixes', blocks[i + 1], decode)
-      redis.call('ZADD', P .. 'recent', now, blocks[i + 1])
-    end
+local function remember(decode, probes)
+  if #probes == 0 then return end
+  local holders, times = {}, {}
+  for i, probe in ipairs(probes) do
+    holders[2 * i - 1], holders[2 * i] = probe, decode
+    times[2 * i - 1], times[2 * i] = time[1], probe
   end
+  redis.call('HSET', P .. 'prefixes', unpack(holders))
+  redis.call('ZADD', P .. 'recent', unpack(times))
   local excess = redis.call('ZCARD', P .. 'recent') - MAX_PREFIXES
   if excess > 0 then
     redis.call('HDEL', P .. 'prefixes', unpack(redis.call('ZRANGE', P .. 'recent', 0, excess - 1)))
@@ -220,7 +231,7 @@ function operations.members()
 end
 
 -- `needs` is "decode", "prefill" (pooling) or "both" (media). A ticket that is placed again keeps its slot.
-function operations.place(ticket, weight, priority, max_queued, needs, model, fingerprint, tokens, avoid, blocks)
+function operations.place(ticket, weight, priority, max_queued, needs, model, fingerprint, tokens, avoid, seek, note)
   if not redis.call('ZSCORE', P .. 'alive', string.match(ticket, '@(.*)')) then return {'unknown'} end
   local state = split(redis.call('HGET', tickets_of(ticket), ticket))[1]
   if state == 'queued' then return {'queued'} end
@@ -229,7 +240,7 @@ function operations.place(ticket, weight, priority, max_queued, needs, model, fi
     enqueue(ticket, weight, priority)
     return {'queued'}
   end
-  drop(ticket)
+  if state then drop(ticket) end
 
   local avoided = {}
   for _, id in ipairs(split(avoid)) do avoided[id] = true end
@@ -241,13 +252,13 @@ function operations.place(ticket, weight, priority, max_queued, needs, model, fi
   end
 
   local postprocessor, decode, prefill
-  blocks = split(blocks)
   if needs == 'prefill' then
     prefill = lightest('prefill', model, matching(fingerprint))
   else
     local same = matching(fingerprint)
     postprocessor = lightest('postprocessor', model, matching(NOBODY))
-    decode = choose_decode(model, function(id) return same(id) and (needs == 'decode' or prefill_for(id)) end, blocks)
+    local function fits(id) return same(id) and (needs == 'decode' or prefill_for(id)) end
+    decode = choose_decode(model, fits, slice(seek))
     prefill = decode and prefill_for(decode)
   end
   if not (needs == 'prefill' and prefill or postprocessor and decode) then
@@ -256,7 +267,7 @@ function operations.place(ticket, weight, priority, max_queued, needs, model, fi
   end
 
   hold(ticket, weight, postprocessor or NOBODY, decode or NOBODY)
-  if decode then remember(decode, blocks) end
+  if decode then remember(decode, slice(note)) end
   -- An estimate, which the worker's next heartbeat replaces.
   if prefill then redis.call('ZINCRBY', P .. ready(prefill).pool, tokens, prefill) end
   local function record(id) return id and redis.call('HGET', P .. 'members', id) or '' end

@@ -1,7 +1,7 @@
 """The cluster's state in Redis: typed calls of cluster.lua."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Iterable, Sequence
 from dataclasses import dataclass
 from importlib import resources
 from typing import Any
@@ -81,7 +81,7 @@ class Store:
             _word(need.fingerprint),
             need.tokens,
             " ".join(avoid),
-            _probes(need),
+            *_probes(need.block_hashes),
         )
         if verdict == b"unknown":
             raise StoreUnreachable("Redis has lost this gateway's entry")
@@ -122,11 +122,19 @@ def _word(text: str) -> str:
     return "_".join(text.split()) or _NOBODY
 
 
-def _probes(need: Need) -> str:
-    """The blocks to look up in the prefix index: the prompt's tail, and each depth that is a power of two."""
-    count = len(need.block_hashes)
-    depths = {*range(max(count - _TAIL_BLOCKS, 0) + 1, count + 1), *(1 << bit for bit in range(count.bit_length()))}
-    return " ".join(f"{depth} {need.block_hashes[depth - 1][:8].hex()}" for depth in sorted(depths, reverse=True))
+def _probes(hashes: Sequence[bytes]) -> tuple[str, str]:
+    """The blocks to seek in the prefix index, and those to note there.
+
+    Noted are the prompt's end, where a chat's next turn carries on, and each depth that is a power of two. Sought are
+    those and the prompt's tail, in which an earlier turn may have ended.
+    """
+
+    def spell(depths: set[int]) -> str:
+        return "".join([f"{depth:06}{hashes[depth - 1][:6].hex()}" for depth in sorted(depths - {0}, reverse=True)])
+
+    count = len(hashes)
+    noted = {count, *(1 << bit for bit in range(count.bit_length()))}
+    return spell(noted.union(range(max(count - _TAIL_BLOCKS, 0), count))), spell(noted)
 
 
 def _account(ticket: Ticket) -> str:
