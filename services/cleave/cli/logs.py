@@ -6,12 +6,19 @@ import warnings
 
 from cleave.cli.options import declared, flag_name
 from cleave.settings import Settings
+from cleave.telemetry.logs import JsonFormatter
 
 log = logging.getLogger(__name__)
 
 
 def start_logging(role: str, settings: Settings) -> None:
-    logging.basicConfig(level=logging.WARNING, format=f"%(asctime)s {role:<13} %(message)s", datefmt="%H:%M:%S")
+    handler = logging.StreamHandler()
+    if settings.log_format == "json":
+        handler.setFormatter(JsonFormatter(role))
+        logging.captureWarnings(True)
+    else:
+        handler.setFormatter(logging.Formatter(f"%(asctime)s {role:<13} %(message)s", "%H:%M:%S"))
+    logging.basicConfig(level=logging.WARNING, handlers=[handler])
     logging.getLogger("cleave").setLevel(settings.log_level.upper())
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # a lost peer is routine, and is logged where it is handled
     warnings.filterwarnings("ignore", "No ccache found")  # Paddle says so on import; nothing here is compiled by it

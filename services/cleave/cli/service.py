@@ -14,6 +14,8 @@ from cleave.cli.logs import report_idle_flags, start_logging
 from cleave.cli.options import SettingsCommand
 from cleave.errors import StartupError
 from cleave.settings import Settings
+from cleave.telemetry.probes import serve_probes
+from cleave.telemetry.tracing import export_traces
 
 _HELP = {
     "gateway": "Run a gateway: the HTTP and gRPC APIs.",
@@ -42,7 +44,13 @@ def _run(role: str, settings: Settings, launcher_socket: int | None) -> None:
     try:
         if role != "gateway" and not settings.model:
             raise StartupError("--model is needed: a Hugging Face model id, or a folder.")
-        with contextlib.suppress(KeyboardInterrupt):
+        # The processes of `cleave serve` share their settings, and only one can have the port.
+        metrics_port = settings.metrics_port if launcher is None or role == "gateway" else None
+        with (
+            contextlib.suppress(KeyboardInterrupt),
+            serve_probes(role, settings.bind_host, metrics_port),
+            export_traces(role, settings.otlp_traces_endpoint),
+        ):
             uvloop.run(importlib.import_module(f"cleave.{role}.service").run(settings))
     except StartupError as error:
         if launcher is None:

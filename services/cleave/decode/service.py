@@ -2,7 +2,8 @@
 
 import asyncio
 import gc
-from collections.abc import AsyncIterator, Mapping
+import time
+from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from functools import partial
@@ -21,6 +22,9 @@ from cleave.kv.receiver import Receiver
 from cleave.rpc.channels import Channels
 from cleave.scheduler.service import new_member, run_service
 from cleave.settings import Settings
+from cleave.telemetry.latency import Window, percentile
+from cleave.telemetry.metrics import DECODE_GAP
+from cleave.telemetry.tracing import LinkSpans
 from cleave.text.tokenizer import load_tokenizer
 from cleave.v1.cluster_pb2 import Load, Member
 from cleave.v1.decode_pb2 import DecodeOrders, DecodeStart, Output, Step
@@ -31,9 +35,28 @@ from cleave.v1.prefill_pb2 import Prefilled
 @dataclass
 class _Link:
     id: int
-    streams: set[int] = field(default_factory=set)  # until their last output is written
+    # Until its last output is written: when each stream last had one, or 0.
+    streams: dict[int, float] = field(default_factory=dict)
     # The engine never waits for a reader. None: the orders have ended, and with them the link.
     steps: asyncio.Queue[Step | None] = field(default_factory=asyncio.Queue)
+    spans: LinkSpans = field(default_factory=lambda: LinkSpans("decode"))
+
+    def written(self, step: Step) -> None:
+        now, streams = time.monotonic(), self.streams
+        for output in step.outputs:
+            if output.HasField("failure"):
+                self.forget([output.stream], output.failure.kind)
+            elif (last := streams.get(stream := output.stream)) is not None:
+                streams[stream] = now
+                if last:
+                    DECODE_GAP.observe(now - last)
+                if output.finish_reason:
+                    self.forget([stream], "ok")
+
+    def forget(self, streams: Iterable[int], outcome: str) -> None:
+        for stream in streams:
+            self.streams.pop(stream, None)
+            self.spans.end(stream, outcome)
 
 
 class DecodeService(DecodeServicer):
@@ -49,6 +72,7 @@ class DecodeService(DecodeServicer):
         self._streams = Streams(settings, engine, sampler, self.fetcher)
         self._links: dict[int, _Link] = {}
         self._link_ids = count()
+        self._gaps = Window(DECODE_GAP)
         sampler.on_ready = self.thread.wake
 
     def load(self) -> Load:
@@ -56,6 +80,7 @@ class DecodeService(DecodeServicer):
         # A stream is on a link before the engine has it, and in the engine a moment after it is cancelled.
         load.requests = max(len(self._streams), sum(len(link.streams) for link in self._links.values()))
         load.blocks_received = self._receiver.blocks_received
+        load.gap_seconds = percentile(self._gaps.recent(), 90)
         return load
 
     async def Link(  # type: ignore[override]  # the stubs do not know of context.write
@@ -68,25 +93,27 @@ class DecodeService(DecodeServicer):
         try:
             while (step := await link.steps.get()) is not None:
                 await context.write(step)
-                link.streams -= {out.stream for out in step.outputs if out.finish_reason or out.HasField("failure")}
+                link.written(step)
             await reading
         finally:
             reading.cancel()
             del self._links[link.id]
             self.thread.post(partial(self._obey, link.id, [], list(link.streams)))
+            link.forget(list(link.streams), "cancelled")
 
     async def _read(self, link: _Link, orders: AsyncIterator[DecodeOrders]) -> None:
         async for order in orders:
             starts, refusals = [], []
             for start in order.starts:
-                link.streams.update(choice.stream for choice in start.choices)
+                link.streams.update((choice.stream, 0.0) for choice in start.choices)
+                link.spans.begin(start.job, start.choices)
                 if (error := self._refusal(start)) is None:
                     starts.append(start)
                 else:
                     refusals += [Output(stream=choice.stream, failure=error.to_failure()) for choice in start.choices]
             if refusals:
                 link.steps.put_nowait(Step(outputs=refusals))
-            link.streams.difference_update(order.cancels)
+            link.forget(order.cancels, "cancelled")
             self.thread.post(partial(self._obey, link.id, starts, list(order.cancels)))
 
     def _refusal(self, start: DecodeStart) -> CleaveError | None:

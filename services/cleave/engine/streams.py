@@ -1,5 +1,6 @@
 """Turns starts into sequences and steps into outputs, and decides which KV to ask a prefill worker for."""
 
+import time
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from cleave.engine.sampling.sampler import Sampler
 from cleave.engine.sequence import Sequence
 from cleave.errors import CleaveError, InvalidRequest, PeerUnavailable
 from cleave.settings import Settings
+from cleave.telemetry.stopwatch import Stopwatch
 from cleave.v1.cluster_pb2 import Peer
 from cleave.v1.decode_pb2 import DecodeStart, Output, PromptOutput
 from cleave.v1.inference_pb2 import LENGTH
@@ -32,6 +34,7 @@ class _Family:
     stem: Prompt | None = None
     unforked: set[Generation] = field(default_factory=set)
     reports: dict[Generation, PromptOutput] = field(default_factory=dict)  # that are still to be sent
+    stopwatch: Stopwatch | None = None  # until the first output
 
 
 @dataclass(eq=False)
@@ -43,6 +46,7 @@ class Fetch:
     blocks: list[int]
     family: _Family
     sequence: Sequence
+    began: float = field(default_factory=time.monotonic)
 
 
 class Fetcher(Protocol):
@@ -112,6 +116,8 @@ class Streams:
         sequence.pinned = sequence.paused = False
         if isinstance(result, Prefilled):
             sequence.work += result.computed_tokens
+            if family.stopwatch is not None:
+                family.stopwatch.fetched(fetch.began, result.timing)
             if isinstance(sequence, Prompt) and fetch.request.score:
                 sequence.scores = list(result.scores)
             scheduler.advance(sequence, len(sequence.token_ids) - 1)
@@ -130,7 +136,7 @@ class Streams:
         self._engine.check(job, prompt, job.sampling.max_tokens)
         if any(len(prompt) - 1 in media.rows[-1:] for media in job.media):
             raise InvalidRequest("A prompt cannot end inside a picture.", param="messages")
-        family = _Family(link, start.prefill if start.HasField("prefill") else None)
+        family = _Family(link, start.prefill if start.HasField("prefill") else None, stopwatch=Stopwatch())
         scored = job.reporting.HasField("prompt_logprobs") and not all(choice.token_ids for choice in start.choices)
         if scored or (len(start.choices) > 1 and job.sampling.max_tokens):
             family.stem = Prompt(job, prompt, partial(self._hear_stem, family), scored=scored)
@@ -176,11 +182,16 @@ class Streams:
         if (report := family.reports.pop(generation, None)) is not None and not failed:
             report.cached_tokens = max(0, len(generation.job.token_ids) - generation.work) if generation.work else 0
             output.prompt.CopyFrom(report)
+        if family.stopwatch is not None and not failed:
+            output.timing.CopyFrom(family.stopwatch.read())
+            family.stopwatch = None
         self._outputs[family.link].append(output)
         if failed or output.finish_reason:
             self.cancel(family.link, generation.stream)
 
     def _consider_fetch(self, family: _Family, sequence: Sequence) -> None:
+        if family.stopwatch is not None and sequence.admitted:
+            family.stopwatch.admitted()
         known = len(sequence.token_ids) - 1
         if self._fetcher is None or not sequence.admitted or sequence.computed >= known:
             return

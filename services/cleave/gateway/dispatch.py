@@ -9,8 +9,10 @@ import grpc
 
 from cleave.errors import CleaveError, DeadlineExceeded, ModelNotFound, Overloaded, Unavailable
 from cleave.gateway.generation import Generation, ReplyStreams
+from cleave.gateway.history import History
 from cleave.gateway.preparation import Preparation
 from cleave.gateway.recovery import Missing, Recovery
+from cleave.gateway.timeline import Timeline
 from cleave.rpc.channels import Channels
 from cleave.rpc.status import from_rpc
 from cleave.rpc.streams import Streams
@@ -18,6 +20,7 @@ from cleave.scheduler.admission import Scheduler
 from cleave.scheduler.service import new_member
 from cleave.scheduler.ticket import Ticket
 from cleave.settings import Settings
+from cleave.telemetry.metrics import REGISTRIES, OwnLoad
 from cleave.v1 import inference_pb2 as api
 from cleave.v1.cluster_pb2 import Member
 from cleave.v1.postprocessor_pb2 import ReplyOrders
@@ -35,6 +38,8 @@ _PREPARING = 64
 
 class Dispatcher:
     def __init__(self, settings: Settings) -> None:
+        self.history = History(settings)
+        self.leaving = False  # load balancers are told so, while requests are still taken
         self._settings = settings
         self._member = new_member("gateway")
         self._scheduler = Scheduler(settings, self._member)
@@ -51,9 +56,12 @@ class Dispatcher:
 
     async def __aenter__(self) -> Self:
         await self._scheduler.__aenter__()
+        REGISTRIES["gateway"].register(OwnLoad(self._member))
+        self._sampling = asyncio.create_task(self.history.keep(self._member.load))
         return self
 
     async def __aexit__(self, *_: object) -> None:
+        self._sampling.cancel()
         self._streams.close_all()
         await self._channels.close()
         await self._scheduler.__aexit__()
@@ -67,7 +75,7 @@ class Dispatcher:
         self._scheduler.announce()
 
     def ready(self) -> bool:
-        return not self._member.draining and any(map(self._roster.served, self._roster.usable("preprocessor")))
+        return not self.leaving and any(map(self._roster.served, self._roster.usable("preprocessor")))
 
     def models(self) -> list[api.Model]:
         """As last known, so that the list outlives a preprocessor's restart."""
@@ -85,7 +93,7 @@ class Dispatcher:
 
     async def drain(self) -> None:
         """Takes nothing new, waits out the grace period, and then ends what is left with an error."""
-        self._member.draining = True
+        self.leaving = self._member.draining = True
         self._scheduler.announce()
         self._idle.clear()
         with contextlib.suppress(TimeoutError):
@@ -97,9 +105,13 @@ class Dispatcher:
                 deadline.reschedule(0)
 
     async def generate(self, request: api.Request, request_id: str) -> AsyncGenerator[api.GenerateResponse, None]:
-        with self._enter(request_id) as recovery, self._prepare(request, request_id, pooling=False) as preparation:
+        with (
+            self.history.begin(request_id, "generate") as timeline,
+            self._enter(timeline) as recovery,
+            self._prepare(request, timeline, pooling=False) as preparation,
+        ):
             model = await self._model_name(request.model, recovery)
-            generation = Generation(preparation, recovery, self._scheduler, self._streams)
+            generation = Generation(preparation, recovery, self._scheduler, self._streams, timeline)
             work = asyncio.create_task(self._in_time(generation.run))
             work.add_done_callback(lambda _: generation.readable.set())
             try:
@@ -118,23 +130,31 @@ class Dispatcher:
                     work.exception()  # marks it as seen: the client has it, or has left
 
     async def embed(self, request: api.Request, request_id: str) -> api.EmbedResponse:
-        with self._enter(request_id) as recovery, self._prepare(request, request_id, pooling=True) as preparation:
+        with (
+            self.history.begin(request_id, "embed") as timeline,
+            self._enter(timeline) as recovery,
+            self._prepare(request, timeline, pooling=True) as preparation,
+        ):
             response = api.EmbedResponse(id=request_id, model=await self._model_name(request.model, recovery))
 
             async def attempt(ticket: Ticket) -> None:
                 await preparation.ensure()
-                placement = await self._scheduler.place(ticket, preparation.need())
+                with timeline.queueing():
+                    placement = await self._scheduler.place(ticket, preparation.need())
                 if placement is None or placement.prefill is None:
                     if "prefill" not in self._roster.roles_seen:
                         raise Unavailable("Embeddings need a prefill worker, and this cluster has none.")
                     raise Missing("prefill worker")
                 stub = PrefillStub(self._channels.get(placement.prefill.peer))
-                pooled = await _answer(stub.Pool(PoolRequest(jobs=preparation.jobs)), placement.prefill)
+                with timeline.attempt(placement, preparation.jobs):
+                    pooled = await _answer(stub.Pool(PoolRequest(jobs=preparation.jobs)), placement.prefill)
                 response.embeddings.extend(pooled.embeddings)
                 response.usage.prompt_tokens = preparation.need().tokens
+                timeline.count_prompt(response.usage.prompt_tokens)
 
             async def run() -> None:
                 await recovery.persist(preparation.ensure)
+                timeline.prepared()
                 with self._scheduler.ticket(1, request.priority) as ticket:
                     await recovery.persist(lambda: attempt(ticket))
 
@@ -156,27 +176,29 @@ class Dispatcher:
                 raise Missing("preprocessor")
             return await _answer(ask(PreprocessorStub(self._channels.get(member.peer))), member)
 
-        with self._enter("a tokenizer call") as recovery:
+        with self._enter(None) as recovery:
             await self._model_name(model, recovery)
             return await self._in_time(lambda: recovery.persist(attempt))
 
     @contextlib.contextmanager
-    def _enter(self, request_id: str) -> Iterator[Recovery]:
+    def _enter(self, timeline: Timeline | None) -> Iterator[Recovery]:
         if self._member.draining:
             raise Unavailable("The server is shutting down.")
         if self.requests >= self._roster.capacity + self._settings.max_queued_requests + _PREPARING:
             raise Overloaded("The server's queue is full. Try again shortly.")
         self._member.load.requests += 1
         try:
-            with Recovery(request_id, self._settings, self._scheduler, self._probation) as recovery:
+            with Recovery(timeline, self._settings, self._scheduler, self._probation) as recovery:
                 yield recovery
         finally:
             self._member.load.requests -= 1
             if not self.requests:
                 self._idle.set()
 
-    def _prepare(self, request: api.Request, request_id: str, *, pooling: bool) -> Preparation:
-        prepare = PrepareRequest(request_id=request_id, request=request, pooling=pooling)
+    def _prepare(self, request: api.Request, timeline: Timeline, *, pooling: bool) -> Preparation:
+        prepare = PrepareRequest(
+            request_id=timeline.id, request=request, pooling=pooling, traceparent=timeline.traceparent
+        )
         return Preparation(prepare, self._roster, self._channels)
 
     async def _model_name(self, asked: str, recovery: Recovery) -> str:

@@ -11,5 +11,5 @@ def fit_to_show(error: Exception, request_id: str) -> CleaveError:
     """A fault of ours goes to the log, and the client learns only where to look."""
     if isinstance(error, CleaveError):
         return error
-    log.error("Request %s failed", request_id, exc_info=error)
+    log.error("Request %s failed", request_id, exc_info=error, extra={"request_id": request_id})
     return CleaveError(f"An internal error occurred; the gateway's log has it under {request_id}.")

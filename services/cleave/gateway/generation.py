@@ -1,14 +1,17 @@
 """One generation request, from its jobs to its last token, over as many attempts as it takes."""
 
 import asyncio
+import time
 from array import array
 
 from cleave.errors import CleaveError
 from cleave.gateway.preparation import Preparation
 from cleave.gateway.recovery import Missing, Recovery
+from cleave.gateway.timeline import Timeline
 from cleave.rpc.streams import Streams
 from cleave.scheduler.admission import Scheduler
 from cleave.scheduler.ticket import Placement, Ticket
+from cleave.telemetry.metrics import GENERATED_TOKENS, TOKEN_GAP
 from cleave.v1.inference_pb2 import GenerateResponse, Usage
 from cleave.v1.job_pb2 import Choice
 from cleave.v1.postprocessor_pb2 import Replies, Reply, ReplyStart
@@ -28,6 +31,7 @@ class _Progress:
         self.token_ids = array("i")
         self.finished = False
         self.stream = 0
+        self.heard = 0.0  # when its last delta came
         self._generation = generation
 
     def receive(self, item: Reply) -> None:
@@ -44,13 +48,20 @@ class Generation:
     """`run` fills a buffer from its own task, so a client that reads slowly never holds up a link."""
 
     def __init__(
-        self, preparation: Preparation, recovery: Recovery, scheduler: Scheduler, streams: ReplyStreams
+        self,
+        preparation: Preparation,
+        recovery: Recovery,
+        scheduler: Scheduler,
+        streams: ReplyStreams,
+        timeline: Timeline,
     ) -> None:
         self.readable = asyncio.Event()
         self._preparation = preparation
         self._recovery = recovery
         self._scheduler = scheduler
         self._streams = streams
+        self._timeline = timeline
+        self._flowing = False  # this attempt has given a token
         self._choices: list[_Progress] = []
         self._unfinished = 0
         self._fingerprint = ""  # set by the first token: only equal workers can carry on from it
@@ -65,6 +76,7 @@ class Generation:
     async def run(self) -> None:
         await self._recovery.persist(self._preparation.ensure)
         self._recovery.progressed()
+        self._timeline.prepared()
         jobs = self._preparation.jobs
         self._choices = [_Progress(self, job.prompt_index, index) for job in jobs for index in range(job.sampling.n)]
         self._unfinished, priority = len(self._choices), jobs[0].priority
@@ -86,13 +98,23 @@ class Generation:
             self._usage.prompt_tokens = self._preparation.need().tokens
             self._usage.completion_tokens = sum(len(choice.token_ids) for choice in self._choices)
             response.usage.CopyFrom(self._usage)
+            self._timeline.complete = True
         return response
 
     def add(self, choice: _Progress, reply: Reply) -> None:
-        delta = reply.delta
-        if not choice.token_ids and choice.index == 0:
+        delta, now, timeline = reply.delta, time.monotonic(), self._timeline
+        if not self._flowing:
+            self._flowing = True
+            timeline.flowing(reply.timing)
+        if choice.heard:
+            TOKEN_GAP.observe(now - choice.heard)
+        elif choice.index == 0:
             self._usage.cached_tokens += delta.prompt.cached_tokens
-        choice.token_ids.extend(delta.token_ids)
+            timeline.count_prompt(len(self._preparation.jobs[choice.prompt].token_ids), delta.prompt.cached_tokens)
+        choice.heard = now
+        choice.token_ids.extend(token_ids := delta.token_ids)
+        timeline.generated_tokens += len(token_ids)
+        GENERATED_TOKENS.count += len(token_ids)
         self._unread.deltas.append(delta)
         self._backlog += 1
         self._fingerprint = self._placed_on
@@ -102,6 +124,7 @@ class Generation:
             choice.finished = True
             self._unfinished -= 1
             self._usage.reasoning_tokens += delta.reasoning_tokens
+            timeline.count_thought(delta.reasoning_tokens, forced=reply.thought_forced)
             self._streams.close(choice.stream, cancel=False)
         if not self._unfinished or self._backlog >= MAX_BACKLOG:
             self.end_attempt()
@@ -114,15 +137,18 @@ class Generation:
 
     async def _attempt(self, ticket: Ticket) -> None:
         await self._preparation.ensure(begun=bool(self._fingerprint))
-        placement = await self._scheduler.place(ticket, self._preparation.need(self._fingerprint))
+        with self._timeline.queueing():
+            placement = await self._scheduler.place(ticket, self._preparation.need(self._fingerprint))
         if placement is None:
             raise Missing(self._what_is_missing())
         self._attempt_over.clear()
+        self._flowing = False
         try:
-            self._start(placement)
-            await self._attempt_over.wait()
-            if self._error is not None:
-                raise self._error
+            with self._timeline.attempt(placement, self._preparation.jobs):
+                self._start(placement)
+                await self._attempt_over.wait()
+                if self._error is not None:
+                    raise self._error
         finally:
             self.end_attempt()
 

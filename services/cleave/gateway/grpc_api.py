@@ -17,6 +17,7 @@ from cleave.gateway.dispatch import Dispatcher
 from cleave.gateway.faults import fit_to_show
 from cleave.gateway.images import with_images
 from cleave.settings import Settings
+from cleave.telemetry.tracing import CALLER
 from cleave.v1 import inference_pb2 as api
 from cleave.v1.inference_pb2_grpc import InferenceServicer, add_InferenceServicer_to_server
 
@@ -144,6 +145,7 @@ def _refusal(error: CleaveError) -> Any:
 async def _call(context: Context) -> AsyncIterator[str]:
     """Gives the call its id, and ends it with the status of any error."""
     request_id = secrets.token_hex(16)
+    CALLER.set(next((str(value) for key, value in context.invocation_metadata() or () if key == "traceparent"), ""))
     try:
         yield request_id
     except Exception as error:

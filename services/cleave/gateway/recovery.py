@@ -1,16 +1,14 @@
 """How long, and how often, one request is tried again."""
 
 import asyncio
-import logging
 import time
 from collections.abc import Awaitable, Callable
 from typing import Self, TypeVar
 
 from cleave.errors import CleaveError, PeerLost, PeerUnavailable, Unavailable
+from cleave.gateway.timeline import Timeline
 from cleave.scheduler.admission import Scheduler
 from cleave.settings import Settings
-
-log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 
@@ -29,8 +27,10 @@ class Recovery:
     at a time: the innocent get further and are cleared, and the guilty one collects its strikes alone.
     """
 
-    def __init__(self, request_id: str, settings: Settings, scheduler: Scheduler, probation: asyncio.Lock) -> None:
-        self._request_id = request_id
+    def __init__(
+        self, timeline: Timeline | None, settings: Settings, scheduler: Scheduler, probation: asyncio.Lock
+    ) -> None:
+        self._timeline = timeline
         self._settings = settings
         self._scheduler = scheduler
         self._probation = probation
@@ -52,7 +52,8 @@ class Recovery:
                 self._check_patience(f"No {missing} came up")
                 await self._scheduler.change()
             except PeerUnavailable as error:
-                log.info("Placing %s again: %s", self._request_id, error.message)
+                if self._timeline is not None:
+                    self._timeline.interrupted(error)
                 self._scheduler.roster.suspect(error.member)
                 if isinstance(error, PeerLost):
                     await self._strike()

@@ -16,6 +16,7 @@ from cleave.gateway.images import check_image_decoder
 from cleave.gateway.listeners import Tls, bind_grpc, bind_http, load_tls
 from cleave.rpc.server import join_address
 from cleave.settings import Settings
+from cleave.telemetry.probes import VITALS
 
 log = logging.getLogger(__name__)
 
@@ -44,8 +45,14 @@ async def run(settings: Settings) -> None:
             log.info("The gateway is listening on %s (HTTP) and %s (gRPC)", url, grpc_address)
             dispatcher.advertise(url, grpc_address)
             try:
-                await stop.wait()
-                await dispatcher.drain()
+                with VITALS.serving(lambda: not stop.is_set()):
+                    await stop.wait()
+                    if settings.shutdown_delay:
+                        dispatcher.leaving = True
+                        await asyncio.sleep(settings.shutdown_delay)
+                        # Sends GOAWAY, or clients would bring new calls over the connections that they have.
+                        tasks.create_task(rpc.stop(settings.grace_period + _FLUSH_SECONDS))
+                    await dispatcher.drain()
             finally:
                 http.should_exit = True
                 await rpc.stop(_FLUSH_SECONDS)

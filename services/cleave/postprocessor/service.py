@@ -13,9 +13,12 @@ from cleave.rpc.channels import Channels
 from cleave.rpc.streams import Streams
 from cleave.scheduler.service import new_member, run_service
 from cleave.settings import Settings
+from cleave.telemetry.metrics import REPLIES
+from cleave.telemetry.tracing import LinkSpans
 from cleave.v1.cluster_pb2 import Load, Member
 from cleave.v1.decode_pb2 import DecodeOrders, DecodeStart, Output, Step
 from cleave.v1.decode_pb2_grpc import DecodeStub
+from cleave.v1.inference_pb2 import FinishReason
 from cleave.v1.job_pb2 import Choice, Job
 from cleave.v1.postprocessor_pb2 import Replies, ReplyOrders, ReplyStart
 from cleave.v1.postprocessor_pb2_grpc import PostprocessorServicer, add_PostprocessorServicer_to_server
@@ -35,6 +38,7 @@ class _Gateway:
         self.unsent = Replies()
         self.sendable = asyncio.Event()
         self._member = member
+        self._spans = LinkSpans("postprocess")
 
     async def follow(self, orders: AsyncIterator[ReplyOrders]) -> None:
         async for order in orders:
@@ -42,22 +46,24 @@ class _Gateway:
                 try:
                     self._start(start)
                 except Exception as error:
-                    failure = _expected(error)
+                    failure = _expected(error, start.job.request_id)
                     for choice in start.choices:
                         self.fail(choice.stream, failure)
             for stream in order.cancels:
-                self.end(stream, cancel=True)
+                self.end(stream, "cancelled")
 
-    def end(self, stream: int, *, cancel: bool) -> None:
+    def end(self, stream: int, outcome: str, *, cancel: bool = True) -> None:
+        self._spans.end(stream, outcome)
         if relay := self.relays.pop(stream, None):
             self.outputs.close(relay.decode_stream, cancel=cancel)
 
     def fail(self, stream: int, error: CleaveError) -> None:
-        self.end(stream, cancel=True)
+        self.end(stream, error.code)
         self.unsent.replies.add(stream=stream, failure=error.to_failure())
         self.sendable.set()
 
     def _start(self, start: ReplyStart) -> None:
+        self._spans.begin(start.job, start.choices)
         own_id = self._member.peer.id
         if self._member.draining or start.job.model_key != self._member.model_key:
             raise PeerUnavailable(f"{own_id} is draining or serves another model.", member=own_id)
@@ -78,6 +84,8 @@ class _Relay:
         self.decode_stream = 0
         self._gateway = gateway
         self._stream = choice.stream
+        self._request_id = job.request_id
+        self._begun = False
         self._reply = gateway.core.open(job, choice)
 
     def receive(self, item: Output) -> None:
@@ -87,23 +95,28 @@ class _Relay:
         try:
             delta = self._reply.feed(item)
         except Exception as error:
-            self.fail(_expected(error))
+            self.fail(_expected(error, self._request_id))
             return
         gateway = self._gateway
-        gateway.unsent.replies.add(stream=self._stream, delta=delta)
+        reply = gateway.unsent.replies.add(stream=self._stream, delta=delta)
+        if not self._begun:
+            self._begun = True
+            reply.timing.CopyFrom(item.timing)
         gateway.sendable.set()
         if delta.finish_reason:
-            gateway.end(self._stream, cancel=not item.finish_reason)
+            reply.thought_forced = self._reply.thought_forced
+            REPLIES.labels(FinishReason.Name(delta.finish_reason).lower()).inc()
+            gateway.end(self._stream, "ok", cancel=not item.finish_reason)
 
     def fail(self, error: CleaveError) -> None:
         self._gateway.fail(self._stream, error)
 
 
-def _expected(error: Exception) -> CleaveError:
+def _expected(error: Exception, request_id: str) -> CleaveError:
     """A bug met by one request fails that request, not the link that it shares."""
     if isinstance(error, CleaveError):
         return error
-    log.error("A reply failed", exc_info=error)
+    log.error("Request %s failed", request_id, exc_info=error, extra={"request_id": request_id})
     return CleaveError("An internal error occurred in the postprocessor; see its log.")
 
 
@@ -135,7 +148,7 @@ class _Servicer(PostprocessorServicer):
             following.cancel()
             self._gateways.remove(gateway)
             for stream in list(gateway.relays):
-                gateway.end(stream, cancel=True)
+                gateway.end(stream, "cancelled")
 
 
 async def run(settings: Settings) -> None:

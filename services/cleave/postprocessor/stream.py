@@ -61,6 +61,10 @@ class ReplyStream:
         if self._marked:
             self._marked.calls.clear()
 
+    @property
+    def thought_forced(self) -> bool:
+        return self._tracker is not None and self._tracker.was_cut
+
     def feed(self, output: Output) -> Delta:
         """Once a delta has a finish reason the stream is over, though decode may have run on."""
         delta = Delta(index=self._index)

@@ -24,6 +24,9 @@ from cleave.rpc.channels import Channels
 from cleave.rpc.status import reporting
 from cleave.scheduler.service import new_member, run_service
 from cleave.settings import Settings
+from cleave.telemetry.metrics import PREFILL_TOKENS
+from cleave.telemetry.stopwatch import Stopwatch
+from cleave.telemetry.tracing import Span
 from cleave.v1.cluster_pb2 import Load, Member
 from cleave.v1.inference_pb2 import Embedding
 from cleave.v1.job_pb2 import Job
@@ -76,20 +79,24 @@ class PrefillService(PrefillServicer):
             news: asyncio.Queue[_Progress] = asyncio.Queue()
             prompt = Prompt(request.job, token_ids, partial(self._hear, news), scored=request.score)
             prompt.pinned = True
-            with self._running([prompt]), self._sender.transfer(request.first_block) as transfer:
+            stopwatch = Stopwatch()
+            with self._running([prompt], "prefill") as span, self._sender.transfer(request.first_block) as transfer:
                 await context.write(PrefillReply(lease=transfer.lease))
                 try:
                     while True:
                         progress = await self._next(news)
+                        stopwatch.admitted()
+                        timing = stopwatch.read()
                         await transfer.send(progress.blocks)
                         if progress.done:
                             break
                     await transfer.finish()
                 except TransferError as error:
                     raise PeerLost(f"The KV hand-off from {me} failed: {error}.", member=me) from None
-                await context.write(
-                    PrefillReply(prefilled=Prefilled(computed_tokens=prompt.work, scores=prompt.scores))
-                )
+                PREFILL_TOKENS.inc(prompt.work)
+                span.note(computed_tokens=prompt.work, queue_seconds=timing.queue, prefill_seconds=timing.prefill)
+                prefilled = Prefilled(computed_tokens=prompt.work, scores=prompt.scores, timing=timing)
+                await context.write(PrefillReply(prefilled=prefilled))
 
     async def Pool(
         self, request: PoolRequest, context: "grpc.aio.ServicerContext[PoolRequest, PoolResponse]"
@@ -100,7 +107,7 @@ class PrefillService(PrefillServicer):
             news: asyncio.Queue[_Progress] = asyncio.Queue()
             sequences: list[Sequence] = [Pooled(job, partial(self._hear, news)) for job in request.jobs]
             embeddings: dict[Sequence, Embedding] = {}
-            with self._running(sequences):
+            with self._running(sequences, "pool"):
                 while len(embeddings) < len(sequences):
                     progress = await self._next(news)
                     if progress.embedding is not None:
@@ -116,11 +123,13 @@ class PrefillService(PrefillServicer):
         self._engine.check(job, token_ids)
 
     @contextmanager
-    def _running(self, sequences: list[Sequence]) -> Iterator[None]:
+    def _running(self, sequences: list[Sequence], name: str) -> Iterator[Span]:
+        job = sequences[0].job if sequences else Job()
         self._calls += 1
         self.thread.post(partial(self._add, sequences))
         try:
-            yield
+            with Span(name, job.traceparent, job.request_id) as span:
+                yield span
         finally:
             self.thread.post(partial(self._remove, sequences))
 

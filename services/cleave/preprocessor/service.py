@@ -1,6 +1,7 @@
 """The preprocessor's gRPC shell."""
 
 import asyncio
+import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +16,8 @@ from cleave.preprocessor.core import Preprocessor
 from cleave.rpc.status import reporting
 from cleave.scheduler.service import new_member, run_service
 from cleave.settings import Settings
+from cleave.telemetry.metrics import PREPARE_TIME
+from cleave.telemetry.tracing import Span
 from cleave.v1.cluster_pb2 import Load, Member
 from cleave.v1.inference_pb2 import (
     DetokenizeRequest,
@@ -66,7 +69,10 @@ class Servicer(PreprocessorServicer):
     async def Prepare(self, request: PrepareRequest, context: Context) -> None:  # type: ignore[override]
         # Written, not yielded: a generator that is cancelled between two items would let go of the pixels late.
         async with self._call(context):
-            preparation = await self._work(self._preprocessor.prepare, request)
+            began = time.monotonic()
+            with Span("prepare", request.traceparent, request.request_id):
+                preparation = await self._work(self._preprocessor.prepare, request)
+            PREPARE_TIME.observe(time.monotonic() - began)
             for job in preparation.jobs:
                 if job.media:
                     job.media_source.CopyFrom(self._member.peer)

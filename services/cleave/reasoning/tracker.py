@@ -40,6 +40,7 @@ class ThoughtTracker:
         self.answer_tokens = 0
         # The beginning of a marker, kept back until it is known to be one or not.
         self.held = b""
+        self.was_cut = False  # by the budget
         self._plan = plan
         self._token_bytes = token_bytes
         self._opening, self._closing = plan.open_marker, plan.close_marker
@@ -148,4 +149,5 @@ class ThoughtTracker:
             self._sentence_said = True
             self._forced.extend(self._plan.sentence)
         self._forced.extend(self.closing_tokens())
+        self.was_cut = True
         return True

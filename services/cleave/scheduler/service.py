@@ -16,8 +16,11 @@ from grpc_health.v1 import health, health_pb2_grpc
 from cleave.errors import StartupError
 from cleave.rpc import options
 from cleave.rpc.server import listen
+from cleave.scheduler.gate import may_replace_others
 from cleave.scheduler.store import Store, StoreDenied, StoreUnreachable
 from cleave.settings import Settings
+from cleave.telemetry.metrics import REGISTRIES, OwnLoad
+from cleave.telemetry.probes import VITALS
 from cleave.v1.cluster_pb2 import Load, Member, Peer
 
 log = logging.getLogger(__name__)
@@ -65,7 +68,9 @@ async def run_service(
         stack.push_async_callback(server.stop, None)
         log.info("%s is listening on %s", member.peer.id, member.peer.address)
 
-        heart = _Heart(store, member, load)
+        heart = _Heart(store, member, load, gated=settings.metrics_port is not None)
+        REGISTRIES[member.role].register(OwnLoad(member))
+        stack.enter_context(VITALS.serving(lambda: not heart.gated and not drain.is_set()))
         while not drain.is_set():
             await heart.beat()
             with contextlib.suppress(TimeoutError):
@@ -86,7 +91,9 @@ async def run_service(
 class _Heart:
     """Each beat says everything about the member, so a Redis that lost its state has it back after one."""
 
-    def __init__(self, store: Store, member: Member, load: Callable[[], Load]) -> None:
+    def __init__(self, store: Store, member: Member, load: Callable[[], Load], *, gated: bool) -> None:
+        self.gated = gated  # only the readiness probe waits for the gate: work comes at once
+        self._version = b""
         self._store = store
         self._member = member
         self._load = load
@@ -95,7 +102,10 @@ class _Heart:
     async def beat(self) -> None:
         self._member.load.CopyFrom(self._load())
         try:
-            await self._store.beat(self._member)
+            pulse = await self._store.beat(self._member)
+            if self.gated and pulse.version != self._version:
+                self.gated = not may_replace_others(self._member, await self._store.members())
+                self._version = pulse.version
         except StoreUnreachable as error:
             if self._heard:
                 log.warning("Redis is unreachable, and work goes on without it: %s", error)

@@ -28,7 +28,7 @@ from cleave.v1 import job_pb2 as cleave_dot_v1_dot_job__pb2
 from cleave.v1 import plan_pb2 as cleave_dot_v1_dot_plan__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16\x63leave/v1/decode.proto\x12\x12\x63leave.v1.internal\x1a\x17\x63leave/v1/cluster.proto\x1a\x19\x63leave/v1/inference.proto\x1a\x13\x63leave/v1/job.proto\x1a\x14\x63leave/v1/plan.proto\"P\n\x0c\x44\x65\x63odeOrders\x12/\n\x06starts\x18\x01 \x03(\x0b\x32\x1f.cleave.v1.internal.DecodeStart\x12\x0f\n\x07\x63\x61ncels\x18\x02 \x03(\x04\"\xb3\x01\n\x0b\x44\x65\x63odeStart\x12$\n\x03job\x18\x01 \x01(\x0b\x32\x17.cleave.v1.internal.Job\x12+\n\x07\x63hoices\x18\x02 \x03(\x0b\x32\x1a.cleave.v1.internal.Choice\x12&\n\x04plan\x18\x03 \x01(\x0b\x32\x18.cleave.v1.internal.Plan\x12)\n\x07prefill\x18\x04 \x01(\x0b\x32\x18.cleave.v1.internal.Peer\"3\n\x04Step\x12+\n\x07outputs\x18\x01 \x03(\x0b\x32\x1a.cleave.v1.internal.Output\"\xe7\x01\n\x06Output\x12\x0e\n\x06stream\x18\x01 \x01(\x04\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12*\n\x06scores\x18\x03 \x03(\x0b\x32\x1a.cleave.v1.internal.Scores\x12.\n\rfinish_reason\x18\x04 \x01(\x0e\x32\x17.cleave.v1.FinishReason\x12\x30\n\x06prompt\x18\x05 \x01(\x0b\x32 .cleave.v1.internal.PromptOutput\x12,\n\x07\x66\x61ilure\x18\x06 \x01(\x0b\x32\x1b.cleave.v1.internal.Failure\"N\n\x06Scores\x12\x0f\n\x07logprob\x18\x01 \x01(\x02\x12\x0c\n\x04rank\x18\x02 \x01(\x05\x12\x0f\n\x07top_ids\x18\x03 \x03(\x05\x12\x14\n\x0ctop_logprobs\x18\x04 \x03(\x02\"Q\n\x0cPromptOutput\x12\x15\n\rcached_tokens\x18\x01 \x01(\x05\x12*\n\x06scores\x18\x02 \x03(\x0b\x32\x1a.cleave.v1.internal.Scores2P\n\x06\x44\x65\x63ode\x12\x46\n\x04Link\x12 .cleave.v1.internal.DecodeOrders\x1a\x18.cleave.v1.internal.Step(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16\x63leave/v1/decode.proto\x12\x12\x63leave.v1.internal\x1a\x17\x63leave/v1/cluster.proto\x1a\x19\x63leave/v1/inference.proto\x1a\x13\x63leave/v1/job.proto\x1a\x14\x63leave/v1/plan.proto\"P\n\x0c\x44\x65\x63odeOrders\x12/\n\x06starts\x18\x01 \x03(\x0b\x32\x1f.cleave.v1.internal.DecodeStart\x12\x0f\n\x07\x63\x61ncels\x18\x02 \x03(\x04\"\xb3\x01\n\x0b\x44\x65\x63odeStart\x12$\n\x03job\x18\x01 \x01(\x0b\x32\x17.cleave.v1.internal.Job\x12+\n\x07\x63hoices\x18\x02 \x03(\x0b\x32\x1a.cleave.v1.internal.Choice\x12&\n\x04plan\x18\x03 \x01(\x0b\x32\x18.cleave.v1.internal.Plan\x12)\n\x07prefill\x18\x04 \x01(\x0b\x32\x18.cleave.v1.internal.Peer\"3\n\x04Step\x12+\n\x07outputs\x18\x01 \x03(\x0b\x32\x1a.cleave.v1.internal.Output\"\x93\x02\n\x06Output\x12\x0e\n\x06stream\x18\x01 \x01(\x04\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12*\n\x06scores\x18\x03 \x03(\x0b\x32\x1a.cleave.v1.internal.Scores\x12.\n\rfinish_reason\x18\x04 \x01(\x0e\x32\x17.cleave.v1.FinishReason\x12\x30\n\x06prompt\x18\x05 \x01(\x0b\x32 .cleave.v1.internal.PromptOutput\x12,\n\x07\x66\x61ilure\x18\x06 \x01(\x0b\x32\x1b.cleave.v1.internal.Failure\x12*\n\x06timing\x18\x07 \x01(\x0b\x32\x1a.cleave.v1.internal.Timing\"N\n\x06Scores\x12\x0f\n\x07logprob\x18\x01 \x01(\x02\x12\x0c\n\x04rank\x18\x02 \x01(\x05\x12\x0f\n\x07top_ids\x18\x03 \x03(\x05\x12\x14\n\x0ctop_logprobs\x18\x04 \x03(\x02\"Q\n\x0cPromptOutput\x12\x15\n\rcached_tokens\x18\x01 \x01(\x05\x12*\n\x06scores\x18\x02 \x03(\x0b\x32\x1a.cleave.v1.internal.Scores2P\n\x06\x44\x65\x63ode\x12\x46\n\x04Link\x12 .cleave.v1.internal.DecodeOrders\x1a\x18.cleave.v1.internal.Step(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -42,11 +42,11 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_STEP']._serialized_start=405
   _globals['_STEP']._serialized_end=456
   _globals['_OUTPUT']._serialized_start=459
-  _globals['_OUTPUT']._serialized_end=690
-  _globals['_SCORES']._serialized_start=692
-  _globals['_SCORES']._serialized_end=770
-  _globals['_PROMPTOUTPUT']._serialized_start=772
-  _globals['_PROMPTOUTPUT']._serialized_end=853
-  _globals['_DECODE']._serialized_start=855
-  _globals['_DECODE']._serialized_end=935
+  _globals['_OUTPUT']._serialized_end=734
+  _globals['_SCORES']._serialized_start=736
+  _globals['_SCORES']._serialized_end=814
+  _globals['_PROMPTOUTPUT']._serialized_start=816
+  _globals['_PROMPTOUTPUT']._serialized_end=897
+  _globals['_DECODE']._serialized_start=899
+  _globals['_DECODE']._serialized_end=979
 # @@protoc_insertion_point(module_scope)

@@ -118,6 +118,7 @@ class Output(_message.Message):
     FINISH_REASON_FIELD_NUMBER: _builtins.int
     PROMPT_FIELD_NUMBER: _builtins.int
     FAILURE_FIELD_NUMBER: _builtins.int
+    TIMING_FIELD_NUMBER: _builtins.int
     stream: _builtins.int
     finish_reason: _inference_pb2.FinishReason.ValueType
     """STOP: the last token is an end token or one of `stop_token_ids`."""
@@ -133,6 +134,10 @@ class Output(_message.Message):
 
     @_builtins.property
     def failure(self) -> _cluster_pb2.Failure: ...
+    @_builtins.property
+    def timing(self) -> _job_pb2.Timing:
+        """On the first output of a start."""
+
     def __init__(
         self,
         *,
@@ -142,10 +147,11 @@ class Output(_message.Message):
         finish_reason: _inference_pb2.FinishReason.ValueType = ...,
         prompt: Global___PromptOutput | None = ...,
         failure: _cluster_pb2.Failure | None = ...,
+        timing: _job_pb2.Timing | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "prompt", b"prompt"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "prompt", b"prompt", "timing", b"timing"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "finish_reason", b"finish_reason", "prompt", b"prompt", "scores", b"scores", "stream", b"stream", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "finish_reason", b"finish_reason", "prompt", b"prompt", "scores", b"scores", "stream", b"stream", "timing", b"timing", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -48,6 +48,7 @@ class Job(_message.Message):
     MEDIA_FIELD_NUMBER: _builtins.int
     MEDIA_SOURCE_FIELD_NUMBER: _builtins.int
     ROTARY_POSITIONS_FIELD_NUMBER: _builtins.int
+    TRACEPARENT_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     prompt_index: _builtins.int
     """The prompt's place in its request."""
@@ -62,6 +63,8 @@ class Job(_message.Message):
     """A text completion: its reply carries on the prompt's text, so a first token keeps its leading space."""
     response_max_tokens: _builtins.int
     """The limit on the tokens after the thought."""
+    traceparent: _builtins.str
+    """The sender's span, in W3C form. Empty: the request is not traced."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -128,16 +131,46 @@ class Job(_message.Message):
         media: _abc.Iterable[Global___Media] | None = ...,
         media_source: _cluster_pb2.Peer | None = ...,
         rotary_positions: _abc.Iterable[_builtins.int] | None = ...,
+        traceparent: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_response_max_tokens", b"_response_max_tokens", "media_source", b"media_source", "pooling", b"pooling", "reporting", b"reporting", "response_max_tokens", b"response_max_tokens", "sampling", b"sampling", "thought", b"thought", "tool_use", b"tool_use"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_response_max_tokens", b"_response_max_tokens", "banned", b"banned", "block_hashes", b"block_hashes", "cache_salt", b"cache_salt", "continues_text", b"continues_text", "end_token_ids", b"end_token_ids", "grammar", b"grammar", "media", b"media", "media_source", b"media_source", "model_key", b"model_key", "pooling", b"pooling", "priority", b"priority", "prompt_index", b"prompt_index", "prompt_text", b"prompt_text", "reporting", b"reporting", "request_id", b"request_id", "response_max_tokens", b"response_max_tokens", "rotary_positions", b"rotary_positions", "sampling", b"sampling", "thought", b"thought", "token_ids", b"token_ids", "tool_use", b"tool_use"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_response_max_tokens", b"_response_max_tokens", "banned", b"banned", "block_hashes", b"block_hashes", "cache_salt", b"cache_salt", "continues_text", b"continues_text", "end_token_ids", b"end_token_ids", "grammar", b"grammar", "media", b"media", "media_source", b"media_source", "model_key", b"model_key", "pooling", b"pooling", "priority", b"priority", "prompt_index", b"prompt_index", "prompt_text", b"prompt_text", "reporting", b"reporting", "request_id", b"request_id", "response_max_tokens", b"response_max_tokens", "rotary_positions", b"rotary_positions", "sampling", b"sampling", "thought", b"thought", "token_ids", b"token_ids", "tool_use", b"tool_use", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__response_max_tokens: _TypeAlias = _typing.Literal["response_max_tokens"]  # noqa: Y015
     _WhichOneofArgType__response_max_tokens: _TypeAlias = _typing.Literal["_response_max_tokens", b"_response_max_tokens"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__response_max_tokens) -> _WhichOneofReturnType__response_max_tokens | None: ...
 
 Global___Job: _TypeAlias = Job  # noqa: Y015
+
+@_typing.final
+class Timing(_message.Message):
+    """Where a job's seconds went in the workers, up to its first token."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    QUEUE_FIELD_NUMBER: _builtins.int
+    PREFILL_FIELD_NUMBER: _builtins.int
+    TRANSFER_FIELD_NUMBER: _builtins.int
+    queue: _builtins.float
+    """Waiting for blocks or a slot."""
+    prefill: _builtins.float
+    transfer: _builtins.float
+    """The part of the KV hand-off that computing did not hide."""
+    def __init__(
+        self,
+        *,
+        queue: _builtins.float = ...,
+        prefill: _builtins.float = ...,
+        transfer: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["prefill", b"prefill", "queue", b"queue", "transfer", b"transfer"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Timing: _TypeAlias = Timing  # noqa: Y015
 
 @_typing.final
 class Thought(_message.Message):

@@ -112,21 +112,31 @@ class Reply(_message.Message):
     STREAM_FIELD_NUMBER: _builtins.int
     DELTA_FIELD_NUMBER: _builtins.int
     FAILURE_FIELD_NUMBER: _builtins.int
+    TIMING_FIELD_NUMBER: _builtins.int
+    THOUGHT_FORCED_FIELD_NUMBER: _builtins.int
     stream: _builtins.int
+    thought_forced: _builtins.bool
+    """With the finish reason: a budget ended the choice's thought."""
     @_builtins.property
     def delta(self) -> _inference_pb2.Delta: ...
     @_builtins.property
     def failure(self) -> _cluster_pb2.Failure: ...
+    @_builtins.property
+    def timing(self) -> _job_pb2.Timing:
+        """On the first reply of a start."""
+
     def __init__(
         self,
         *,
         stream: _builtins.int = ...,
         delta: _inference_pb2.Delta | None = ...,
         failure: _cluster_pb2.Failure | None = ...,
+        timing: _job_pb2.Timing | None = ...,
+        thought_forced: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["delta", b"delta", "failure", b"failure"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["delta", b"delta", "failure", b"failure", "timing", b"timing"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["delta", b"delta", "failure", b"failure", "stream", b"stream"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["delta", b"delta", "failure", b"failure", "stream", b"stream", "thought_forced", b"thought_forced", "timing", b"timing"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -149,19 +149,23 @@ class Prefilled(_message.Message):
 
     COMPUTED_TOKENS_FIELD_NUMBER: _builtins.int
     SCORES_FIELD_NUMBER: _builtins.int
+    TIMING_FIELD_NUMBER: _builtins.int
     computed_tokens: _builtins.int
     """Those that were not in the worker's cache."""
     @_builtins.property
     def scores(self) -> _containers.RepeatedCompositeFieldContainer[_decode_pb2.Scores]: ...
+    @_builtins.property
+    def timing(self) -> _job_pb2.Timing: ...
     def __init__(
         self,
         *,
         computed_tokens: _builtins.int = ...,
         scores: _abc.Iterable[_decode_pb2.Scores] | None = ...,
+        timing: _job_pb2.Timing | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["timing", b"timing"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["computed_tokens", b"computed_tokens", "scores", b"scores"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["computed_tokens", b"computed_tokens", "scores", b"scores", "timing", b"timing"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -27,9 +27,12 @@ class PrepareRequest(_message.Message):
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     REQUEST_FIELD_NUMBER: _builtins.int
     POOLING_FIELD_NUMBER: _builtins.int
+    TRACEPARENT_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     pooling: _builtins.bool
     """The jobs are to be pooled, and generate nothing."""
+    traceparent: _builtins.str
+    """As in Job."""
     @_builtins.property
     def request(self) -> _inference_pb2.Request:
         """Its seed is set."""
@@ -40,10 +43,11 @@ class PrepareRequest(_message.Message):
         request_id: _builtins.str = ...,
         request: _inference_pb2.Request | None = ...,
         pooling: _builtins.bool = ...,
+        traceparent: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["request", b"request"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["pooling", b"pooling", "request", b"request", "request_id", b"request_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["pooling", b"pooling", "request", b"request", "request_id", b"request_id", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

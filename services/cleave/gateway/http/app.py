@@ -20,6 +20,7 @@ from cleave.gateway.http.openapi import Operation, document
 from cleave.gateway.http.replies import shapes
 from cleave.gateway.http.routes import Routes
 from cleave.gateway.http.sending import error_response, json_response
+from cleave.gateway.http.views import Views
 from cleave.settings import Settings
 
 
@@ -45,9 +46,12 @@ def make_app(settings: Settings, dispatcher: Dispatcher, access: Access) -> Fast
         redirect_slashes=False,
         exception_handlers={HTTPException: _no_such_route, InvalidRequest: _bad_request},
     )
-    app.add_middleware(Door, access=access, max_body_bytes=settings.max_body_bytes)
+    app.add_middleware(Door, access=access, max_body_bytes=settings.max_body_bytes, leaving=lambda: dispatcher.leaving)
     for operation in operations:
         app.add_api_route(operation.path, operation.endpoint, methods=["POST"] if operation.body else ["GET", "HEAD"])
+    views = Views(dispatcher)
+    for path, view in (("/metrics", views.metrics), ("/", views.page), ("/internal/overview", views.overview)):
+        app.add_api_route(path, view, methods=["GET", "HEAD"])
 
     @cache
     def described() -> object:

@@ -5,15 +5,18 @@ This is plain ASGI, because Starlette's BaseHTTPMiddleware hides a client's leav
 
 import asyncio
 import secrets
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from cleave.errors import RequestTooLarge
+from cleave.errors import RequestTooLarge, Unauthenticated
 from cleave.gateway.access import Access
 from cleave.gateway.faults import fit_to_show
 from cleave.gateway.http.sending import error_response
+from cleave.gateway.page.document import page_response
+from cleave.telemetry.metrics import HTTP_RESPONSES
+from cleave.telemetry.tracing import CALLER
 
 OPEN_PATHS = ("/health", "/live")
 
@@ -21,15 +24,17 @@ OPEN_PATHS = ("/health", "/live")
 class Door:
     """`request.state` holds the request's id, its body, and the body's spellings of fields once a route has read it."""
 
-    def __init__(self, app: ASGIApp, access: Access, max_body_bytes: int) -> None:
+    def __init__(self, app: ASGIApp, access: Access, max_body_bytes: int, leaving: Callable[[], bool]) -> None:
         self._app = app
         self._access = access
         self._max_body_bytes = max_body_bytes
+        self._leaving = leaving
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
         request.state.id = request_id = secrets.token_hex(16)
         request.state.spellings = {}
+        CALLER.set(request.headers.get("traceparent", ""))
         started = False
 
         def send_with_id(message: Message) -> Awaitable[None]:
@@ -38,6 +43,10 @@ class Door:
             if not started:
                 started = True
                 message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
+                if self._leaving():
+                    message["headers"].append((b"connection", b"close"))
+                if request.method == "POST":
+                    HTTP_RESPONSES.labels(message["status"]).inc()
             return send(message)
 
         try:
@@ -52,7 +61,10 @@ class Door:
         except Exception as error:
             if started:
                 raise
-            await error_response(fit_to_show(error, request_id))(scope, receive, send_with_id)
+            browsing = scope["path"] == "/" and "text/html" in request.headers.get("accept", "")
+            locked_out = browsing and isinstance(error, Unauthenticated)
+            response = page_response(401) if locked_out else error_response(fit_to_show(error, request_id))
+            await response(scope, receive, send_with_id)
 
     async def _read(self, request: Request) -> bytes:
         self._check_size(int(request.headers.get("content-length", 0)))  # the HTTP parser has checked its form

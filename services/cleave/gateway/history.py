@@ -1,0 +1,55 @@
+"""What a gateway remembers of its last minutes: for its heartbeat, and for its page."""
+
+import asyncio
+import logging
+import time
+from collections import deque
+from dataclasses import dataclass
+
+from cleave.gateway.timeline import Timeline
+from cleave.settings import Settings
+from cleave.telemetry import metrics
+from cleave.telemetry.latency import Window, percentile
+from cleave.v1.cluster_pb2 import Load
+
+INTERVAL = 2  # seconds between samples
+_SAMPLES = 150
+_TIMELINES = 40
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One interval. Latencies are the median and the 90th percentile in seconds, or None when nothing was seen."""
+
+    time: float
+    first_token: tuple[float, float] | None
+    gap: tuple[float, float] | None
+    tokens_per_second: float
+
+
+class History:
+    def __init__(self, settings: Settings) -> None:
+        self.samples: deque[Sample] = deque(maxlen=_SAMPLES)
+        self.timelines: deque[Timeline] = deque(maxlen=_TIMELINES)
+        # A line for each request is for a log store, and would drown a terminal.
+        self._log_level = logging.INFO if settings.log_format == "json" else logging.DEBUG
+
+    def begin(self, request_id: str, kind: str) -> Timeline:
+        self.timelines.append(timeline := Timeline(request_id, kind, self._log_level))
+        return timeline
+
+    async def keep(self, load: Load) -> None:
+        """Samples until it is cancelled."""
+        half_minute = Window(metrics.FIRST_TOKEN)
+        first_tokens, gaps = Window(metrics.FIRST_TOKEN, 0), Window(metrics.TOKEN_GAP, 0)
+        while True:
+            then, tokens = time.monotonic(), metrics.GENERATED_TOKENS.count
+            await asyncio.sleep(INTERVAL)
+            load.first_token_seconds = percentile(half_minute.recent(), 90)
+            rate = (metrics.GENERATED_TOKENS.count - tokens) / (time.monotonic() - then)
+            self.samples.append(Sample(time.time(), _spread(first_tokens), _spread(gaps), rate))
+
+
+def _spread(window: Window) -> tuple[float, float] | None:
+    counts = window.recent()
+    return (percentile(counts, 50), percentile(counts, 90)) if any(counts) else None

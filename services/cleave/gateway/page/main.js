@@ -1,0 +1,67 @@
+// The API key, and the loop that keeps the page fresh.
+
+const POLL_MS = 1000, PATIENCE_MS = 10000;
+
+class Refused extends Error {}
+
+// Paths are relative, so that the page also works behind a proxy that adds a prefix.
+async function call(path, options) {
+  const key = sessionStorage.getItem("key"), headers = { "Content-Type": "application/json" };
+  // A header's value is bytes, and the gateway reads a key as UTF-8.
+  if (key) headers.Authorization = `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}`;
+  const response = await fetch(path, { ...options, headers, cache: "no-store" });
+  if (response.ok) return response;
+  const message = await response.json().then((body) => body.error.message).catch(() => `HTTP ${response.status}`);
+  throw response.status === 401 ? new Refused(message) : new Error(message);
+}
+
+async function refresh() {
+  const key = sessionStorage.getItem("key");
+  let view, failure;
+  try {
+    view = await (await call("internal/overview", { signal: AbortSignal.timeout(PATIENCE_MS) })).json();
+  } catch (error) {
+    failure = error;
+  }
+  if (key !== sessionStorage.getItem("key")) return;
+  if (failure instanceof Refused) return lock(key ? failure.message : "");
+  byId("cluster").classList.toggle("stale", !view);
+  if (!view) return setStatus("No answer from the gateway");
+  byId("login").hidden = true;
+  byId("cluster").hidden = false;
+  byId("forget").hidden = !key;
+  byId("model").textContent = view.models[0] ?? "";
+  setStatus(view.ready ? "Ready" : "Not ready", view.ready);
+  drawMembers(view.members);
+  drawPlots(view);
+  drawRequests(view.requests);
+}
+
+function setStatus(text, good = false) {
+  if (byId("status").textContent !== text) byId("status").textContent = text;
+  byId("status").classList.toggle("good", good);
+}
+
+function lock(reason) {
+  sessionStorage.removeItem("key");
+  clearChat();
+  byId("cluster").hidden = byId("forget").hidden = true;
+  byId("login").hidden = false;
+  byId("model").textContent = "";
+  byId("refusal").textContent = reason;
+  byId("key").focus();
+  setStatus("Locked");
+}
+
+byId("login").addEventListener("submit", (event) => {
+  event.preventDefault();
+  sessionStorage.setItem("key", byId("key").value.trim());
+  byId("key").value = "";
+  refresh();
+});
+byId("forget").addEventListener("click", () => lock(""));
+
+for (;;) {
+  if (!document.hidden && byId("login").hidden) await refresh();
+  await new Promise((resolve) => setTimeout(resolve, POLL_MS));
+}

@@ -1,0 +1,163 @@
+"""One request's way through the cluster, from which its metrics, its spans and its line in the log all come."""
+
+import logging
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Self
+
+from cleave.errors import PeerUnavailable
+from cleave.scheduler.ticket import Placement
+from cleave.telemetry import metrics
+from cleave.telemetry.tracing import CALLER, Span, outcome_of
+from cleave.v1.job_pb2 import Job, Timing
+
+log = logging.getLogger(__name__)
+
+_MOST_STEPS = 64  # a client that keeps falling behind is placed again without end
+
+
+@dataclass
+class Step:
+    """Times are seconds since the request's arrival."""
+
+    name: str
+    start: float
+    end: float | None = None
+    member: str = ""
+
+
+class Timeline:
+    """Holds no text of the request or its reply."""
+
+    def __init__(self, request_id: str, kind: str, log_level: int) -> None:
+        self.id = request_id
+        self.kind = kind
+        self.arrived = time.time()
+        self.steps = [Step("prepare", 0.0)]
+        self.outcome = ""
+        self.first_token: float | None = None
+        self.prompt_tokens = self.cached_tokens = self.generated_tokens = 0
+        self.resumes = self.forced_thoughts = 0
+        self.complete = False  # all of the reply is out, so a client that leaves now has not cancelled it
+        self._began = time.monotonic()
+        self._ended: float | None = None
+        self._log_level = log_level
+        self._span = Span(kind, CALLER.get(), request_id, root=True)
+        self._prepared = self._placed = 0.0
+        self._placement = Placement()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        self._ended = self.steps[-1].end = self.seconds
+        self.outcome = "ok" if self.complete else outcome_of(error)
+        metrics.REQUESTS.labels(self.kind, self.outcome).inc()
+        if self.outcome == "ok":
+            metrics.REQUEST_TIME.observe(self.seconds)
+        self._span.note(**self._counts())
+        self._span.end(self.outcome)
+        if log.isEnabledFor(self._log_level):
+            message = "Request %s ended after %.2f s: %s"
+            log.log(self._log_level, message, self.id, self.seconds, self.outcome, extra=self.facts())
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._began if self._ended is None else self._ended
+
+    @property
+    def traceparent(self) -> str:
+        return self._span.traceparent
+
+    def facts(self) -> dict[str, object]:
+        return {
+            "request_id": self.id,
+            "trace_id": self._span.trace_id,
+            "kind": self.kind,
+            "outcome": self.outcome,
+            "seconds": self.seconds,
+            "first_token_seconds": self.first_token,
+            **self._counts(),
+        }
+
+    def prepared(self) -> None:
+        self._prepared = self.seconds
+        self._step("queue", self._prepared)
+
+    @contextmanager
+    def queueing(self) -> Iterator[None]:
+        with metrics.QUEUE_LENGTH.track_inprogress(), Span("queue", self.traceparent, self.id):
+            yield
+
+    @contextmanager
+    def attempt(self, placement: Placement, jobs: Iterable[Job]) -> Iterator[None]:
+        self._placement, self._placed = placement, self.seconds
+        members = {role: member.peer.id for role, member in vars(placement).items() if member}
+        self._step("prefill", self._placed, members.get("prefill") or members["decode"])
+        with Span("resume" if self.resumes else "attempt", self.traceparent, self.id) as span:
+            span.note(replayed_tokens=self.generated_tokens, **members)
+            for job in jobs:
+                job.traceparent = span.traceparent
+            yield
+
+    def interrupted(self, error: PeerUnavailable) -> None:
+        log.info("Placing %s again: %s", self.id, error.message, extra={"request_id": self.id})
+        self.resumes += 1
+        metrics.RESUMES.inc()
+        self._step("resume", self.seconds, error.member)
+
+    def flowing(self, timing: Timing) -> None:
+        """The attempt's first token is here, and `timing` is the workers' account of the wait."""
+        now, placement = self.seconds, self._placement
+        assert placement.decode is not None
+        decode = placement.decode.peer.id
+        prefill = placement.prefill.peer.id if placement.prefill and timing.transfer else decode
+        stages = {"queue": timing.queue, "prefill": timing.prefill, "transfer": timing.transfer}
+        stages["relay"] = max(0.0, now - self._placed - sum(stages.values()))
+        if self.steps[-1].name == "prefill":
+            at = self.steps.pop().start
+            where = {"prefill": prefill, "transfer": f"{prefill} → {decode}"}
+            for name, seconds in stages.items():
+                if seconds:
+                    self._step(name, min(at, now), where.get(name, ""))
+                at += seconds
+        self._step("decode", now, decode)
+        if self.first_token is None:
+            self.first_token = now
+            metrics.FIRST_TOKEN.observe(now)
+            stages |= {"prepare": self._prepared, "queue": self._placed - self._prepared + timing.queue}
+            for name, seconds in stages.items():
+                metrics.FIRST_TOKEN_STAGES[name].observe(seconds)
+            self._span.note(first_token_seconds=now, **{f"{name}_seconds": value for name, value in stages.items()})
+
+    def count_prompt(self, tokens: int, cached: int = 0) -> None:
+        self.prompt_tokens += tokens
+        self.cached_tokens += cached
+        metrics.PROMPT_TOKENS.inc(tokens)
+        metrics.CACHED_TOKENS.inc(cached)
+
+    def count_thought(self, tokens: int, *, forced: bool) -> None:
+        self.forced_thoughts += forced
+        metrics.REASONING_TOKENS.inc(tokens)
+        metrics.FORCED_THOUGHTS.inc(forced)
+
+    def _counts(self) -> dict[str, int]:
+        return {
+            "prompt_tokens": self.prompt_tokens,
+            "cached_tokens": self.cached_tokens,
+            "generated_tokens": self.generated_tokens,
+            "resumes": self.resumes,
+            "forced_thoughts": self.forced_thoughts,
+        }
+
+    def _step(self, name: str, start: float, member: str = "") -> None:
+        last = self.steps[-1]
+        if self.outcome:
+            return
+        if (last.name, last.member) == (name, member) or len(self.steps) >= _MOST_STEPS:
+            last.end = None
+        else:
+            last.end = start
+            self.steps.append(Step(name, start, member=member))

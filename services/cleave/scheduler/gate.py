@@ -1,0 +1,16 @@
+"""When a new member may call itself ready, so that a rolling upgrade keeps old pods until the new chain is whole."""
+
+from collections.abc import Iterable
+
+from cleave.settings import WORKERS
+from cleave.v1.cluster_pb2 import Member
+
+_NEEDS = {"decode": {"preprocessor", "postprocessor"}, "prefill": {"preprocessor"}}
+
+
+def may_replace_others(member: Member, members: Iterable[Member]) -> bool:
+    """Workers roll first, once their front end is up. An old front end stays for as long as any old worker does."""
+    staying = [other for other in members if not other.draining]
+    if member.role in WORKERS:
+        return _NEEDS[member.role] <= {other.role for other in staying if other.model_key == member.model_key}
+    return {other.model_key for other in staying if other.role in WORKERS} == {member.model_key}
