@@ -7,7 +7,8 @@ import sys
 
 import pytest
 
-from cleave.errors import Overloaded
+from cleave.errors import Overloaded, PeerLost, Unavailable
+from cleave.gateway.recovery import Missing, Recovery
 from cleave.scheduler.admission import Scheduler
 from cleave.scheduler.service import new_member
 from cleave.scheduler.store import Store
@@ -242,3 +243,54 @@ async def test_the_embedded_redis_runs_the_same_script(tmp_path_factory):
             assert (await site.store.place(Ticket(f"1@{probe.peer.id}", 1, 0, 0), TEXT, [])).value == "full"
             running.end()
             assert (await waiting.placed).decode == decode
+
+
+async def test_what_waits_for_a_prefill_worker_leaves_its_slot_to_text(site, redis):
+    await site.join("postprocessor")
+    decode = await site.join("decode", 1)
+    gateway = await site.gateway()
+    waiting = [site.request(gateway, Need(workers, "m", 10)) for workers in ("prefill", "both")]
+    assert [await each.placed for each in waiting] == [None, None]
+    text = site.request(gateway)
+    assert (await text.placed).decode == decode
+    for each in (*waiting, text):
+        each.end()
+    await eventually(lambda: not redis.claims())
+
+
+async def test_a_cluster_started_without_prefill_refuses_what_needs_it_at_once(site):
+    gateway = await site.gateway(prefill=0)
+    with gateway.ticket(1, 0) as ticket, pytest.raises(Unavailable, match="--prefill 0"):
+        await gateway.place(ticket, Need("both", "m", 10))
+
+
+async def test_a_reply_that_has_begun_is_never_refused(site, redis):
+    await site.whole(slots=1)
+    gateway = await site.gateway(queue_timeout=0, max_queued_requests=0)
+    running = site.request(gateway)
+    await running.placed
+    with gateway.ticket(1, 0, refusable=False) as ticket:
+        placing = asyncio.create_task(gateway.place(ticket, TEXT))
+        await eventually(lambda: queued(redis) == 1)
+        running.end()
+        assert (await placing).decode is not None
+
+
+async def test_a_request_on_probation_does_not_hold_others_up_while_it_waits_for_a_member(site):
+    gateway, probation = await site.gateway(), asyncio.Lock()
+
+    def recovering(*outcomes, then):
+        left = list(outcomes)
+
+        async def attempt():
+            if outcome := left.pop() if left else then:
+                raise outcome
+            return "served"
+
+        return Recovery(None, site.settings, gateway, probation).persist(attempt)
+
+    deaths = [PeerLost("gone")] * 2
+    stuck = asyncio.create_task(recovering(*deaths, then=Missing("prefill worker")))
+    await gateway.change()
+    assert await recovering(*deaths, then=None) == "served"
+    assert stuck.cancel()

@@ -31,6 +31,7 @@ class Child:
     def __init__(self, role: str, command: Sequence[str] = ()) -> None:
         self.role = role
         self.member_id = ""  # once it has joined the cluster
+        self.host = ""  # as it was at the start: a laptop's name can change with its network
         self.silent_checks = 0
         self._command = command
         self._process: subprocess.Popen[bytes] | None = None
@@ -53,6 +54,7 @@ class Child:
     def start(self, settings: Settings) -> None:
         self._line, far_end = socket.socketpair()
         self._line.setblocking(False)
+        self.host = socket.gethostname()
         own = [sys.executable, "-P", "-m", "cleave", self.role, "--launcher-socket", str(far_end.fileno())]
         with far_end:
             # In its own session, so that Ctrl-C reaches only the launcher, which stops the services in order.

@@ -9,7 +9,6 @@ import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
-from socket import gethostname
 from urllib.parse import quote, urlsplit
 
 from cleave.cli.child import Child
@@ -120,8 +119,8 @@ class Launcher:
                     log.info("Still starting: %s", ", ".join(waiting))
 
     def _match(self, members: list[Member]) -> dict[Child, Member]:
-        own = {(member.role, member.pid): member for member in members if member.host == gethostname()}
-        joined = {child: own[child.role, child.pid] for child in self._services if (child.role, child.pid) in own}
+        own = {(member.host, member.pid): member for member in members}
+        joined = {child: own[child.host, child.pid] for child in self._services if (child.host, child.pid) in own}
         for child, member in joined.items():
             child.member_id = member.peer.id
         return joined

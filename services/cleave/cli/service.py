@@ -2,9 +2,11 @@
 
 import contextlib
 import importlib
+import os
 import resource
 import socket
 import sys
+import threading
 from functools import partial
 
 import click
@@ -37,6 +39,7 @@ def _run(role: str, settings: Settings, launcher_socket: int | None) -> None:
     launcher = None if launcher_socket is None else socket.socket(fileno=launcher_socket).makefile("rwb", 0)
     if launcher is not None:
         settings = Settings.model_validate_json(launcher.readline())
+        threading.Thread(target=_end_with, args=[launcher], name="launcher", daemon=True).start()
     start_logging(role, settings)
     if launcher is None:
         report_idle_flags(settings)
@@ -57,6 +60,13 @@ def _run(role: str, settings: Settings, launcher_socket: int | None) -> None:
             raise click.ClickException(error.message) from None
         launcher.write(error.message.encode())
         sys.exit(1)
+
+
+def _end_with(launcher: socket.SocketIO) -> None:
+    """Only Linux can have the kernel do this."""
+    with contextlib.suppress(OSError):
+        launcher.read()
+    os._exit(1)
 
 
 def _allow_many_files() -> None:

@@ -142,8 +142,6 @@ class Dispatcher:
                 with timeline.queueing():
                     placement = await self._scheduler.place(ticket, preparation.need())
                 if placement is None or placement.prefill is None:
-                    if "prefill" not in self._roster.roles_seen:
-                        raise Unavailable("Embeddings need a prefill worker, and this cluster has none.")
                     raise Missing("prefill worker")
                 stub = PrefillStub(self._channels.get(placement.prefill.peer))
                 with timeline.attempt(placement, preparation.jobs):
@@ -184,7 +182,8 @@ class Dispatcher:
     def _enter(self, timeline: Timeline | None) -> Iterator[Recovery]:
         if self._member.draining:
             raise Unavailable("The server is shutting down.")
-        if self.requests >= self._roster.capacity + self._settings.max_queued_requests + _PREPARING:
+        # A request whose work is done, and only waits to be read, has no deadline and is not counted.
+        if len(self._deadlines) >= self._roster.capacity + self._settings.max_queued_requests + _PREPARING:
             raise Overloaded("The server's queue is full. Try again shortly.")
         self._member.load.requests += 1
         try:

@@ -4,7 +4,7 @@ import asyncio
 import time
 from array import array
 
-from cleave.errors import CleaveError
+from cleave.errors import CleaveError, DeadlineExceeded
 from cleave.gateway.preparation import Preparation
 from cleave.gateway.recovery import Missing, Recovery
 from cleave.gateway.timeline import Timeline
@@ -20,6 +20,9 @@ ReplyStreams = Streams[ReplyStart, Replies, Reply]
 
 # Deltas that a client may leave unread. Past that its work stops and its slot is freed, until it has caught up.
 MAX_BACKLOG = 4096
+_LONGEST_STALL = 300  # seconds
+# After this many, decode computes a text prompt itself: the fault may lie between the workers, as in a closed port.
+_FAILED_HAND_OFFS = 2
 
 
 class _Progress:
@@ -66,6 +69,7 @@ class Generation:
         self._unfinished = 0
         self._fingerprint = ""  # set by the first token: only equal workers can carry on from it
         self._placed_on = ""
+        self._failed_hand_offs = 0
         self._usage = Usage()
         self._unread = GenerateResponse()
         self._backlog = 0
@@ -81,9 +85,7 @@ class Generation:
         self._choices = [_Progress(self, job.prompt_index, index) for job in jobs for index in range(job.sampling.n)]
         self._unfinished, priority = len(self._choices), jobs[0].priority
         while self._unfinished:
-            while self._backlog >= MAX_BACKLOG:
-                self._caught_up.clear()
-                await self._caught_up.wait()
+            await self._wait_for_reader()
             with self._scheduler.ticket(self._unfinished, priority, refusable=not self._fingerprint) as ticket:
                 await self._recovery.persist(lambda: self._attempt(ticket))
 
@@ -135,12 +137,23 @@ class Generation:
         self._error = error
         self._attempt_over.set()
 
+    async def _wait_for_reader(self) -> None:
+        if self._backlog >= MAX_BACKLOG:
+            self._caught_up.clear()
+            try:
+                async with asyncio.timeout(_LONGEST_STALL):
+                    await self._caught_up.wait()
+            except TimeoutError:
+                raise DeadlineExceeded(f"The client read nothing for {_LONGEST_STALL} seconds.") from None
+
     async def _attempt(self, ticket: Ticket) -> None:
         await self._preparation.ensure(begun=bool(self._fingerprint))
         with self._timeline.queueing():
             placement = await self._scheduler.place(ticket, self._preparation.need(self._fingerprint))
         if placement is None:
             raise Missing(self._what_is_missing())
+        if self._failed_hand_offs >= _FAILED_HAND_OFFS and not self._preparation.has_media:
+            placement = Placement(placement.postprocessor, placement.decode)
         self._attempt_over.clear()
         self._flowing = False
         try:
@@ -148,6 +161,8 @@ class Generation:
                 self._start(placement)
                 await self._attempt_over.wait()
                 if self._error is not None:
+                    if placement.prefill is not None and self._error.member == placement.prefill.peer.id:
+                        self._failed_hand_offs += 1
                     raise self._error
         finally:
             self.end_attempt()

@@ -46,17 +46,22 @@ class Recovery:
 
     async def persist(self, attempt: Callable[[], Awaitable[Result]]) -> Result:
         while True:
+            if self._strikes >= _STRIKES_TO_PROBATION and not self._on_probation:
+                await self._probation.acquire()
+                self._on_probation = True
             try:
                 return await attempt()
             except Missing as missing:
+                self._leave_probation()
                 self._check_patience(f"No {missing} came up")
                 await self._scheduler.change()
             except PeerUnavailable as error:
+                self._leave_probation()
                 if self._timeline is not None:
                     self._timeline.interrupted(error)
                 self._scheduler.roster.suspect(error.member)
                 if isinstance(error, PeerLost):
-                    await self._strike()
+                    self._strike()
                 else:
                     self._check_patience(f"{error.message} Nothing took its place")
 
@@ -64,16 +69,12 @@ class Recovery:
         self._strikes, self._stalled_since = 0, None
         self._leave_probation()
 
-    async def _strike(self) -> None:
-        self._leave_probation()
+    def _strike(self) -> None:
         self._strikes += 1
         self._losses += 1
         limit = self._settings.max_attempts
         if self._strikes >= limit or self._losses >= limit * _LOSSES_PER_STRIKE:
             raise CleaveError(f"{self._losses} processes died while they ran this request, so it is not tried again.")
-        if self._strikes >= _STRIKES_TO_PROBATION:
-            await self._probation.acquire()
-            self._on_probation = True
         self._stalled_since = None
 
     def _leave_probation(self) -> None:

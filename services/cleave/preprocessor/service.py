@@ -1,6 +1,7 @@
 """The preprocessor's gRPC shell."""
 
 import asyncio
+import math
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
@@ -10,8 +11,9 @@ from typing import Any, TypeVar
 
 import grpc
 
+from cleave.checkpoint.memory import memory_limit
 from cleave.checkpoint.source import open_checkpoint
-from cleave.errors import PeerUnavailable
+from cleave.errors import Overloaded, PeerUnavailable
 from cleave.preprocessor.core import Preprocessor
 from cleave.rpc.status import reporting
 from cleave.scheduler.service import new_member, run_service
@@ -32,6 +34,7 @@ from cleave.v1.preprocessor_pb2_grpc import PreprocessorServicer, add_Preprocess
 
 # Many more than cores, so that long prompts, large schemas and slow downloads leave threads for the others.
 _THREADS = 32
+_PIXELS_SHARE = 8  # held pixels take at most this fraction of the memory
 
 Context = grpc.aio.ServicerContext[Any, Any]
 Given = TypeVar("Given")
@@ -41,13 +44,19 @@ Result = TypeVar("Result")
 class HeldPixels:
     """Pixels by digest, each kept while any call that prepared it is open."""
 
-    def __init__(self) -> None:
+    def __init__(self, most_bytes: int) -> None:
         self.by_digest: dict[bytes, Pixels] = {}
+        self._room = most_bytes
         self._holders: Counter[bytes] = Counter()
 
     @contextmanager
     def holding(self, pixels: Mapping[bytes, Pixels]) -> Iterator[None]:
-        self.by_digest.update(pixels)
+        new = {digest: each for digest, each in pixels.items() if digest not in self.by_digest}
+        size = sum(math.prod(each.shape) for each in new.values())
+        if size > max(self._room, 0) and self.by_digest:
+            raise Overloaded("Too many pictures are waiting. Try again shortly.")
+        self._room -= size
+        self.by_digest.update(new)
         self._holders.update(pixels.keys())
         try:
             yield
@@ -55,7 +64,8 @@ class HeldPixels:
             for digest in pixels:
                 self._holders[digest] -= 1
                 if not self._holders[digest]:
-                    del self._holders[digest], self.by_digest[digest]
+                    del self._holders[digest]
+                    self._room += math.prod(self.by_digest.pop(digest).shape)
 
 
 class Servicer(PreprocessorServicer):
@@ -64,7 +74,7 @@ class Servicer(PreprocessorServicer):
         self._preprocessor = preprocessor
         self._member = member
         self._threads = threads
-        self._held = HeldPixels()
+        self._held = HeldPixels(memory_limit() // _PIXELS_SHARE)
 
     async def Prepare(self, request: PrepareRequest, context: Context) -> None:  # type: ignore[override]
         # Written, not yielded: a generator that is cancelled between two items would let go of the pixels late.

@@ -3,17 +3,16 @@
 import asyncio
 import contextlib
 import logging
-import sys
 import time
 from collections import Counter
 from collections.abc import Coroutine, Iterator
 from typing import Any, Self
 
-from cleave.errors import Overloaded
+from cleave.errors import Overloaded, Unavailable
 from cleave.scheduler.roster import Roster
 from cleave.scheduler.service import BEAT_INTERVAL, check_credentials
 from cleave.scheduler.store import Store, StoreUnreachable
-from cleave.scheduler.ticket import Need, Placement, Ticket, Verdict
+from cleave.scheduler.ticket import NEVER_REFUSED, Need, Placement, Ticket, Verdict
 from cleave.settings import Settings
 from cleave.v1.cluster_pb2 import Member
 
@@ -41,12 +40,13 @@ class Scheduler:
         self._beat_now = asyncio.Event()
         self._changed = asyncio.Event()
         self._tasks: set[asyncio.Task[None]] = set()
+        self._listener: asyncio.Task[None] | None = None
 
     async def __aenter__(self) -> Self:
         await check_credentials(self._store)
         await self._beat()
         self._spawn(self._keep_beating())
-        self._spawn(self._listen())
+        self._listener = self._spawn(self._listen())
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -75,7 +75,7 @@ class Scheduler:
     def ticket(self, weight: int, priority: int, *, refusable: bool = True) -> Iterator[Ticket]:
         self._last_arrival = max(self._last_arrival + 1, time.time_ns() // 1000)
         name = f"{self._last_arrival:014x}@{self._member.peer.id}"
-        ticket = Ticket(name, weight, priority, self._settings.max_queued_requests if refusable else sys.maxsize)
+        ticket = Ticket(name, weight, priority, self._settings.max_queued_requests if refusable else NEVER_REFUSED)
         try:
             yield ticket
         finally:
@@ -87,7 +87,9 @@ class Scheduler:
 
     async def place(self, ticket: Ticket, need: Need) -> Placement | None:
         """Waits in the queue for a slot, then chooses members. None: a service that is needed has no member."""
-        deadline = asyncio.get_running_loop().time() + self._settings.queue_timeout
+        if need.workers != "decode" and not self._settings.prefill:
+            raise Unavailable("Embeddings and pictures need a prefill worker, and this cluster has --prefill 0.")
+        deadline = asyncio.get_running_loop().time() + self._settings.queue_timeout if ticket.refusable else None
         while True:
             ticket.woken.clear()
             verdict = await self._ask(ticket, need)
@@ -108,18 +110,19 @@ class Scheduler:
                     try:
                         await self._send_releases()
                         self._asking = ticket
-                        return self._record(ticket, await self._store.place(ticket, need, self.roster.suspects()))
+                        return self._record(ticket, need, await self._store.place(ticket, need, self.roster.suspects()))
                     except StoreUnreachable as error:
                         self._go_offline(error)
-        verdict = self._record(ticket, self._decide_alone(ticket, need))
+        verdict = self._record(ticket, need, self._decide_alone(ticket, need))
         if ticket.admitted:
             self._wake_first()
         return verdict
 
-    def _record(self, ticket: Ticket, verdict: Placement | Verdict) -> Placement | Verdict:
+    def _record(self, ticket: Ticket, need: Need, verdict: Placement | Verdict) -> Placement | Verdict:
         if verdict is not Verdict.FULL:
             self._tickets[ticket.name] = ticket
             ticket.admitted = verdict is not Verdict.QUEUED
+            ticket.parked = verdict is Verdict.NOBODY and need.workers != "decode"
             ticket.placement = verdict if isinstance(verdict, Placement) else Placement()
         return verdict
 
@@ -127,7 +130,7 @@ class Scheduler:
         admitted = [other for other in self._tickets.values() if other.admitted and other is not ticket]
         if not ticket.admitted:
             waiting = self._waiting()
-            full = sum(other.weight for other in admitted) >= self.roster.capacity
+            full = sum(other.slots for other in admitted) >= self.roster.capacity
             if full or any(other.rank < ticket.rank for other in waiting):
                 refused = ticket not in waiting and len(waiting) >= ticket.max_queued
                 return Verdict.FULL if refused else Verdict.QUEUED
@@ -188,6 +191,9 @@ class Scheduler:
         pulse = await self._store.beat(self._member)
         if self._settled_at is None or self._epoch not in (b"", pulse.epoch):
             self._online, self._settled_at = False, time.monotonic() + _SETTLING
+            if self._listener is not None:  # it may hang on a frozen master that has been replaced
+                self._listener.cancel()
+                self._listener = self._spawn(self._listen())
         self._epoch = pulse.epoch
         settled = time.monotonic() >= self._settled_at
         if settled and (pulse.version != self._version or not self._online):
@@ -210,7 +216,8 @@ class Scheduler:
                         ticket.woken.set()
             await asyncio.sleep(BEAT_INTERVAL)
 
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
+        return task

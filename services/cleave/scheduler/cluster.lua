@@ -83,7 +83,7 @@ local function drop(ticket)
   local words = split(redis.call('HGET', tickets_of(ticket), ticket))
   redis.call('HDEL', tickets_of(ticket), ticket)
   redis.call('ZREM', P .. 'queue', ticket)
-  if words[1] == 'admitted' then
+  if words[1] == 'admitted' and words[2] ~= '0' then
     add('load', '*', '-' .. words[2])
     add_load(words[3], '-' .. words[2])
     add_load(words[4], '-' .. words[2])
@@ -262,7 +262,9 @@ function operations.place(ticket, weight, priority, max_queued, needs, model, fi
     prefill = decode and prefill_for(decode)
   end
   if not (needs == 'prefill' and prefill or postprocessor and decode) then
-    hold(ticket, weight, NOBODY, NOBODY)
+    -- What waits for a prefill worker leaves its slots to text, which decode can serve alone.
+    hold(ticket, needs == 'decode' and weight or 0, NOBODY, NOBODY)
+    admit_waiting()
     return {'nobody'}
   end
 

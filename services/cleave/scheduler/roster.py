@@ -15,7 +15,6 @@ _SUSPICION = 2.0  # seconds
 class Roster:
     def __init__(self) -> None:
         self.members: list[Member] = []
-        self.roles_seen: set[str] = set()
         self.capacity = IDLE_CAPACITY  # choices that the cluster runs at once
         self._ready: dict[str, list[Member]] = {}
         self._suspects: dict[str, float] = {}
@@ -28,7 +27,6 @@ class Roster:
             if not member.draining:
                 self._ready.setdefault(member.role, []).append(member)
                 slots[member.role] += member.slots
-        self.roles_seen.update(self._ready)
         self.capacity = slots["decode"] or slots["prefill"] or IDLE_CAPACITY
 
     def suspect(self, member_id: str) -> None:

@@ -138,7 +138,7 @@ def _probes(hashes: Sequence[bytes]) -> tuple[str, str]:
 
 
 def _account(ticket: Ticket) -> str:
-    words = [ticket.name, str(ticket.weight), str(ticket.priority)]
+    words = [ticket.name, str(ticket.slots), str(ticket.priority)]
     if ticket.admitted:
         words += [member.peer.id if member else _NOBODY for member in ticket.placement.loaded]
     return " ".join(words)

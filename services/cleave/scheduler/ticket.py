@@ -12,6 +12,7 @@ from cleave.v1.cluster_pb2 import Member
 Workers = Literal["decode", "prefill", "both"]
 
 IDLE_CAPACITY = 64  # choices admitted while no worker is up, to wait for one
+NEVER_REFUSED = 1 << 40  # as `max_queued`, for a reply that has begun
 
 
 @dataclass(frozen=True)
@@ -50,8 +51,17 @@ class Ticket:
     priority: int
     max_queued: int
     admitted: bool = False
+    parked: bool = False  # it waits for a prefill worker, and meanwhile leaves its slots to requests that need none
     placement: Placement = field(default_factory=Placement)
     woken: asyncio.Event = field(default_factory=asyncio.Event)
+
+    @property
+    def slots(self) -> int:
+        return 0 if self.parked else self.weight
+
+    @property
+    def refusable(self) -> bool:
+        return self.max_queued != NEVER_REFUSED
 
     @property
     def rank(self) -> tuple[int, str]:
