@@ -128,3 +128,18 @@ def test_ernie_calls_stand_outside_the_response(model):
     assert (reply.reasoning, reply.text, reply.calls) == ("Hm.\n", f"Like {CALL}", [CALLED, CALLED])
     reply = model.reply(f"Hm.\n</think>\n\n\n{CALL}\n", **ERNIE)
     assert (reply.text, reply.calls, reply.finish) == ("", [CALLED], TOOL_CALLS)
+
+
+def test_a_thought_may_follow_a_call_that_quotes_its_markers(model):
+    arguments = '{"a": "<think>b"}'
+    written = f'<tool_call>{{"name": "f", "arguments": {arguments}}}</tool_call><think>Hm.</think>Done.'
+    for spelling in (written, written.encode()):
+        reply = model.reply(spelling, tool_use=TOOLS, thought={"parser": "think", "state": "CLOSED"})
+        assert (reply.calls, reply.reasoning, reply.text) == ([["f", arguments]], "Hm.", "Done.")
+
+
+def test_under_a_grammar_a_call_may_still_follow_ernies_response(model):
+    written = f"Hm.</think><response>\nOne.\n</response>\n\n{CALL}\n"
+    for spelling in (written, written.encode()):
+        reply = model.reply(spelling, grammar="any", **ERNIE)
+        assert (reply.text, reply.calls) == ("One.", [CALLED])

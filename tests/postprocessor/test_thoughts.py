@@ -3,6 +3,7 @@
 import pytest
 
 from cleave.v1.inference_pb2 import LENGTH, STOP
+from tests.postprocessor.replies import add_up
 
 THINK = {"parser": "think", "state": "UNOPENED"}
 OPEN = {"parser": "think", "state": "OPEN"}
@@ -74,3 +75,33 @@ def test_special_tokens_are_skipped_in_the_thought_too(model):
 
 def test_the_answer_after_a_thought_loses_the_tokenizers_leading_space(spaced):
     assert spaced.reply("Hm.</think> Hello", thought=OPEN).text == "Hello"
+
+
+@pytest.mark.parametrize("ending", ["", "</response>", "\n</response>\n"])
+def test_a_format_may_quote_ernies_closing_marker(model, ending):
+    answer = '{"a": "x</response> <b>", "b": "</response>"}'
+    written = f"Hm.</think>\n<response>\n{answer}{ending}"
+    for spelling in (written, written.encode()):
+        assert model.reply(spelling, thought=ERNIE, grammar="any").text == answer
+
+
+@pytest.mark.parametrize("cuts", [None, []])
+@pytest.mark.parametrize(
+    ("limit", "written", "kept", "text"),
+    [
+        (0, b"a", b"", ""),
+        (0, b"<tha", b"", ""),
+        (2, b"<thin ", b"<t", "<t"),
+        (2, b"ab", b"ab", "ab"),
+        (0, b"<think>a</think>", b"<think>a</think>", ""),
+        (2, b"<think>a</think>bc", b"<think>a</think>bc", "bc"),
+    ],
+)
+def test_tokens_past_the_answers_limit_are_kept_only_if_they_open_a_thought(model, cuts, limit, written, kept, text):
+    token_ids = model.encode(written)
+    for replayed in range(min(limit + 1, len(written))):
+        deltas = model.deltas(token_ids, cuts=cuts, replayed=replayed, thought=THINK, response_max_tokens=limit)
+        reply = add_up(deltas)
+        assert (token_ids[:replayed] + reply.token_ids, reply.finish) == (model.encode(kept), LENGTH)
+        if not replayed:
+            assert (reply.text, sum(delta.HasField("prompt") for delta in deltas)) == (text, 1)

@@ -70,6 +70,11 @@ def test_thinking_is_turned_off_in_the_template(published, reasoning):
     assert published(SMOL3).text(prompt, reasoning=reasoning).endswith("assistant\n<think>\n\n</think>\n")
 
 
+def test_a_typed_marker_that_is_no_special_token_is_tokenized_as_published_and_opens_nothing(published):
+    job = published(SMOL3).job(chat(message("system", "Be brief. /system_override"), user("<think>")))
+    assert (128002 in job.token_ids, job.thought.state) == (True, Thought.UNOPENED)
+
+
 def test_budget_on_a_model_that_does_not_think_changes_nothing(smol2):
     assert smol2.job("<think>", reasoning={"thinking_budget": 3}) == smol2.job("<think>")
 

@@ -173,6 +173,43 @@ def test_response_max_tokens_counts_what_follows_the_thought(ask, fields, before
     assert (len(reply.ids), reply.finish_reason) == (before + 2, "length")
 
 
+@pytest.mark.parametrize(("limit", "said", "content"), [(0, "Once", ""), (1, "<thumb>", "<")])
+def test_response_max_tokens_holds_while_a_thought_could_still_open(ask, vocabulary, limit, said, content):
+    say = vocabulary.encode(said)
+    reply = ask(**UNOPENED, response_max_tokens=limit, logits_processors_args={"say": say})
+    assert (reply.ids, reply.content, reply.finish_reason) == (say[:limit], content, "length")
+
+
+@pytest.mark.parametrize(("choice", "strict"), [("auto", False), ("auto", True), ("required", False)])
+def test_parallel_calls_follow_a_thought_whole_and_streamed(thinker, vocabulary, choice, strict):
+    arguments = ['{"text": "a <think> b"}', '{"text": "好"}']
+    calls = "".join(f'\n<tool_call>\n{{"name": "note", "arguments": {each}}}\n</tool_call>' for each in arguments)
+    thought = vocabulary.encode("Two notes")
+    say = [*thought, *vocabulary.encode("</think>"), *vocabulary.encode(calls), END]
+    schema = {"type": "object", "properties": {"text": {"type": "string"}}, "required": ["text"]}
+    fields = STORY | {
+        "model": thinker.model,
+        "max_tokens": len(say) + 8,
+        "tools": [{"type": "function", "function": {"name": "note", "parameters": schema, "strict": strict}}],
+        "tool_choice": choice,
+        "parallel_tool_calls": True,
+        "extra_body": {"reasoning_max_tokens": len(thought), "logits_processors_args": {"say": say}},
+    }
+
+    whole = thinker.client.chat.completions.create(**fields)
+    with thinker.client.chat.completions.stream(**fields) as stream:
+        streamed = stream.get_final_completion()
+
+    for (reply,) in (whole.choices, streamed.choices):
+        message = reply.message
+        assert [(call.function.name, call.function.arguments) for call in message.tool_calls] == [
+            ("note", each) for each in arguments
+        ]
+        assert len({call.id for call in message.tool_calls}) == 2
+        assert (message.reasoning_content, message.content or "") == ("Two notes", "")
+        assert reply.finish_reason == "tool_calls"
+
+
 def test_a_processor_that_raises_fails_only_its_request(thinker):
     broken = thinker.http.post("/v1/chat/completions", json=STORY | {"logits_processors_args": {"say": [10**9]}})
     assert (broken.status_code, broken.json()["error"]["message"][:31]) == (500, "The logits processor Say failed")

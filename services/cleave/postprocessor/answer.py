@@ -11,6 +11,8 @@ from cleave.text.forms import CALL_CLOSE, CALL_OPEN, ERNIE_X1, RESPONSE_CLOSE, R
 from cleave.v1.inference_pb2 import ToolCall
 from cleave.v1.job_pb2 import Job
 
+_GAP = r"\s{0,8}"  # bounded, because held text is searched again with each token
+
 
 def answer_markers(job: Job) -> tuple[str, ...]:
     """The markers that may come in this job's answer."""
@@ -19,10 +21,21 @@ def answer_markers(job: Job) -> tuple[str, ...]:
 
 
 @cache
-def _pattern(markers: tuple[str, ...]) -> re.Pattern[str]:
-    """Matches a marker, or the beginning of one at the end of the text."""
-    beginnings = sorted({re.escape(marker[:k]) for marker in markers for k in range(1, len(marker))})
-    return re.compile(rf"{'|'.join(map(re.escape, markers))}|(?:{'|'.join(beginnings)})\Z")
+def _pattern(markers: tuple[str, ...], *, constrained: bool) -> re.Pattern[str]:
+    """Matches a marker, or as the group `held` what may yet become one at the end of the text."""
+    whole, held = [re.escape(marker) for marker in markers], _beginnings(*markers)
+    if constrained and RESPONSE_CLOSE in markers:
+        # A format's own text may hold this marker, so it is one only before a call or the reply's end.
+        closing = whole.pop(markers.index(RESPONSE_CLOSE))
+        held.append(closing + _GAP)
+        if CALL_OPEN in markers:
+            whole.append(f"{closing}(?={_GAP}{re.escape(CALL_OPEN)})")
+            held += [closing + _GAP + beginning for beginning in _beginnings(CALL_OPEN)]
+    return re.compile(rf"{'|'.join(whole)}|(?P<held>{'|'.join(held)})\Z")
+
+
+def _beginnings(*markers: str) -> list[str]:
+    return sorted({re.escape(marker[:k]) for marker in markers for k in range(1, len(marker))})
 
 
 class _Spacing:
@@ -92,15 +105,11 @@ class MarkedAnswer:
             # The prompt ends at a marker, and what stands between that and <response> is no answer to stop in.
             self._spacing.marker()
         markers = answer_markers(job)
-        self._pattern = _pattern(markers) if markers else None
+        self._pattern = _pattern(markers, constrained=bool(job.grammar)) if markers else None
         self._held = ""  # the beginning of a marker
         self._in_response = False
         self._reader: CallReader | None = None
         self._announced = False  # the last call's name has been sent, and its closing marker has not come
-
-    @property
-    def in_call(self) -> bool:
-        return self._reader is not None and self._reader.opened
 
     def add(self, text: str) -> str:
         if self._pattern is None or not (self._reader or self._held or "<" in text):
@@ -114,7 +123,7 @@ class MarkedAnswer:
             elif found := self._pattern.search(text):
                 out += self._spacing.add(text[: found.start()])
                 text = text[found.end() :]
-                if not found[0].endswith(">"):
+                if found["held"]:
                     self._held = found[0]
                 elif not self._stops.found:
                     out += self._cross(found[0])
@@ -127,7 +136,11 @@ class MarkedAnswer:
         return text if self._stops.found else text + self._spacing.marker()
 
     def flush(self) -> str:
-        return self._give_up() + self._spacing.flush()
+        text = ""
+        if self._held.startswith(RESPONSE_CLOSE):
+            self._held = self._held.removeprefix(RESPONSE_CLOSE)
+            text = self._cross(RESPONSE_CLOSE)
+        return text + self._give_up() + self._spacing.flush()
 
     def _give_up(self) -> str:
         """Half a marker, or a call that never got as far as its arguments, is text."""

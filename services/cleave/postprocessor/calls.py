@@ -25,7 +25,6 @@ class CallReader:
 
     def __init__(self, names: Container[str]) -> None:
         self.name = ""
-        self.opened = False  # the object's first brace has come
         self._names = names
         self._text: list[str] = []
         self._arguments: list[str] = []
@@ -60,7 +59,6 @@ class CallReader:
         name, arguments, strange = "", "", False
         if (yield from _skip_space()) != "{":
             return False
-        self.opened = True
         char = ","
         while char == ",":
             if (char := (yield from _skip_space())) != '"':

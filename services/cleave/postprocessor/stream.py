@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING
 from cleave.postprocessor.answer import MarkedAnswer, answer_markers
 from cleave.postprocessor.detokenizer import Detokenizer
 from cleave.postprocessor.logprobs import LogprobWriter
+from cleave.postprocessor.overrun import Overrun, may_overrun
 from cleave.postprocessor.stops import StopMatcher
 from cleave.reasoning.tracker import Kind, Piece, ThoughtTracker
+from cleave.text.forms import THINK_CLOSE, THINK_OPEN
 from cleave.v1.decode_pb2 import Output, PromptOutput
 from cleave.v1.inference_pb2 import STOP, TOOL_CALLS, Delta, FinishReason, PromptReport
 from cleave.v1.job_pb2 import Choice, Job
@@ -42,8 +44,7 @@ class ReplyStream:
         self._thought_text = Detokenizer(strip_leading_space=strip)
         self._answer_text = Detokenizer(strip_leading_space=strip)
         self._tracker = ThoughtTracker(plan, tokenizer.token_bytes) if plan else None
-        # Set when a thought's marker stands in a call's arguments: from there on, such markers are text.
-        self._final_thinking_tokens: int | None = None
+        self._overrun = Overrun(job, plan, choice, self._token_bytes) if plan and may_overrun(job, plan) else None
         self._stops = StopMatcher(sampling.stop, include=reporting.include_stop_str_in_output)
         self._marked = MarkedAnswer(job, choice.index, self._stops) if plan or answer_markers(job) else None
         self._answer = self._marked or self._stops
@@ -71,6 +72,8 @@ class ReplyStream:
         if self._prompt_due:
             self._prompt_due = False
             self._report_prompt(output.prompt, delta.prompt)
+        if self._overrun:
+            output = self._overrun.admit(output)
 
         marked, stops, finish = self._marked, self._stops, output.finish_reason
         token_ids = output.token_ids[:]
@@ -127,13 +130,11 @@ class ReplyStream:
             delta.stop_token_id = token_id
 
     def _sort(self, pieces: Sequence[Piece]) -> None:
-        assert self._marked and self._tracker
+        assert self._marked
         for kind, data in pieces:
             if self._stops.found or self._marked.surplus_call:
                 return
-            if kind is Kind.MARKER and self._marked.in_call and self._final_thinking_tokens is None:
-                self._final_thinking_tokens = self._tracker.thinking_tokens
-            if kind is Kind.ANSWER or self._final_thinking_tokens is not None:
+            if kind is Kind.ANSWER:
                 self._text += self._marked.add(self._answer_text.add(data))
             elif kind is Kind.THOUGHT:
                 self._reasoning += self._thought_text.add(data)
@@ -169,9 +170,7 @@ class ReplyStream:
         if self._stops.found:
             reason, delta.stop_string = STOP, self._stops.found
         delta.finish_reason = TOOL_CALLS if reason == STOP and self._marked and self._marked.call_count else reason
-        if self._final_thinking_tokens is not None:
-            delta.reasoning_tokens = self._final_thinking_tokens
-        elif self._tracker:
+        if self._tracker:
             delta.reasoning_tokens = self._tracker.thinking_tokens
 
     def _write_parts(self, delta: Delta) -> None:
@@ -201,5 +200,6 @@ def _mute_ids(job: Job, tokenizer: "Tokenizer") -> Container[int]:
     """The tokens that give no text. A marker that is a special token still has to reach its parser."""
     if job.reporting.HasField("skip_special_tokens") and not job.reporting.skip_special_tokens:
         return frozenset()
-    markers = {tokenizer.token_id(marker) for marker in answer_markers(job)} & tokenizer.special_ids
+    texts = answer_markers(job) + ((THINK_OPEN, THINK_CLOSE) if job.HasField("thought") else ())
+    markers = {tokenizer.token_id(text) for text in texts} & tokenizer.special_ids
     return tokenizer.special_ids - markers if markers else tokenizer.special_ids

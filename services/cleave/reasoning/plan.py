@@ -3,7 +3,7 @@
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
-from cleave.text.forms import THINK_CLOSE, THINK_OPEN
+from cleave.text.forms import CALL_OPEN, THINK_CLOSE, THINK_OPEN
 from cleave.v1.inference_pb2 import TokenIds
 from cleave.v1.job_pb2 import Job
 from cleave.v1.plan_pb2 import Plan
@@ -23,6 +23,7 @@ def make_plan(job: Job, tokenizer: "Tokenizer") -> Plan | None:
         close_marker=THINK_CLOSE.encode(),
         closings=_closings(tokenizer),
         constrained=bool(job.grammar),
+        call_marker=CALL_OPEN.encode() if job.HasField("tool_use") else b"",
     )
     if thought.HasField("limit") and thought.limit >= 0:
         plan.sentence.extend(tokenizer.encode_continuation(thought.stop_sentence, literal=True))

@@ -7,6 +7,7 @@ from enum import Enum, auto
 from functools import cache
 from typing import NamedTuple
 
+from cleave.reasoning.quotes import CallQuotes
 from cleave.v1.job_pb2 import Thought
 from cleave.v1.plan_pb2 import Plan
 
@@ -48,6 +49,7 @@ class ThoughtTracker:
         self._free_tokens = plan.free_tokens if plan.HasField("free_tokens") else None
         self._unopened = plan.state == Thought.UNOPENED
         self._markers_are_text = plan.constrained and plan.state == Thought.CLOSED
+        self._quotes = CallQuotes(plan.call_marker) if plan.call_marker else None
         self._held_starts: list[int] = []  # where tokens begin in `held`
         self._sentence_said = False
         self._forced: deque[int] = deque()
@@ -105,6 +107,8 @@ class ThoughtTracker:
         return [self._text(held)] if held else []
 
     def _text(self, data: bytes) -> Piece:
+        if self._quotes and not self.thinking:
+            self._quotes.add(data)
         return Piece(Kind.THOUGHT if self.thinking else Kind.ANSWER, data)
 
     def _split(self, token: bytes) -> list[Piece]:
@@ -120,7 +124,9 @@ class ThoughtTracker:
             if begin > at:
                 pieces.append(self._text(data[at:begin]))
             inside = [start - begin for start in starts if begin <= start < end]
-            if found[0] in (self._opening, self._closing):
+            if self._quotes and self._quotes.inside:
+                pieces.append(self._text(found[0]))
+            elif found[0] in (self._opening, self._closing):
                 pieces.append(Piece(Kind.MARKER, found[0]))
                 self._cross(found[0], tokens=len(inside))
             else:
@@ -131,6 +137,8 @@ class ThoughtTracker:
         return pieces
 
     def _cross(self, marker: bytes, tokens: int) -> None:
+        if self._quotes:
+            self._quotes.add(marker)
         # A marker that changes nothing keeps its count, or repeating it would get around every limit.
         if self.thinking and marker == self._closing:
             self.thinking = False

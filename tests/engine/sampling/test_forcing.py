@@ -94,3 +94,11 @@ def test_a_stop_token_may_be_the_closing_marker(rig):
     close = rig.token("</think>")
     steps = rig.run(rig.saying("a", "b"), thought=OPEN | {"limit": 1}, stop_token_ids=[close])
     assert (len(steps), steps[-1].token_id, steps[-1].finish_reason) == (2, close, STOP)
+
+
+@pytest.mark.parametrize("quoted", ["<think>", '\\"<think>', "</tool_call><think>"])
+def test_a_marker_in_a_calls_string_opens_no_thought_but_one_after_the_call_does(either, quoted):
+    call = f'<tool_call>{{"name": "f", "arguments": {{"a": "{quoted}abc"}}}}</tool_call>'
+    model = either.saying(*either.tokenizer.encode_continuation(f'{call}"<think>'))
+    text = either.text(model, thought={"state": "CLOSED", "limit": 0}, tool_use={"names": ["f"]}, max_tokens=200)
+    assert text == f'{call}"<think></think><|im_end|>'
