@@ -241,7 +241,7 @@ def _ernie(spelling, folder, weights):
         config |= text | {"moe_num_experts": [4, 4], "moe_layer_start_index": [1, 1], "moe_layer_end_index": [4, 3]}
         config |= {"model_type": "ernie4_5_moe_vl", "im_patch_id": ids[special[0]], "moe_layer_interval": 1}
         config |= {"spatial_conv_size": 2, "temporal_conv_size": 2, "freq_allocation": 4}
-        config |= {"vision_config": vision | {"embed_dim": WIDTH, "mlp_ratio": 4}}
+        config |= {"vision_config": vision | {"embed_dim": WIDTH, "hidden_size": 3584, "mlp_ratio": 4}}
         config |= {"rope_scaling": rope | {"type": "default"}} if spelling == "ernie-vl-pt" else {}
     return {
         "config.json": config,

@@ -11,7 +11,8 @@ from cleave.checkpoint.files import Section, parse
 class VisionConfig(Section):
     """Defaults are those of the families that read the field; None is for those that differ."""
 
-    width: Annotated[PositiveInt, Field(validation_alias=AliasChoices("hidden_size", "embed_dim"))] = 1152
+    # Baidu's configs have both, and its encoder reads only the first.
+    width: Annotated[PositiveInt, Field(validation_alias=AliasChoices("embed_dim", "hidden_size"))] = 1152
     layers: Annotated[PositiveInt, Field(validation_alias=AliasChoices("depth", "num_hidden_layers"))] = 12
     heads: Annotated[PositiveInt, Field(validation_alias=AliasChoices("num_heads", "num_attention_heads"))] = 16
     norm_eps: Annotated[PositiveFloat, Field(validation_alias=AliasChoices("layer_norm_eps", "rms_norm_eps"))] = 1e-6

@@ -57,6 +57,15 @@ def test_logprobs_match_transformers(spelling, folder, ops):
         np.testing.assert_allclose(tops, [step["logprobs"] for step in want["steps"]], atol=0.05, err_msg=case)
 
 
+@pytest.mark.parametrize(("quantization", "tolerance"), [("wint8", 0.05), ("wint4", 16 * 0.05)])
+def test_quantized_weights_stay_near_transformers(spelling, folder, quantization, tolerance):
+    with LLM(folder, quantization=quantization) as llm:
+        (reply,) = llm.chat(openai_messages(chat("pictures")), GREEDY)
+    want = reference(spelling, "pictures", folder)
+    errors = np.array([entry.logprob for entry in reply.prompt_logprobs[1:]]) - want["prompt_logprobs"]
+    assert np.abs(errors[want["scored"]]).mean() < tolerance
+
+
 def test_pixel_values_and_positions_match_transformers(spelling, folder):
     runner = Runner(folder)
     preprocessor = Preprocessor(Settings(model=str(folder)), runner.checkpoint)
