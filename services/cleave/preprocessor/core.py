@@ -135,7 +135,7 @@ class Preprocessor:
     def _generating_job(self, request: Request) -> Job:
         """What the jobs of all of the request's prompts have in common."""
         if not self._checkpoint.config.generates:
-            raise InvalidRequest("This model only makes embeddings: use /v1/embeddings or /pooling.", param="model")
+            raise InvalidRequest("This model only makes embeddings: it cannot generate text.", param="model")
         vocab_size, reasoning = self._tokenizer.vocab_size, request.reasoning
         check_reasoning(reasoning)
         limited = reasoning.HasField("response_max_tokens") and reasoning.response_max_tokens >= 0
