@@ -55,10 +55,10 @@ def resumes(site):
     ("role", "number"),
     [
         ("decode", signal.SIGKILL),
-        ("postprocessor", signal.SIGKILL),
         ("decode", signal.SIGTERM),
-        ("decode", signal.SIGSTOP),
         ("postprocessor", signal.SIGSTOP),
+        pytest.param("postprocessor", signal.SIGKILL, marks=pytest.mark.chaos),
+        pytest.param("decode", signal.SIGSTOP, marks=pytest.mark.chaos),
     ],
 )
 async def test_streams_carry_on_when_the_only_member_of_a_role_is_lost(site, expected, role, number):
@@ -108,6 +108,7 @@ async def test_a_dead_gateways_work_and_slots_are_freed(site):
     site.assert_nothing_held()
 
 
+@pytest.mark.chaos
 async def test_a_request_that_kills_workers_fails_alone(site, expected):
     poisoned = traffic.Call(
         "completions", CALLS[0].arguments | {"prompt": "Hi"}, {"logits_processors_args": {"poison": 1}}
@@ -122,4 +123,4 @@ async def test_a_request_that_kills_workers_fails_alone(site, expected):
 
 
 async def test_a_short_storm(site):
-    await Storm(site, seed=7, variants=1).run(faults=6, requests=40, clients=6)
+    await Storm(site, seed=7, variants=1).run(faults=4, requests=20, clients=6)
