@@ -12,7 +12,7 @@ from cleave.ops.tuned.memory import Memory
 
 @dataclass
 class Bounds:
-    """What a program's instructions index with a batch's numbers. None where they do not."""
+    """What a program's instructions index with a batch's numbers."""
 
     vocabulary: float = math.inf
     embedding_width: int | None = None
@@ -52,7 +52,11 @@ def make_step(batch: Batch, bounds: Bounds) -> Step:
         sequences,
         batch.block_tables.shape[-1],
         0 if media_rows is None else len(media_rows),
-        *map(_ints, (batch.token_ids, batch.positions, batch.starts, batch.block_tables, batch.output_rows)),
+        _ints(batch.token_ids),
+        _ints(batch.positions),
+        _ints(batch.starts),
+        _ints(batch.block_tables),
+        _ints(batch.output_rows),
         _ints(batch.rotary_positions),
         _ints(media_rows),
         media,

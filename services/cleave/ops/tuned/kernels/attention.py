@@ -59,11 +59,13 @@ def visible(step: Step, causal: int, sequence: int, row: int) -> int:
 def exponentiate(scores: Pointer, count: int, width: int) -> tuple[float, float]:
     """Replaces `count` scores by e^(score - peak), and the rest of `width` by 0. Gives the peak and the sum."""
     peaks, sums = splat(-math.inf), splat(0)
+    for index in range(count - count % LANES, width, LANES):
+        store(scores + index, keep(load(scores + index), count - index, -math.inf), LANES)
     for index in range(0, count, LANES):
-        peaks = larger(keep(load(scores + index), count - index, -math.inf), peaks)
+        peaks = larger(load(scores + index), peaks)
     peak = largest(peaks)
     for index in range(0, width, LANES):
-        shares = exp(keep(load(scores + index) - peak, count - index, -math.inf))
+        shares = exp(load(scores + index) - peak)
         store(scores + index, shares, LANES)
         sums = sums + shares
     return peak, total(sums)
@@ -124,7 +126,7 @@ def attend(words: Pointer, item: int, scratch: Pointer) -> None:
     scores = partials + QUERIES * HEAD_PITCH
     heads = words_at(address(scores + QUERIES * SCORE_PITCH))  # each query's index in [rows, heads]
     lengths = heads + QUERIES
-    places = lengths + QUERIES  # the addresses of a range's pages, and of the two after it
+    places = lengths + QUERIES  # the addresses of a range's pages, and of the next range's
 
     for query in range(count):
         row = first_row + (unit[1] + query) // group
@@ -137,7 +139,7 @@ def attend(words: Pointer, item: int, scratch: Pointer) -> None:
 
     for number in range(first_range, end_range if split == 1 else min(end_range, first_range + 1)):
         start = number * RANGE
-        for page in range(parts(min(RANGE, length - start), PAGE) + 3):
+        for page in range(parts(min(RANGE, length - start), PAGE) + RANGE // PAGE):
             places[page] = page_address(pages, sequence, kv_head, min(start + page * PAGE, length - 1))
         for tile in range(tiles):
             first, end = count * tile // tiles, count * (tile + 1) // tiles

@@ -4,15 +4,15 @@ Rows are cut into bands that stay in the cache, and bands into tiles that fit th
 words named below, then the first row, the row count and the matrix of each band.
 """
 
-from cleave.ops.tuned.instructions import BAND, FLOAT32, LANES, PANEL, SLAB, SLAB_BYTES, Arrange, Multiply
+from cleave.ops.tuned.instructions import BAND, FLOAT32, INT8, LANES, PANEL, SLAB, SLAB_BYTES, Arrange, Multiply
 from cleave.ops.tuned.kernels.language import Pointer, address, keep, kernel, load, parts, reader, store
 from cleave.ops.tuned.kernels.rows import copy
 from cleave.ops.tuned.kernels.tiles import product_tile, tile_rows, widen
 
 BANDS, MOST_TILES, SPAN, FIRST_BAND = range(4)
 SLICE_SLABS = 64  # a band of many tiles takes its inputs in slices of at most this many slabs
-MAX_SPAN = 8  # panels that share one reading of such a slice
-WIDEN_TILES = 4  # from this many tiles on, a panel is converted to float32 once for all of them
+MAX_SPAN = 8  # panels in an item, where they share such a slice or are each too quick to be worth an item
+WIDEN_TILES = 4  # from this many tiles on, a quantized panel is converted to float32 once for all of them
 FETCH_DISTANCE = 4096  # bytes
 
 read_arrange, read_multiply = reader(Arrange), reader(Multiply)
@@ -57,7 +57,7 @@ def plan_multiply(words: Pointer, threads: int) -> int:
     op = read_multiply(words)
     bands: int = op.plan[BANDS]
     panels, span = parts(op.width, PANEL), 1
-    if op.plan[MOST_TILES] > 1 and op.slabs > SLICE_SLABS:
+    if op.plan[MOST_TILES] == 1 or op.slabs > SLICE_SLABS:
         span = max(1, min(MAX_SPAN, bands * panels // (8 * threads)))
     op.plan[SPAN] = span
     return bands * parts(panels, span)
@@ -90,7 +90,7 @@ def multiply(words: Pointer, item: int, scratch: Pointer) -> None:
             elif panel == end_panel - 1:
                 more = first_slab + slabs < op.slabs
                 ahead = weights + slabs * slab_bytes - ((panel - first_panel) * panel_bytes if more else 0)
-            if tiles >= WIDEN_TILES and form != FLOAT32:
+            if tiles >= WIDEN_TILES and form >= INT8:
                 widen(form, weights, slabs, widened)
                 weights, form = widened, FLOAT32
 

@@ -171,22 +171,28 @@ def _product(code: Code, form: int, rows: int) -> None:
     x, panel, slabs, start, start_pitch, y, y_pitch, ahead, ahead_bytes = code.function.args
     builder, passes = code.builder, code.passes(rows)
     turns = SLAB // RUN
-    fetches = max(1, -(-SLAB_BYTES[form] // (turns * LINE * len(passes))))  # in each turn
-    all_fetches = builder.mul(slabs, I64(turns * fetches * len(passes)))
-    rounded_up = builder.add(ahead_bytes, builder.sub(all_fetches, I64(1)))
-    stride = builder.zext(builder.udiv(builder.trunc(rounded_up, I32), builder.trunc(all_fetches, I32)), I64)
+    fetches = max(1, -(-SLAB_BYTES[form] // (turns * LINE * len(passes))))  # in a turn, at most
+    all_turns = builder.mul(slabs, I64(turns * len(passes)))
+    rounded_up = builder.add(ahead_bytes, builder.sub(all_turns, I64(1)))
+    stride = builder.zext(builder.udiv(builder.trunc(rounded_up, I32), builder.trunc(all_turns, I32)), I64)
     cursor = cgutils.alloca_once_value(builder, ahead)
     for strips in passes:
         sums = Sums(code, rows, strips)
         with builder.if_then(builder.icmp_unsigned("!=", start, I64(0))):
             sums.load(start, start_pitch)
+        for row in range(rows):
+            for offset in (0, LINE):
+                code.prefetch(code.at(y, offset, row, y_pitch))
         with code.loop(slabs) as slab:
             readers = [_slab_reader(code, form, code.at(panel, 0, slab, SLAB_BYTES[form]), strip) for strip in strips]
             inputs = code.at(x, 0, slab, 4 * rows * SLAB)
             with code.loop(turns) as turn:
-                for _ in range(fetches):
-                    code.prefetch(builder.load(cursor))
-                    builder.store(builder.add(builder.load(cursor), stride), cursor)
+                place = builder.load(cursor)
+                code.prefetch(place)
+                with builder.if_then(builder.icmp_unsigned(">", stride, I64(LINE))):
+                    for line in range(1, fetches):
+                        code.prefetch(code.at(place, line * LINE))
+                builder.store(builder.add(place, stride), cursor)
                 for index in range(RUN):
                     registers = [register for read in readers for register in read(turn, index)]
                     sums.add(code.at(inputs, 4 * index, turn, 4 * RUN), 4 * SLAB, registers)
@@ -224,15 +230,21 @@ def _score(code: Code, element_bytes: int, rows: int) -> None:
 
 
 def _value(code: Code, element_bytes: int, rows: int) -> None:
-    """Shares times PANEL columns of the values of `tokens` tokens, which begin `offset` bytes into each token's."""
+    """Shares times PANEL columns of the values of `tokens` tokens, which begin `offset` bytes into each token's.
+
+    On the way it fetches a like part of the keys of the pages that lie one range further on in `pages`.
+    """
     shares, pages, tokens, offset, token_bytes, y = code.function.args
     builder = code.builder
     for strips in code.passes(rows):
         sums = Sums(code, rows, strips)
         with code.loop(builder.udiv(code.at(tokens, PAGE - 1), I64(PAGE))) as page:
             values = builder.add(code.load(code.at(pages, 0, page, 8), I64), offset)
+            next_page = code.load(code.at(pages, 8 * RANGE // PAGE, page, 8), I64)
+            ahead = code.at(next_page, 0, builder.add(token_bytes, offset), PAGE)
             page_shares = code.at(shares, 0, page, 4 * PAGE)
             with code.loop(call(builder, "llvm.smin.i64", I64, code.at(tokens, 0, page, -PAGE), I64(PAGE))) as token:
+                code.prefetch(code.at(ahead, 0, token, PANEL * element_bytes))
                 registers = [
                     code.columns(code.at(values, column * element_bytes, token, token_bytes), element_bytes)
                     for column in sums.columns
