@@ -86,11 +86,17 @@ def test_weights_settle_what_the_config_leaves_out(family, field, tmp_path):
     assert_is_family(Runner(tmp_path), family, slice(1, 2))
 
 
-def test_decoder_saved_without_its_head_loads_but_cannot_generate(tmp_path):
+@pytest.mark.parametrize("architecture", ["LlamaModel", "LlamaForCausalLM"])
+def test_decoder_saved_without_its_head_loads_but_cannot_generate(tmp_path, architecture):
     def headless(tensors):
         return {name.removeprefix("model."): t for name, t in tensors.items() if name != "lm_head.weight"}
 
-    runner = Runner(saved_as("llama", tmp_path, headless, architectures=["LlamaModel"]))
+    folder = saved_as("llama", tmp_path, headless, architectures=[architecture])
+    if architecture == "LlamaForCausalLM":  # as sentence-transformers saves it
+        (folder / "modules.json").write_text('[{"type": "sentence_transformers.models.Pooling", "path": "1_Pooling"}]')
+        (folder / "1_Pooling").mkdir()
+        (folder / "1_Pooling" / "config.json").write_text('{"pooling_mode_lasttoken": true}')
+    runner = Runner(folder)
     assert not runner.checkpoint.config.generates
     with pytest.raises(InvalidRequest, match="only makes embeddings"):
         runner.logprobs([5], [6])

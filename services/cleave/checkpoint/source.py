@@ -2,7 +2,7 @@
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +55,9 @@ def open_checkpoint(settings: Settings, *, weights: bool, progress: bool = False
     config = parse_config(raw)
     if hub:
         hub.fetch([name for name in sizes if _SMALL_FILES.fullmatch(name)], bar=progress)
+    if config.tied is False and "modules.json" in sizes:
+        # sentence-transformers saves no output head, though the config may still name a generating architecture.
+        config = replace(config, generates=False)
     embedding = read_embedding(folder, config)
     generation = read_generation(folder, config)
     max_model_len = _max_model_len(settings, config, embedding.max_tokens)
