@@ -48,7 +48,7 @@ class Storm:
         async with self.site.client() as client, asyncio.TaskGroup() as tasks:
             for number in range(clients):
                 tasks.create_task(self._ask(client, random.Random(f"{self._seed}/{number}"), expected, over))
-            await self._disturb(random.Random(self._seed), over)
+            await self._disturb(random.Random(self._seed), faults, requests)
         await asyncio.gather(*self._thaws)
         self.site.assert_nothing_held()
 
@@ -76,12 +76,15 @@ class Storm:
             self.answered += 1
             self.pauses.append(pause)
 
-    async def _disturb(self, chance, over):
-        while not over():
-            await asyncio.sleep(chance.uniform(0.3, 2.0))
+    async def _disturb(self, chance, faults, requests):
+        for number in range(faults):
+            while self.answered < number * requests / faults:  # spreads the faults over the traffic
+                await asyncio.sleep(0.1)
+            await asyncio.sleep(chance.uniform(0.1, 1.5))
             role, fault = chance.choice(FAULTS)
             await self._inflict(role, fault, chance)
             self.faults[f"{role} {fault}"] += 1
+            print(f"{time.strftime('%X')} {role} {fault}; {self.answered} answered", flush=True)
             # Faults overlap, but are not let pile up faster than processes can restart.
             deadline = time.monotonic() + 300
             while await asyncio.to_thread(self.site.missing) > 1:
