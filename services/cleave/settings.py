@@ -111,7 +111,7 @@ class Settings(BaseModel):
     ] = "auto"
     local_prefill_tokens: Annotated[
         Count, _decode("Decode computes a prompt's uncached rest itself when it is at most this long.")
-    ] = 0
+    ] = 16
     speculative_tokens: Annotated[
         Count, _decode("The most tokens to guess per step from repeats in the context; the output is the same.")
     ] = 7
