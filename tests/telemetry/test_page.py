@@ -68,7 +68,7 @@ def test_a_wrong_key_is_told_so_and_sees_nothing(page):
 def test_members_show_their_load_as_it_changes(served, page):
     assert sorted(page.texts(".member code")) == sorted(member["id"] for member in served.members())
     page.wait_for(".decode .member", "KV 0% held")
-    add_to_requests(page, ignore_eos=True, n=16)
+    add_to_requests(page, ignore_eos=True, n=16, logit_bias={"0": 100})  # a token without text
     page.type("#question", "Go on", enter=True)
     page.wait_for(".decode .load", "16 of 64 slots")
     assert "KV 0% held" not in page.texts(".decode .member")[0]

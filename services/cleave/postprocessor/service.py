@@ -130,7 +130,7 @@ class _Servicer(PostprocessorServicer):
     def load(self) -> Load:
         return Load(requests=sum(len(gateway.relays) + len(gateway.unsent.replies) for gateway in self._gateways))
 
-    async def Link(
+    async def Link(  # type: ignore[override]  # the stubs do not know of context.write
         self, request_iterator: AsyncIterator[ReplyOrders], context: grpc.aio.ServicerContext[ReplyOrders, Replies]
     ) -> None:
         gateway = _Gateway(self._core, self._outputs, self._member)

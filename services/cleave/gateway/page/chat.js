@@ -8,9 +8,8 @@ async function ask(question) {
   const thought = element("p", "thought"), answer = element("p", "answer"), note = element("p", "note", "…");
   const summary = element("summary", "", "Thought"), details = element("details", "", summary, thought);
   details.open = details.hidden = true;
-  const turns = byId("turns");
-  turns.append(element("div", "turn user", question), element("div", "turn assistant", details, answer, note));
-  turns.scrollTop = turns.scrollHeight;
+  byId("turns").append(element("div", "turn user", question), element("div", "turn assistant", details, answer, note));
+  byId("scroller").scrollTop = 0;
 
   const body = { messages: [...history, turn], stream: true, stream_options: { include_usage: true } };
   if (byId("budget").value) body.reasoning_max_tokens = byId("budget").valueAsNumber;
@@ -20,18 +19,16 @@ async function ask(question) {
     const response = await call("v1/chat/completions", { method: "POST", body: JSON.stringify(body), signal: asking.signal });
     choose(response.headers.get("x-request-id"));
     for await (const event of events(response)) {
-      const following = turns.scrollHeight - turns.scrollTop - turns.clientHeight < 40;
       const delta = event.choices[0]?.delta ?? {};
       if (delta.reasoning_content) {
         details.hidden = false;
-        thought.append(delta.reasoning_content);
+        extend(thought, delta.reasoning_content);
       }
-      answer.append(delta.content ?? "");
+      if (delta.content) extend(answer, delta.content);
       if (event.usage) {
         note.textContent = counted(event.usage.completion_tokens, "token");
         summary.textContent = `Thought for ${counted(event.usage.completion_tokens_details.reasoning_tokens, "token")}`;
       }
-      if (following) turns.scrollTop = turns.scrollHeight;
     }
   } catch (error) {
     note.textContent = error.name === "AbortError" ? "Stopped" : error.message;
@@ -39,6 +36,12 @@ async function ask(question) {
   }
   if (answer.textContent) history.push(turn, { role: "assistant", content: answer.textContent });
   setAsking(null);
+}
+
+// One text node for a whole reply, since a node for each token makes a long one slow to lay out.
+function extend(node, text) {
+  if (node.firstChild) node.firstChild.appendData(text);
+  else if (text.trim()) node.append(text.trimStart());
 }
 
 async function* events(response) {
