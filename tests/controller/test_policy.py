@@ -73,6 +73,10 @@ def test_a_backlog_at_most_triples_the_workers():
     assert watch(policy(), 60, prefill=Pool(4, prefill(4, 4, 500, 500_000)))["prefill"].replicas == 12
 
 
+def test_workers_that_are_slow_to_load_are_kept_while_the_rest_are_swamped():
+    assert watch(policy(), 900, prefill=Pool(40, prefill(2, 2, 500, 500_000)))["prefill"].replicas == 40
+
+
 def test_workers_go_only_after_a_whole_window_of_low_demand():
     scaling, quiet = policy(), Pool(8, decode(8, kv=0.125))
     watch(scaling, 400, decode=Pool(8, decode(8, kv=0.5)))

@@ -26,6 +26,7 @@ class Prometheus(Process):
         targets = [f"{pod.address}:{pod.port('metrics')}" for pod in pods]
         config = {
             "global": {"scrape_interval": "2s"},
+            "rule_files": [str(ALERTS)],  # it does not start if one is malformed
             "scrape_configs": [{"job_name": "cleave", "static_configs": [{"targets": targets}]}],
         }
         (folder / "prometheus.yaml").write_text(json.dumps(config))

@@ -60,10 +60,11 @@ class Pod:
 class RunningPod(Pod):
     def __init__(self, manifest, node):
         super().__init__(manifest)
-        self.ready = self.killed = False
+        self.ready = False
         self._node, self._folder = node, node.folder / self.name
         self._folder.mkdir()
-        self._started, self._deadline, self._next = False, None, 0
+        self._started, self._next = False, 0
+        self.stopped_at = None
         self.variables = {}
         for variable in self.container["env"]:
             self.variables[variable["name"]] = self._value(variable)
@@ -76,7 +77,9 @@ class RunningPod(Pod):
             env["KUBECONFIG"] = str(node.namespace.plane.write_kubeconfig(token))
         with (self._folder / "log").open("wb") as log:
             words[0] = shutil.which(words[0], path=_PATH)
-            self.process = subprocess.Popen(words, env=env, stdout=log, stderr=log, cwd=self._folder)
+            self.process = subprocess.Popen(
+                words, env=env, stdout=log, stderr=log, cwd=self._folder, start_new_session=True
+            )
 
     @property
     def log(self):
@@ -104,11 +107,10 @@ class RunningPod(Pod):
             self._next = time.monotonic() + self.container["readinessProbe"]["periodSeconds"]
 
     def stop(self, grace):
-        if self._deadline is None:
-            self._deadline = time.monotonic() + grace
+        if self.stopped_at is None:
+            self.stopped_at = time.monotonic()
             self.process.terminate()
-        elif time.monotonic() > self._deadline and self.exit_code is None:
-            self.killed = True
+        elif time.monotonic() > self.stopped_at + grace:
             self.process.kill()
 
     def _value(self, variable):

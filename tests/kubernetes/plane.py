@@ -140,7 +140,7 @@ class Namespace:
         command = [tool("helm"), "--kubeconfig", self.plane.kubeconfig, "--namespace", self.name, *arguments]
         result = subprocess.run(command, capture_output=True, text=True, env=os.environ | homes)
         assert result.returncode == 0, result.stderr
-        assert "PodSecurity" not in result.stderr
+        assert "PodSecurity" not in result.stderr, result.stderr
         return result.stdout
 
     def apply(self, values, *arguments):

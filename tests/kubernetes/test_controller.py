@@ -1,12 +1,13 @@
 """The chart's own controller and Redis run, under a real control plane. The test writes the workers' heartbeats."""
 
 import asyncio
+import contextlib
 import signal
 import threading
 
 import pytest
 
-from cleave.scheduler.store import Store
+from cleave.scheduler.store import Store, StoreUnreachable
 from cleave.settings import Settings
 from cleave.v1.cluster_pb2 import Load, Member, Peer
 from tests.cluster.launch import until
@@ -40,7 +41,8 @@ class Heartbeats(threading.Thread):
             for pod in self.node.pods():
                 if pod.role in ("gateway", "prefill", "decode") and (load := self.load(pod)) is not None:
                     peer = Peer(id=pod.name, address=f"{pod.address}:8100")
-                    await store.beat(Member(peer=peer, role=pod.role, slots=64, load=load))
+                    with contextlib.suppress(StoreUnreachable):
+                        await store.beat(Member(peer=peer, role=pod.role, slots=64, load=load))
             await asyncio.sleep(0.25)
         await store.close()
 

@@ -5,12 +5,13 @@ import itertools
 import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import openai
 import pytest
 from huggingface_hub.constants import HF_HUB_CACHE
 
-from cleave.settings import MODEL_SERVICES, SERVICES
+from cleave.settings import MODEL_SERVICES, SERVICES, Settings
 from tests.checkpoints import tiny_checkpoint
 from tests.cluster.launch import SMOL, Door, until
 from tests.kubernetes.monitoring import Prometheus, alert_queries, dashboard_queries
@@ -22,16 +23,24 @@ PROMPTS = [f"{topic}, and some more of it. " * 4 for topic in ("Rivers", "Bread"
 TOKENS = 120
 
 
+@pytest.fixture
+def cache(tmp_path):
+    """The cache volume, with this host's downloads and compiled kernels already in it."""
+    for name, kept in {"huggingface/hub": Path(HF_HUB_CACHE), ".cache/cleave": Settings().cache_folder}.items():
+        kept.mkdir(parents=True, exist_ok=True)
+        link = tmp_path / "cache" / name
+        link.parent.mkdir(parents=True)
+        link.symlink_to(kept)
+    return tmp_path / "cache"
+
+
 def open_door(node):
     door = Door()
     door.connect(f"http://{node.service('x-cleave-gateway')}:8000", node.namespace.secret("api-key"))
     return door
 
 
-def test_a_default_install_serves_is_closed_and_has_every_metric_that_is_named(namespace, tmp_path, smol):
-    cache = tmp_path / "cache"
-    (cache / "huggingface").mkdir(parents=True)
-    (cache / "huggingface/hub").symlink_to(HF_HUB_CACHE)  # spares each pod the download
+def test_a_default_install_serves_is_closed_and_has_every_metric_that_is_named(namespace, tmp_path, cache):
     with Node(namespace, tmp_path, {"cache": cache}) as node:
         namespace.apply({"model": SMOL, "cache": {"existingClaim": "cache"}})
         until(node.settled, 900)
@@ -91,8 +100,8 @@ class Traffic(contextlib.ExitStack):
 
 
 @pytest.mark.parametrize("change", ["revision", "code"])
-def test_a_rolling_upgrade_loses_no_request_and_mixes_no_fingerprints(namespace, tmp_path, change):
-    claims = {name: tmp_path / name for name in ("models", "cache")}
+def test_a_rolling_upgrade_loses_no_request_and_mixes_no_fingerprints(namespace, tmp_path, cache, change):
+    claims = {"models": tmp_path / "models", "cache": cache}
     for name, theta in (("old", 10_000.0), ("new", 3.0)):  # one KV layout, so only the fingerprint keeps them apart
         (claims["models"] / name).mkdir(parents=True)
         tiny_checkpoint("llama", claims["models"] / name, rope_theta=theta)
@@ -134,6 +143,9 @@ def test_a_rolling_upgrade_loses_no_request_and_mixes_no_fingerprints(namespace,
         replaced = [pod for pod in old_pods if pod.leaving]
         assert {pod.role for pod in replaced} == set(MODEL_SERVICES if change == "revision" else SERVICES)
         assert [pod.exit_code for pod in replaced] == [0] * len(replaced)
+        if change == "revision":
+            order = [pod.role for pod in sorted(replaced, key=lambda pod: pod.stopped_at)]
+            assert set(order[-2:]) == {"preprocessor", "postprocessor"}
         # A prefill worker refuses a decode worker of another fingerprint, and the refusal would be logged.
         assert not [pod.name for pod in node.history.values() if "has the fingerprint" in pod.log]
         door.wait_idle()

@@ -1,8 +1,12 @@
 """Install, upgrade and uninstall, against a real API server."""
 
+import contextlib
+
 import pytest
 import yaml
 
+from cleave.controller.api import ApiFailed, Kubernetes
+from cleave.controller.election import Election
 from cleave.settings import SERVICES
 from tests.cluster.launch import until
 from tests.kubernetes.node import Node
@@ -62,7 +66,14 @@ def test_the_controller_may_do_its_job_and_nothing_else(namespace):
         def may(verb, resource, name="", where=namespace.name):
             kind, _, part = resource.partition("/")
             group = {"deployments": "apps", "leases": "coordination.k8s.io"}.get(kind, "")
-            asked = dict(namespace=where, verb=verb, group=group, resource=kind, subresource=part, name=name)
+            asked = {
+                "namespace": where,
+                "verb": verb,
+                "group": group,
+                "resource": kind,
+                "subresource": part,
+                "name": name,
+            }
             review = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
             return account.post(review, json={"spec": {"resourceAttributes": asked}}).json()["status"]["allowed"]
 
@@ -74,3 +85,40 @@ def test_the_controller_may_do_its_job_and_nothing_else(namespace):
         assert not may("create", "pods")
         assert not may("delete", "pods")
         assert not may("list", "pods", where="default")
+
+
+@pytest.fixture
+def api(namespace, monkeypatch):
+    """The controller's calls, under its own account."""
+    namespace.apply({"model": "a/b"})
+    kubeconfig = namespace.plane.write_kubeconfig(namespace.token("x-cleave-controller"))
+    monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
+    monkeypatch.setattr("kubernetes.config.kube_config.KUBE_CONFIG_DEFAULT_LOCATION", str(kubeconfig))
+    with contextlib.closing(Kubernetes(namespace.name, timeout=60)) as calls:
+        yield calls
+
+
+def test_refusals_are_errors_and_one_of_two_candidates_wins(api):
+    with pytest.raises(ApiFailed, match="403"):
+        api.scale("x-cleave-gateway", 9)
+    api.set_cost("a-pod-that-has-gone", -1)
+
+    vacant = api.read_lease("x-cleave-controller")
+    first, second = (Election(api, "x-cleave-controller", name, 600) for name in ("first", "second"))
+    first.campaign()
+    second.campaign()
+    assert (first.leading, second.leading) == (True, False)
+    with pytest.raises(ApiFailed, match="409"):
+        api.write_lease(vacant | {"spec": {"holderIdentity": "late"}})
+    first.resign()
+    second.campaign()
+    assert (first.leading, second.leading) == (False, True)
+
+
+def test_helm_takes_the_count_back_only_when_forced(namespace, api):
+    api.scale("x-cleave-decode", 3)
+    fixed = {"model": "a/b", "controller": {"enabled": False}, "decode": {"replicas": 2}}
+    with pytest.raises(AssertionError, match="conflict"):
+        namespace.apply(fixed)
+    namespace.apply(fixed, "--force-conflicts")
+    assert namespace.replicas("decode") == 2

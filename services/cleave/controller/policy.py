@@ -72,7 +72,8 @@ class _Role:
         if self._samples and now - self._samples[-1][0] > _LONGEST_BREAK * self._settings.interval:
             self.forget()
         demand = pool.load.demand(self._settings)
-        _slide(self._samples, now, up, Demand(min(demand.workers, pool.load.workers * _MOST_GROWTH), demand.reason))
+        believed = min(demand.workers, max(pool.load.workers * _MOST_GROWTH, pool.replicas))
+        _slide(self._samples, now, up, Demand(believed, demand.reason))
         samples = [sample for _, sample in self._samples]
         _slide(self._means, now, down, Demand(sum(s.workers for s in samples) / len(samples), max(samples).reason))
         self._fresh_since = now if self._fresh_since is None else self._fresh_since
