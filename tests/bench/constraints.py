@@ -1,6 +1,6 @@
 """What a reasoning budget and a JSON schema cost in decode speed, through a cluster.
 
-    python -m tests.bench.constraints [--rounds 5] [--streams 1 8]
+    python -m tests.bench.constraints [--rounds 9] [--streams 1 8]
 
 Each figure is the median, over the rounds, of its speed over that of plain requests in the same round.
 """
@@ -10,6 +10,7 @@ import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+from tests.bench.measure import NO_GUESSING
 from tests.cluster.launch import SMOL, Cluster
 
 TOKENS = 96
@@ -46,12 +47,12 @@ def tokens_a_second(cluster, fields, streams):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default=SMOL)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--streams", type=int, nargs="+", default=[1, 8])
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--streams", type=int, nargs="+", default=[1])
     options = parser.parse_args()
 
     print("| Streams | Request | Tokens a second | Cost | Range over the rounds |\n|---|---|---|---|---|")
-    with Cluster("--reasoning-parser", "think", model=options.model) as cluster:
+    with Cluster("--reasoning-parser", "think", *NO_GUESSING, model=options.model) as cluster:
         for fields in VARIANTS.values():
             tokens_a_second(cluster, fields, 1)
         for streams in options.streams:

@@ -2,10 +2,14 @@
 
 import argparse
 import contextlib
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
 
 from cleave.checkpoint.source import open_checkpoint
 from cleave.settings import Settings
-from tests.bench.llama import LlamaServer
+from tests.bench.llama import LlamaServer, cores
 from tests.bench.measure import NO_GUESSING, median, table, take_turns, warm
 from tests.cluster.launch import SMOL, Cluster
 
@@ -22,6 +26,17 @@ FIGURES = {
 }
 
 
+def bandwidth():
+    """Bytes a second that all cores read together from memory: the best of several passes over 1 GiB."""
+    parts, best = np.array_split(np.ones(1 << 28, np.uint32), cores()), float("inf")
+    with ThreadPoolExecutor(cores()) as threads:
+        for _ in range(12):
+            began = time.perf_counter()
+            list(threads.map(np.max, parts))
+            best = min(best, time.perf_counter() - began)
+    return (1 << 30) / best
+
+
 def compare(model, workloads, rounds, batches, *, eight_bits=False):
     checkpoint = open_checkpoint(Settings(model=model), weights=True)
     flags = ("--max-model-len", 8192, *NO_GUESSING, *(("--quantization", "wint8") if eight_bits else ()))
@@ -33,6 +48,9 @@ def compare(model, workloads, rounds, batches, *, eight_bits=False):
             servers[f"llama-server -b {batch}"] = warm(stack.enter_context(peer))
         for workload in workloads:
             runs = take_turns(servers, workload, rounds if workload in ("single", "batch") else 1)
+            if workload == "single" and not eight_bits:
+                read, limit = median(runs["Cleave"], "decode_tokens_per_second") * checkpoint.weight_bytes, bandwidth()
+                print(f"`single` reads weights at {read / 1e9:.1f} GB/s, {read / limit:.0%} of {limit / 1e9:.1f} GB/s.")
             for label, figure, more_is_better in FIGURES[workload]:
                 ours, *theirs = (median(each, figure) for each in runs.values())
                 lead = ours / max(theirs) if more_is_better else min(theirs) / ours

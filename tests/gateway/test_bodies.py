@@ -34,9 +34,21 @@ def typed(kind=ChatBody, **fields):
 
 def test_every_sampling_field_arrives():
     same = {
-        "n": 2, "max_tokens": 9, "min_tokens": 3, "temperature": 0.5, "top_k": 7, "top_p": 0.75, "min_p": 0.125,
-        "presence_penalty": 0.25, "frequency_penalty": -0.5, "repetition_penalty": 1.5, "logit_bias": {"5": -3.0},
-        "stop": ["a", "b"], "stop_token_ids": [4], "bad_words": ["c"], "ignore_eos": True,
+        "n": 2,
+        "max_tokens": 9,
+        "min_tokens": 3,
+        "temperature": 0.5,
+        "top_k": 7,
+        "top_p": 0.75,
+        "min_p": 0.125,
+        "presence_penalty": 0.25,
+        "frequency_penalty": -0.5,
+        "repetition_penalty": 1.5,
+        "logit_bias": {"5": -3.0},
+        "stop": ["a", "b"],
+        "stop_token_ids": [4],
+        "bad_words": ["c"],
+        "ignore_eos": True,
     }
     assert typed(**same, seed=-(2**63))["sampling"] == same | {"seed": str(-(2**63))}
 

@@ -40,8 +40,8 @@ class Child:
         self._started = self._delay = 0.0
 
     @property
-    def pid(self) -> int | None:
-        return self._process.pid if self._process else None
+    def pid(self) -> int:
+        return self._process.pid if self._process else 0
 
     @property
     def running(self) -> bool:

@@ -9,6 +9,7 @@ import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 from urllib.parse import quote, urlsplit
 
 from cleave.cli.child import Child
@@ -141,7 +142,7 @@ class Launcher:
     async def _shut_down(self) -> None:
         if self._ready:
             log.info("Stopping: requests get %g s to finish. Ctrl-C again stops at once.", self._settings.grace_period)
-            hurry = asyncio.create_task(self._hurry.wait())
+            hurry: asyncio.Future[Any] = asyncio.create_task(self._hurry.wait())
             gateways = [child for child in self._services if child.role == "gateway"]
             others = [child for child in self._services if child not in gateways]
             drain = self._settings.shutdown_delay + self._settings.grace_period

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterator
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import grpc
 
@@ -29,6 +29,9 @@ from cleave.v1.prefill_pb2 import PoolRequest
 from cleave.v1.prefill_pb2_grpc import PrefillStub
 from cleave.v1.preprocessor_pb2 import PrepareRequest
 from cleave.v1.preprocessor_pb2_grpc import PreprocessorStub
+
+if TYPE_CHECKING:
+    from cleave.v1.preprocessor_pb2_grpc import PreprocessorAsyncStub
 
 Result = TypeVar("Result")
 
@@ -168,7 +171,9 @@ class Dispatcher:
     async def tokenizer_info(self) -> api.TokenizerInfo:
         return await self._ask_preprocessor("", lambda stub: stub.GetTokenizerInfo(api.TokenizerInfoRequest()))
 
-    async def _ask_preprocessor(self, model: str, ask: Callable[[Any], Awaitable[Result]]) -> Result:
+    async def _ask_preprocessor(
+        self, model: str, ask: Callable[["PreprocessorAsyncStub"], Awaitable[Result]]
+    ) -> Result:
         async def attempt() -> Result:
             if (member := self._roster.preprocessor()) is None:
                 raise Missing("preprocessor")

@@ -1,5 +1,6 @@
 """A Redis client from a URL."""
 
+from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from redis.asyncio import Redis
@@ -17,7 +18,11 @@ def connect(url: str) -> Redis:
     """Takes redis-py's URLs, and redis[s]+sentinel://[user:password@]host:port[,host:port]/master[/db]."""
     # Callers set the deadlines: on Python 3.11, redis-py's own timeout can swallow a task's cancellation.
     # The one retry is for a connection that Redis closed while it was idle.
-    options = {"socket_timeout": None, "socket_connect_timeout": TIMEOUT, "retry": Retry(NoBackoff(), 1)}
+    options: dict[str, Any] = {
+        "socket_timeout": None,
+        "socket_connect_timeout": TIMEOUT,
+        "retry": Retry(NoBackoff(), 1),
+    }
     try:
         parts = urlsplit(url.strip())
         if not parts.scheme.endswith("+sentinel"):
@@ -27,11 +32,14 @@ def connect(url: str) -> Redis:
         if not master:
             raise ValueError("a Sentinel URL ends in the master's name")
         secure = parts.scheme.startswith("rediss")
-        given = dict(parse_url(f"redis://{credentials}@/{db}?{parts.query}"))
-        tls = {name: value for name, value in given.items() if name.startswith("ssl_")} | {"ssl": secure}
+        given: dict[str, Any] = dict(parse_url(f"redis://{credentials}@/{db}?{parts.query}"))
+        tls: dict[str, Any] = {name: value for name, value in given.items() if name.startswith("ssl_")} | {
+            "ssl": secure
+        }
         sentinel_options = options | tls | {"password": given.pop("sentinel_password", None), "socket_timeout": 0.5}
-        addresses = [urlsplit(f"//{host}") for host in hosts.split(",")]
-        sentinel = Sentinel([(at.hostname, at.port or 26379) for at in addresses], sentinel_kwargs=sentinel_options)
+        places = [urlsplit(f"//{host}") for host in hosts.split(",")]
+        addresses = [(place.hostname or "localhost", place.port or 26379) for place in places]
+        sentinel = Sentinel(addresses, sentinel_kwargs=sentinel_options)
         client: Redis = sentinel.master_for(unquote(master), **(options | given | tls))
         return client
     except ValueError as error:
