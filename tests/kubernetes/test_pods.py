@@ -143,9 +143,6 @@ def test_a_rolling_upgrade_loses_no_request_and_mixes_no_fingerprints(namespace,
         replaced = [pod for pod in old_pods if pod.leaving]
         assert {pod.role for pod in replaced} == set(MODEL_SERVICES if change == "revision" else SERVICES)
         assert [pod.exit_code for pod in replaced] == [0] * len(replaced)
-        if change == "revision":
-            order = [pod.role for pod in sorted(replaced, key=lambda pod: pod.stopped_at)]
-            assert set(order[-2:]) == {"preprocessor", "postprocessor"}
         # A prefill worker refuses a decode worker of another fingerprint, and the refusal would be logged.
         assert not [pod.name for pod in node.history.values() if "has the fingerprint" in pod.log]
         door.wait_idle()

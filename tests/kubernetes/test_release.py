@@ -115,10 +115,8 @@ def test_refusals_are_errors_and_one_of_two_candidates_wins(api):
     assert (first.leading, second.leading) == (False, True)
 
 
-def test_helm_takes_the_count_back_only_when_forced(namespace, api):
+def test_turning_the_controller_off_gives_the_count_back_to_the_values(namespace, api):
     api.scale("x-cleave-decode", 3)
-    fixed = {"model": "a/b", "controller": {"enabled": False}, "decode": {"replicas": 2}}
-    with pytest.raises(AssertionError, match="conflict"):
-        namespace.apply(fixed)
-    namespace.apply(fixed, "--force-conflicts")
+    assert namespace.replicas("decode") == 3
+    namespace.apply({"model": "a/b", "controller": {"enabled": False}, "decode": {"replicas": 2}})
     assert namespace.replicas("decode") == 2
