@@ -294,3 +294,13 @@ async def test_a_request_on_probation_does_not_hold_others_up_while_it_waits_for
     await gateway.change()
     assert await recovering(*deaths, then=None) == "served"
     assert stuck.cancel()
+
+
+async def test_a_cached_prefix_does_not_draw_a_job_to_another_revision(site):
+    decodes = {}
+    for model in ("old", "new"):
+        await site.join("postprocessor", model=model)
+        decodes[model] = await site.join("decode", 8, model=model)
+    gateway, blocks = await site.gateway(), [bytes([block]) * 16 for block in range(32)]
+    for model, decode in decodes.items():
+        assert (await site.request(gateway, Need("decode", model, 10, blocks)).placed).decode == decode

@@ -171,7 +171,8 @@ local function choose_decode(model, fits, probes)
       if load * BLOCKS_PER_CHOICE - depth >= best_cost then break end  -- nobody is lighter than `load`
       local member, held = ready(holder), count('load', holder)
       local cost = held * BLOCKS_PER_CHOICE - depth
-      if member and held < member.slots and cost < best_cost and fits(holder) then best, best_cost = holder, cost end
+      local able = member and member.pool == 'pool:decode:' .. model and held < member.slots
+      if able and cost < best_cost and fits(holder) then best, best_cost = holder, cost end
     end
   end
   return best
