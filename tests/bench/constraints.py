@@ -23,11 +23,11 @@ PERSON = {
 # It cannot be finished within TOKENS, so every step is masked.
 SCHEMA = {"type": "array", "items": PERSON, "minItems": 20}
 BUDGET = {"thinking_budget": TOKENS - 16, "think_stop_sentence": "Time is up, so I answer now."}
-# The prompts are equally long. Only the budget's leaves a thought open.
+# The prompts are about equally long. Only the budget's leaves a thought open.
 VARIANTS = {
-    "plain": {"prompt": "<note>Some people, in JSON:"},
+    "plain": {"prompt": "</think>Some people, in JSON:"},
     "budget": {"prompt": "<think>Some people, in JSON:", "logits_processors_args": BUDGET},
-    "schema": {"prompt": "<note>Some people, in JSON:", "structured_outputs": {"json": SCHEMA}},
+    "schema": {"prompt": "</think>Some people, in JSON:", "structured_outputs": {"json": SCHEMA}},
 }
 
 
