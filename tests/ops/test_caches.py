@@ -5,6 +5,7 @@ import shutil
 import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from numpy.testing import assert_array_equal
 from cleave.errors import StartupError
 from cleave.ops.choose import make_ops
 from cleave.ops.tuned import library
+from cleave.ops.tuned.cache import make_once
 from cleave.ops.tuned.targets import NEON, host_targets
 from cleave.settings import Settings
 from tests.ops.maths import normal
@@ -52,16 +54,18 @@ def test_a_failed_packing_leaves_no_file(tuned, cache_dir):
     assert [path.name for path in cache_dir.glob("weights/*/*")] == ["lock"]
 
 
-def test_workers_that_start_together_pack_once(tuned):
-    reads, together, matrix = [], threading.Barrier(4), normal(0, 1000, 1000, dtype=bfloat16)
+def test_workers_that_start_together_make_a_file_once(tmp_path):
+    """Threads stand in for the workers, so they keep clear of Paddle, which a worker loads from one thread only."""
+    writes, together, content = [], threading.Barrier(4, timeout=60), bytes(4 << 20)
 
-    def load(ops):
+    def make(_):
         together.wait()
-        ops.load_matrix("w", lambda: reads.append(1) or matrix)
+        make_once(tmp_path / "file", Path.exists, lambda draft: writes.append(draft.write_bytes(content)))
+        return (tmp_path / "file").read_bytes()
 
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(load, [tuned(key="a") for _ in range(4)]))
-    assert reads == [1]
+        assert list(pool.map(make, range(4))) == [content] * 4
+    assert writes == [len(content)]
 
 
 @pytest.mark.parametrize("quantization", [None, "wint4"])
