@@ -1,0 +1,1 @@
+"""`Ops` for NVIDIA GPUs, on Triton kernels."""
