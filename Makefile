@@ -3,7 +3,7 @@ PROTOS ?= $(wildcard protos/cleave/v1/*.proto)
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: run install test test-models test-chaos test-clients test-kubernetes bench lint protos settings-doc
+.PHONY: run install test test-models test-chaos test-clients test-kubernetes test-gpu bench bench-gpu lint protos settings-doc
 
 run: install
 	@exec $(BIN)/cleave serve --model "$(MODEL)" $(ARGS)
@@ -19,6 +19,12 @@ test: install
 
 test-models test-chaos test-clients test-kubernetes: install
 	$(BIN)/pytest -m $(@:test-%=%) --timeout 7200 -rP $(ARGS)
+
+test-gpu: install
+	$(BIN)/python -m pytest tests/gpu -m gpu $(ARGS)
+
+bench-gpu: install
+	$(BIN)/python -m tests.bench.gpu $(ARGS)
 
 bench: install
 	$(BIN)/python -m tests.bench $(ARGS)

@@ -14,7 +14,7 @@ CHART = Path(__file__).parent / "cleave"
 
 # The chart sets these itself, from other values or from its own layout.
 _MANAGED = {
-    *("model", "revision", "api_key", "cluster_secret", "redis_url", "cluster_name", "cache_dir"),
+    *("model", "revision", "api_key", "cluster_secret", "redis_url", "cluster_name", "cache_dir", "gpu_ids"),
     *("port", "grpc_port", "bind_host", "bind_port", "advertise_host", "kv_port", "metrics_port"),
     *("namespace", "lease"),
     *(f"{role}_{what}" for role in ("prefill", "decode") for what in ("deployment", "min", "max", "gpus")),

@@ -2,13 +2,15 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ByteSize, ConfigDict, Field
+from pydantic import BaseModel, ByteSize, ConfigDict, Field, model_validator
 
 WORKERS = ("prefill", "decode")
 MODEL_SERVICES = ("preprocessor", "postprocessor", *WORKERS)
 SERVICES = ("gateway", *MODEL_SERVICES)
+# The fields' own defaults suit CPUs. A GPU needs more rows in a step to be kept busy, and hardly notices a few more.
+GPU_DEFAULTS = {"max_num_seqs": 256, "max_num_batched_tokens": 4096, "local_prefill_tokens": 128}
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,7 @@ class Flag:
 
     help: str
     roles: tuple[str, ...] = ()
+    only_on: Literal["cpu", "gpu"] | None = None  # on the other device it has no effect
 
 
 def _all(text: str) -> Flag:
@@ -27,8 +30,8 @@ def _model(text: str) -> Flag:
     return Flag(text, MODEL_SERVICES)
 
 
-def _workers(text: str) -> Flag:
-    return Flag(text, WORKERS)
+def _workers(text: str, only_on: Literal["cpu", "gpu"] | None = None) -> Flag:
+    return Flag(text, WORKERS, only_on)
 
 
 def _decode(text: str) -> Flag:
@@ -93,12 +96,33 @@ class Settings(BaseModel):
         Flag("The ids that stand for a picture in a reply, as FIRST-LAST.", ("postprocessor",)),
     ] = None
 
+    # Devices
+    device: Annotated[
+        Literal["auto", "cpu", "gpu"], _workers("auto takes NVIDIA GPUs if they can be used, and says why if not.")
+    ] = "auto"
+    tensor_library: Annotated[
+        Literal["auto", "paddle", "torch"],
+        _workers("What holds GPU memory. auto takes Paddle, or torch if that alone is built for CUDA.", "gpu"),
+    ] = "auto"
+    gpu_ids: Annotated[
+        tuple[Count, ...],
+        _workers("A GPU to use, counted among those in CUDA_VISIBLE_DEVICES; repeatable. Default: any.", "gpu"),
+    ] = ()
+    gpu_memory_utilization: Annotated[
+        Fraction,
+        _workers("The share of a GPU's memory for weights and KV. `serve` divides it among a GPU's workers.", "gpu"),
+    ] = 0.9
+    tensor_parallel_size: Annotated[
+        Positive, _workers("Ranks per worker: processes that each hold a part of every layer, on a GPU of their own.")
+    ] = 1
+    enable_expert_parallel: Annotated[bool, _workers("Give each rank whole experts, not a part of each.")] = False
+
     # The engine
     ops: Annotated[
         Literal["tuned", "reference"], _workers("Tuned batch-invariant kernels, or plain Paddle operations.")
     ] = "tuned"
-    quantization: Annotated[Literal["wint8", "wint4"] | None, _workers("Store the weights in 8 or 4 bits.")] = None
-    threads: Annotated[Positive | None, _workers("Threads per worker. Default: the cores it may use.")] = None
+    quantization: Annotated[Literal["wint8", "wint4"] | None, _workers("Store the weights in 8 bits, or on CPUs in 4.")] = None
+    threads: Annotated[Positive | None, _workers("Threads per worker. Default: the cores it may use.", "cpu")] = None
     max_num_seqs: Annotated[Positive, _workers("The most sequences that one worker runs at once.")] = 64
     max_num_batched_tokens: Annotated[Positive, _workers("The most tokens in one step; prompts go in chunks.")] = 256
     block_size: Annotated[Literal[16, 32, 64, 128], Flag("Tokens per KV block.", ("preprocessor", *WORKERS))] = 16
@@ -107,7 +131,7 @@ class Settings(BaseModel):
     ] = None
     enable_prefix_caching: Annotated[bool, _workers("Reuse the KV of prefixes seen before.")] = True
     kv_transport: Annotated[
-        Literal["auto", "frames"], _decode("auto copies KV from shared memory on one host; frames always uses ZMQ.")
+        Literal["auto", "frames"], _decode("auto copies KV by shared memory or CUDA IPC on one host; frames always uses ZMQ.")
     ] = "auto"
     local_prefill_tokens: Annotated[
         Count, _decode("Decode computes a prompt's uncached rest itself when it is at most this long.")
@@ -120,9 +144,6 @@ class Settings(BaseModel):
     ] = None
 
     # Taken so that FastDeploy's and vLLM's command lines run; the start-up log says what each one does here.
-    tensor_parallel_size: Annotated[Literal[1], _workers("Devices per worker. Only 1 is supported.")] = 1
-    enable_expert_parallel: Annotated[bool, _workers("No effect with one device per worker.")] = False
-    gpu_memory_utilization: Annotated[Fraction | None, _workers("No effect on a CPU.")] = None
     kv_cache_ratio: Annotated[Fraction | None, _workers("No effect: blocks are paged on demand.")] = None
     enable_logprob: Annotated[bool, _workers("No effect: logprobs are always available.")] = False
 
@@ -180,8 +201,26 @@ class Settings(BaseModel):
     # `cleave serve` alone
     prefill: Annotated[Count, Flag("Prefill workers. With 0, decode computes text prompts itself.")] = 1
     decode: Annotated[Positive, Flag("Decode workers. A model that only embeds gets none.")] = 1
+    prefill_tensor_parallel_size: Annotated[
+        Positive | None, Flag("Ranks per prefill worker. Default: --tensor-parallel-size.")
+    ] = None
+    decode_tensor_parallel_size: Annotated[
+        Positive | None, Flag("Ranks per decode worker. Default: --tensor-parallel-size.")
+    ] = None
     preprocessors: Annotated[Positive, Flag("Preprocessors.")] = 1
     postprocessors: Annotated[Positive, Flag("Postprocessors.")] = 1
+
+    @model_validator(mode="before")
+    @classmethod
+    def _suit_device(cls, given: dict[str, Any]) -> dict[str, Any]:
+        return GPU_DEFAULTS | given if given.get("device") == "gpu" else given
+
+    def changed(self, **changes: Any) -> Self:
+        """Unlike a plain copy, it takes the defaults of its new device."""
+        return self.model_validate(self.model_dump(exclude_unset=True) | changes)
+
+    def gpu_of(self, rank: int) -> int:
+        return self.gpu_ids[rank] if self.gpu_ids else rank
 
     @property
     def model_names(self) -> tuple[str, ...]:

@@ -10,7 +10,7 @@ import click
 from pydantic import ByteSize, ValidationError
 from pydantic.fields import FieldInfo
 
-from cleave.settings import Flag, Settings
+from cleave.settings import GPU_DEFAULTS, Flag, Settings
 
 
 def flag_name(setting: str) -> str:
@@ -31,7 +31,9 @@ def choices(annotation: Any) -> tuple[Any, ...]:
     return tuple(choice for part in get_args(annotation) for choice in choices(part))
 
 
-def shown_default(field: FieldInfo) -> str:
+def shown_default(setting: str, field: FieldInfo) -> str:
+    if setting in GPU_DEFAULTS:
+        return f"{field.default}; on a GPU {GPU_DEFAULTS[setting]}"
     if isinstance(field.default, ByteSize):
         return field.default.human_readable().replace(".0", "")
     return "" if field.default in (None, "", ()) or field.default is False else str(field.default).lower()
@@ -94,7 +96,7 @@ class SettingsCommand(click.Command):
 
 def _option(setting: str, field: FieldInfo) -> click.Option:
     flag, text = flag_name(setting), declared(field).help
-    if default := shown_default(field):
+    if default := shown_default(setting, field):
         text += f" Default: {default}."
     if field.annotation is bool:
         return click.Option(

@@ -23,7 +23,7 @@ def reference() -> str:
         readers = "all" if flag.roles == SERVICES else ", ".join(flag.roles) or "serve"
         options = ", ".join(f"`{choice}`" for choice in choices(field.annotation))
         meaning = f"{flag.help} Takes {options}." if options else flag.help
-        lines.append(f"| `{flag_name(setting)}` | {shown_default(field)} | {readers} | {meaning} |")
+        lines.append(f"| `{flag_name(setting)}` | {shown_default(setting, field)} | {readers} | {meaning} |")
     return "\n".join(lines)
 
 

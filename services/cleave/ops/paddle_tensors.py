@@ -10,6 +10,11 @@ from numpy.typing import NDArray
 from cleave.ops.base import Floats, KVLayout, Tensor, Tensors
 
 
+def use_place(gpu: int | None) -> None:
+    """Where new tensors go: that GPU, or the host. Left alone, a build of Paddle for CUDA takes GPU 0."""
+    paddle.set_device("cpu" if gpu is None else f"gpu:{gpu}")
+
+
 @dataclass(frozen=True, eq=False)
 class KVCache:
     blocks: paddle.Tensor  # float16 [blocks, layers, keys and values, kv heads, block size * head size]

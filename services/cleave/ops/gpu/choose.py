@@ -1,0 +1,35 @@
+"""Opens the GPU that the settings name, through the tensor library that they name."""
+
+import os
+
+from cleave.errors import StartupError
+from cleave.ops.gpu.device import Device, DeviceError, Library
+from cleave.ops.gpu.libraries.builds import choose_build
+from cleave.settings import Settings
+
+
+def open_device(settings: Settings, rank: int = 0) -> Device:
+    """With TRITON_INTERPRET=1, host memory and Triton's interpreter play the GPU."""
+    # Imported here, so that only the library in use has to be installed.
+    if os.environ.get("TRITON_INTERPRET") == "1":
+        from cleave.ops.gpu.interpreter import InterpretedDevice
+
+        return InterpretedDevice(open_library(settings, None))
+    from cleave.ops.gpu.cuda import CudaDevice
+
+    gpu = settings.gpu_of(rank)
+    try:
+        return CudaDevice(open_library(settings, gpu), gpu)
+    except (DeviceError, ImportError, OSError, RuntimeError, ValueError) as error:  # as the libraries raise them
+        raise StartupError(f"GPU {gpu} cannot be opened: {error} With --device cpu, none is needed.") from error
+
+
+def open_library(settings: Settings, gpu: int | None) -> Library:
+    """On that GPU, or for None in host memory."""
+    if choose_build(settings, cuda=gpu is not None).library == "torch":
+        from cleave.ops.gpu.libraries.torch import TorchLibrary
+
+        return TorchLibrary(gpu)
+    from cleave.ops.gpu.libraries.paddle import PaddleLibrary
+
+    return PaddleLibrary(gpu)

@@ -1,0 +1,1 @@
+"""The tensor libraries that can hold the GPU path's memory and streams."""

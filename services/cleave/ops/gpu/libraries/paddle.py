@@ -1,0 +1,26 @@
+"""The `Library` on Paddle."""
+
+import paddle
+
+from cleave.ops.gpu.device import Buffer, DeviceError, Library
+
+
+class PaddleLibrary(Library):
+    name = "paddle"
+
+    def __init__(self, gpu: int | None) -> None:
+        """With None, it holds host memory."""
+        self._place = paddle.CPUPlace() if gpu is None else paddle.CUDAPlace(gpu)
+        if gpu is not None:
+            paddle.set_device(f"gpu:{gpu}")  # or Paddle would also take a context on GPU 0
+
+    def allocate(self, size: int) -> Buffer:
+        try:
+            tensor = paddle.empty([max(size, 1)], "uint8", device=self._place)  # an empty tensor has no address
+        except MemoryError as error:
+            raise DeviceError(f"The GPU is out of memory: {size:,} more bytes cannot be allocated.") from error
+        return Buffer(tensor.data_ptr(), size, tensor)
+
+    def stream(self) -> tuple[int, object]:
+        stream = paddle.device.Stream(self._place)
+        return stream.stream_base.cuda_stream, stream
