@@ -121,7 +121,9 @@ class Settings(BaseModel):
     ops: Annotated[
         Literal["tuned", "reference"], _workers("Tuned batch-invariant kernels, or plain Paddle operations.")
     ] = "tuned"
-    quantization: Annotated[Literal["wint8", "wint4"] | None, _workers("Store the weights in 8 bits, or on CPUs in 4.")] = None
+    quantization: Annotated[
+        Literal["wint8", "wint4"] | None, _workers("Store the weights in 8 bits, or on CPUs in 4.")
+    ] = None
     threads: Annotated[Positive | None, _workers("Threads per worker. Default: the cores it may use.", "cpu")] = None
     max_num_seqs: Annotated[Positive, _workers("The most sequences that one worker runs at once.")] = 64
     max_num_batched_tokens: Annotated[Positive, _workers("The most tokens in one step; prompts go in chunks.")] = 256
@@ -131,7 +133,7 @@ class Settings(BaseModel):
     ] = None
     enable_prefix_caching: Annotated[bool, _workers("Reuse the KV of prefixes seen before.")] = True
     kv_transport: Annotated[
-        Literal["auto", "frames"], _decode("auto copies KV by shared memory or CUDA IPC on one host; frames always uses ZMQ.")
+        Literal["auto", "frames"], _decode("auto uses shared memory or CUDA IPC on one host; frames always uses ZMQ.")
     ] = "auto"
     local_prefill_tokens: Annotated[
         Count, _decode("Decode computes a prompt's uncached rest itself when it is at most this long.")

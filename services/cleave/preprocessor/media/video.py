@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from fractions import Fraction
 from typing import Any
 
-import av
 from PIL import Image
 
 from cleave.errors import InvalidRequest
@@ -81,6 +80,8 @@ class Video:
 
     @contextmanager
     def _stream(self) -> Iterator[Any]:
+        import av  # FFmpeg is large, and most models take no video
+
         # Decoders count their padding too, hence the margin; `check_size` is the exact limit.
         limit = {"max_pixels": str(min(2 * self._max_pixels + 65536, 2**31 - 1))}
         try:
