@@ -1,0 +1,94 @@
+"""The rules by which one row of logits becomes a token, and a device that applies them where the logits lie."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from math import inf
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cleave.errors import CleaveError, InvalidRequest
+from cleave.v1.decode_pb2 import Scores
+
+if TYPE_CHECKING:
+    from cleave.ops.base import Floats, Tensor
+
+Mask = NDArray[np.uint8]  # a bit for each token, lowest first
+
+
+class Table:
+    """A number for each token, most of them `usual`. A device keeps a copy, and is sent only what changes."""
+
+    def __init__(self, vocab_size: int, usual: float) -> None:
+        self.usual = usual
+        self.values = np.full(vocab_size, usual, np.float32)
+        self.copy: Any = None  # the device's
+        self.changed: list[int] = []  # the tokens in which the copy is behind
+
+    def set(self, token_id: int, value: float) -> None:
+        self.values[token_id] = value
+        if self.copy is not None:
+            self.changed.append(token_id)
+
+
+@dataclass(slots=True)
+class Rules:
+    """In the order that they apply."""
+
+    forced: int | None = None  # the token, whatever the logits and the other rules say
+    processors: Sequence[Callable[["Floats"], None]] = ()  # each changes the row in place
+    bias: Table | None = None  # added
+    repetition: float = 1.0
+    factors: Table | None = None  # 1 or `repetition`, which divides a positive logit and multiplies a negative one
+    penalties: Table | None = None  # subtracted
+    banned: Sequence[int] = ()
+    allowed: Mask | None = None
+    put_off: Sequence[int] = ()  # banned too, unless nothing else is left
+    blamed: str = ""  # the request's field at fault when nothing is left at all
+    scale: float = 0.0  # 1 / temperature; 0 takes the likeliest token, and of equal ones the lowest
+    min_p: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0  # of what min-p and top-k have left
+    randomness: Iterator[float] = iter(())  # in [0, 1)
+    replaced: Sequence[int] = ()  # any of these, once drawn, gives way to `replacement`
+    replacement: int = 0
+    top_logprobs: int | None = None  # None: no scores
+    raw_logprobs: bool = True  # else those after `scale`, which a forced or replaced token does not have
+
+    def check(self, peak: float) -> None:
+        """`peak` is the largest logit that the bans have left."""
+        if peak == -inf:
+            raise InvalidRequest(
+                "No token can come next: bad_words, the output format and logits processors ban them all between them.",
+                param=self.blamed,
+            )
+        if not peak < inf:
+            raise CleaveError("The logits hold NaN or infinity: the model or a logits processor is at fault.")
+
+
+class Drawn(NamedTuple):
+    token_id: int
+    scores: Scores | None = None
+    replaced: bool = False
+
+
+class Ask(NamedTuple):
+    row: int  # of the logits
+    rules: Rules
+    slot: int = -1  # where the device keeps the token, so that -1 - slot stands for it in the next `Batch`
+
+
+class DeviceSampler(ABC):
+    """A row's result depends on its logits and its rules alone."""
+
+    slots: int
+
+    @abstractmethod
+    def begin(self, logits: "Tensor", asks: Sequence[Ask]) -> Callable[[], list[Drawn | CleaveError]]:
+        """Queues the work, and is done with the rules. Call the result once: it waits for that work."""
+
+    @abstractmethod
+    def fence(self) -> Callable[[], None]:
+        """A call that waits for all that the device has been given so far."""
