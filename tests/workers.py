@@ -82,14 +82,12 @@ class Hosted:
         stack.push_async_callback(self.channels.close)
         server = grpc.aio.server(options=options.SERVER)
         if self.member.role == "prefill":
-            sender = await stack.enter_async_context(
-                open_sender(settings, engine.memory, engine.place, engine.fingerprint)
-            )
+            sender = await stack.enter_async_context(open_sender(settings, engine.memory, engine.fingerprint))
             self.service = PrefillService(settings, self.member, engine, self.channels, sender)
             add_PrefillServicer_to_server(self.service, server)
         else:
             receiver = Receiver(settings, self.channels, engine.memory)
-            stack.callback(receiver.close)
+            stack.push_async_callback(receiver.close)
             sampler = Sampler(settings, load_tokenizer(engine.checkpoint))
             self.service = DecodeService(settings, self.member, engine, sampler, receiver)
             stack.push_async_callback(self.service.fetcher.close)

@@ -62,7 +62,7 @@ async def test_a_worker_frozen_past_its_lease_in_mid_copy_caches_nothing(workers
         try:
             prefill.allow()  # the last handle now waits in the frozen worker's socket
             await prefill.idle()
-            prefill.engine.memory[:16] = 0x3F
+            prefill.engine.memory.own[:16] = 0x3F
         finally:
             decode.process.send_signal(signal.SIGCONT)
         await link.read_until(lambda: link.results[0].ended)

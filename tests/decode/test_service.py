@@ -39,7 +39,7 @@ async def test_handles_go_out_chunk_by_chunk_and_count_only_at_the_end(prefill, 
     )
     prefill.allow(1)
     await link.start(make_start(make_job(tokens(70)), prefill=prefill.peer))
-    await eventually(lambda: decode.engine.memory[:5].any(1).sum() == 2)
+    await eventually(lambda: decode.engine.memory.own[:5].any(1).sum() == 2)
     assert (prefill.load.requests, prefill.load.blocks_held, prefill.load.queued_tokens) == (1, 5, 37)
     assert (decode.load.requests, decode.load.blocks_held, decode.load.blocks_received) == (1, 5, 0)
     prefill.allow()
@@ -58,7 +58,7 @@ async def test_leaving_at_any_phase_returns_all_blocks_on_both_sides(prefill, de
         await link.read_until(lambda: link.results[0].token_ids)
     await eventually(lambda: decode.load.requests == 2)
     await eventually(lambda: phase != "queued at prefill" or prefill.load.requests)
-    await eventually(lambda: phase != "in transfer" or decode.engine.memory[:7].any())
+    await eventually(lambda: phase != "in transfer" or decode.engine.memory.own[:7].any())
     if leave == "cancel":
         await link.cancel(0, 1)
     else:
@@ -86,7 +86,7 @@ async def test_a_corrupted_frame_fails_the_stream_and_is_not_cached(prefill, dec
 
 
 async def test_a_pool_on_another_host_comes_as_frames(prefill, link, undisturbed):
-    prefill.engine.place.descriptor = 0  # the pid's descriptor is something else here
+    prefill.engine.memory.place.descriptor = 0  # the pid's descriptor is something else here
     start = make_start(make_job(tokens(70)), prefill=prefill.peer)
     assert await link.generate(start) == undisturbed(start)
 

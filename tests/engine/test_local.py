@@ -77,7 +77,7 @@ def test_generated_kv_equals_the_kv_of_a_prompt(model):
     text = tokens(17) + generate(generating, make_start(make_job(tokens(17), 80)))[0].token_ids
     generate(reading, make_start(make_job(text, 1)))
     kv = [
-        local.engine.memory[local.engine.scheduler.pool.match(block_hashes(make_job(text), 16))]
+        local.engine.memory.own[local.engine.scheduler.pool.match(block_hashes(make_job(text), 16))]
         for local in (generating, reading)
     ]
     assert len(kv[0]) == 6 and kv[0].any() and kv[0].tobytes() == kv[1].tobytes()

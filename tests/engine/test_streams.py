@@ -40,13 +40,13 @@ class Pair:
         self.prefill.add(prompt)
         while self.prefill.step():
             pass
-        self.decode.memory[fetch.blocks] = self.prefill.memory[prompt.blocks[request.first_block :].tolist()]
+        self.decode.memory.own[fetch.blocks] = self.prefill.memory.own[prompt.blocks[request.first_block :].tolist()]
         self.prefill.remove(prompt)
         self.streams.end_fetch(fetch, Prefilled(computed_tokens=prompt.work, scores=prompt.scores))
 
     def fail(self, index=0):
         fetch = self.fetches.pop(index)
-        self.decode.memory[fetch.blocks] = 0x3F
+        self.decode.memory.own[fetch.blocks] = 0x3F
         self.streams.end_fetch(fetch, PeerLost("lost", member="prefill"))
 
     def step(self):

@@ -1,28 +1,33 @@
 """A handle is checked before any block is read by it."""
 
-import numpy as np
+import os
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cleave.kv.handles import Delivery, TransferError, write_handle
-from cleave.kv.memory import allocate_pool
+from cleave.kv.host import HostMemory
+from cleave.kv.memory import Shard, Source
 from cleave.v1.prefill_pb2 import Acknowledgement, Handle, Lease
+from tests.kv.pools import BLOCK_BYTES, HEADS, host_group, layout_of, random_blocks
 
-SOURCE, PLACE = allocate_pool(6, 32, shared=True)
-SOURCE[:] = np.random.default_rng(0).integers(1, 256, SOURCE.shape)
+(SENDER,) = host_group(1)
+SOURCE, PLACE = SENDER.own, SENDER.place
+SOURCE[:] = random_blocks(6)
 LEASE = Lease(id=b"lease", pool=PLACE)
 RESERVED = [4, 1, 2]
 either_transport = pytest.mark.parametrize("frames", [False, True])
 
 
-def receive(frames, lease=LEASE):
-    memory = np.zeros((5, 32), np.uint8)
-    return Delivery(lease, "print", None if frames else PLACE.descriptor, memory, 7, RESERVED), memory
+def receive(frames, lease=LEASE, descriptor=PLACE.descriptor):
+    memory = HostMemory(layout_of(HEADS), 5, shared=False)
+    source = None if frames else Source(6, [Shard(range(HEADS), descriptor)])
+    return Delivery(lease, "print", source, memory, 7, RESERVED), memory.own
 
 
 def send(frames, first_block=7, blocks=(5, 0)):
-    return [bytes(part) for part in write_handle(LEASE, "print", first_block, blocks, SOURCE if frames else None)]
+    return [bytes(part) for part in write_handle(LEASE, "print", first_block, blocks, SENDER if frames else None)]
 
 
 @either_transport
@@ -31,7 +36,7 @@ def test_blocks_land_in_the_reserved_places(frames):
     delivery.take(send(frames))
     assert not delivery.complete
     assert Acknowledgement.FromString(delivery.acknowledgement()) == Acknowledgement(
-        lease=b"lease", next_block=9, frames=frames
+        lease=b"lease", next_block=9, frames=frames, handle_blocks=0 if frames else (16 << 20) // BLOCK_BYTES
     )
     delivery.take(send(frames, 9, [3]))
     assert delivery.complete
@@ -68,6 +73,13 @@ def test_a_lease_that_overstates_its_pool_is_caught():
     lease.pool.blocks = 100
     with pytest.raises(TransferError, match="outside its pool"):
         receive(False, lease)[0].take(send(False, blocks=[6]))
+
+
+def test_a_pool_that_has_shrunk_is_caught():
+    (sender,) = host_group(1)
+    os.ftruncate(sender.place.descriptor, BLOCK_BYTES)
+    with pytest.raises(TransferError, match="shrunk"):
+        receive(False, descriptor=sender.place.descriptor)[0].take(send(False))
 
 
 def test_damaged_short_and_swapped_frames_copy_nothing():

@@ -12,21 +12,21 @@ from zmq.utils.monitor import parse_monitor_message
 from cleave.errors import StartupError
 from cleave.kv import sender as sender_module
 from cleave.kv.handles import TransferError
-from cleave.kv.memory import allocate_pool
+from cleave.kv.host import HostMemory
 from cleave.kv.sender import open_sender
+from cleave.ops.base import KVLayout
 from cleave.rpc.secret import curve_keypair
 from cleave.settings import Settings
 from cleave.v1.prefill_pb2 import Acknowledgement
 
 SECRET = "the secret of these tests"
-BLOCK_BYTES = 1 << 20  # well past the size below which pyzmq always copies
+LAYOUT = KVLayout(16, 8, 128, 16)  # 1 MiB a block: well past the size below which pyzmq always copies
 
 
 @pytest.fixture
 async def sender(monkeypatch):
     monkeypatch.setattr(sender_module, "_STALL_SECONDS", 3.0)
-    memory, place = allocate_pool(16, BLOCK_BYTES, shared=False)
-    async with open_sender(Settings(cluster_secret=SECRET), memory, place, "print") as opened:
+    async with open_sender(Settings(cluster_secret=SECRET), HostMemory(LAYOUT, 16, shared=False), "print") as opened:
         yield opened
 
 
@@ -61,13 +61,13 @@ async def test_a_peer_without_curve_gets_nothing_and_the_stall_is_noticed(sender
 
 
 async def test_few_frames_queue_for_a_silent_receiver_and_they_never_show_a_blocks_next_owner(sender, dealer):
-    sender.memory[:] = 1
+    sender.memory.own[:] = 1
     dealer.rcvhwm = 1
     with sender.transfer(0) as transfer:
         await pull(dealer, transfer.lease)
         with pytest.raises(TransferError, match="nothing came"):
             await transfer.send(range(16))
-    sender.memory[:] = 2
+    sender.memory.own[:] = 2
     frames = [frame for _ in range(4) for frame in (await dealer.recv_multipart())[1:]]
     assert len(frames) == 8 and (np.frombuffer(b"".join(frames), np.uint8) == 1).all()
     assert not await dealer.poll(0) and sender.blocks_sent == 0
@@ -91,5 +91,5 @@ async def test_noise_and_acknowledgements_of_unsent_blocks_are_ignored(sender, d
 
 async def test_a_taken_port_ends_start_up():
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(StartupError, match="--kv-port"):
-        async with open_sender(Settings(kv_port=taken.getsockname()[1]), *allocate_pool(1, 8, shared=False), ""):
+        async with open_sender(Settings(kv_port=taken.getsockname()[1]), HostMemory(LAYOUT, 1, shared=False), ""):
             pass

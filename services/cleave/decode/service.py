@@ -163,7 +163,7 @@ async def run(settings: Settings) -> None:
         channels = Channels(settings)
         stack.push_async_callback(channels.close)
         receiver = Receiver(settings, channels, engine.memory)
-        stack.callback(receiver.close)
+        stack.push_async_callback(receiver.close)
         service = DecodeService(settings, member, engine, sampler, receiver)
         stack.push_async_callback(service.fetcher.close)
         stack.enter_context(service.thread)

@@ -1,11 +1,13 @@
 """Loads a checkpoint into a warm engine."""
 
-from cleave.checkpoint.memory import check_fit, kv_pool_bytes
+from cleave.checkpoint.memory import check_fit
 from cleave.checkpoint.source import Checkpoint, open_checkpoint
 from cleave.engine.base import Engine
 from cleave.engine.encoder import EncoderEngine
 from cleave.engine.paged import PagedEngine
 from cleave.engine.sequence import Sequence
+from cleave.kv.allocation import allocate_memory
+from cleave.kv.sizing import pool_blocks
 from cleave.models.base import Encoder
 from cleave.models.loading import load_model
 from cleave.ops.base import Floats
@@ -30,10 +32,9 @@ def load_engine(settings: Settings, checkpoint: Checkpoint, role: str) -> Engine
     else:
         layout = model.layout
         fingerprint += f"/kv{layout.layers}x{layout.kv_heads}x{layout.head_size}x{layout.block_size}"
-        # One more than the longest sequence: a choice has its own copy of the last block of a shared prompt.
-        least = -(-checkpoint.max_model_len // layout.block_size) + 1
-        blocks = max(kv_pool_bytes(checkpoint, settings) // layout.block_bytes, least)
-        engine = PagedEngine(settings, checkpoint, fingerprint, model, ops.tensors, blocks, shared=role == "prefill")
+        blocks = pool_blocks(settings, checkpoint, layout, None)
+        memory = allocate_memory(layout, blocks, None, shared=role == "prefill")
+        engine = PagedEngine(settings, checkpoint, fingerprint, model, ops.tensors, memory)
     _warm_up(engine)
     return engine
 

@@ -10,7 +10,7 @@ from cleave.engine.base import Engine, contain
 from cleave.engine.batches import Media, make_batch
 from cleave.engine.scheduler import Scheduler
 from cleave.engine.sequence import Chunk, Sequence
-from cleave.kv.memory import allocate_pool
+from cleave.kv.memory import KVMemory
 from cleave.kv.pool import BlockPool
 from cleave.models.base import Decoder
 from cleave.ops.base import Floats, Tensors
@@ -28,16 +28,14 @@ class PagedEngine(Engine):
         fingerprint: str,
         model: Decoder,
         tensors: Tensors,
-        blocks: int,
-        *,
-        shared: bool,
+        memory: KVMemory,
     ) -> None:
         super().__init__(checkpoint, fingerprint)
-        self.memory, self.place = allocate_pool(blocks, model.layout.block_bytes, shared=shared)
-        self.scheduler = Scheduler(settings, BlockPool(blocks), self._copy_block)
+        self.memory = memory
+        self.scheduler = Scheduler(settings, BlockPool(memory.blocks), memory.copy_block)
         self._model = model
         self._tensors = tensors
-        self._cache = tensors.kv_cache(self.memory, model.layout)
+        self._cache = tensors.kv_cache(memory.own, model.layout)
 
     def add(self, sequence: Sequence) -> None:
         self.scheduler.add(sequence)
@@ -104,6 +102,3 @@ class PagedEngine(Engine):
         for first in range(0, len(hidden), _LOGIT_ROWS):
             rows = self._tensors.from_numpy(hidden[first : first + _LOGIT_ROWS])
             yield from self._tensors.to_numpy(self._model.logits(rows))
-
-    def _copy_block(self, source: int, target: int) -> None:
-        self.memory[target] = self.memory[source]

@@ -1,15 +1,15 @@
 """Writes handles, and checks one before any block is read by it. No socket is touched here."""
 
-import os
 from collections.abc import Sequence
+from typing import Any
 
 from google.protobuf.message import DecodeError
 from xxhash import xxh3_64_intdigest
 
-from cleave.kv.memory import Blocks
+from cleave.kv.memory import Frame, KVMemory, OutOfReach, Source
 from cleave.v1.prefill_pb2 import Acknowledgement, Handle, Lease
 
-Frame = bytes | memoryview
+MOST_BLOCKS = 4096  # in a handle, which keeps it under 64 KiB
 
 
 class TransferError(Exception):
@@ -17,10 +17,10 @@ class TransferError(Exception):
 
 
 def write_handle(
-    lease: Lease, fingerprint: str, first_block: int, blocks: Sequence[int], memory: Blocks | None
+    lease: Lease, fingerprint: str, first_block: int, blocks: Sequence[int], memory: KVMemory | None
 ) -> list[Frame]:
-    """One ZMQ message. Given the pool's `memory`, it carries views of the blocks too."""
-    frames = [] if memory is None else [memory[block].data for block in blocks]
+    """One ZMQ message. Given the pool's `memory`, it carries copies of the blocks too."""
+    frames = [] if memory is None else [block.data for block in memory.read(blocks)]
     handle = Handle(
         lease=lease.id,
         fingerprint=fingerprint,
@@ -35,15 +35,15 @@ def write_handle(
 class Delivery:
     """Fills `blocks` of `memory`, a sequence's blocks from `first_block` on, from one lease's handles in order.
 
-    `source` is a descriptor of the sender's pool; without one the blocks must come as frames.
+    `source` is the sender's pool; without it the blocks must come as frames.
     """
 
     def __init__(
         self,
         lease: Lease,
         fingerprint: str,
-        source: int | None,
-        memory: Blocks,
+        source: Source[Any] | None,
+        memory: KVMemory,
         first_block: int,
         blocks: Sequence[int],
     ) -> None:
@@ -62,18 +62,21 @@ class Delivery:
     def acknowledgement(self) -> bytes:
         next_block = self._first_block + self._copied
         reply = Acknowledgement(lease=self._lease.id, next_block=next_block, frames=self._source is None)
+        if self._source is not None:
+            reply.handle_blocks = max(1, self._memory.pull_bytes // self._memory.block_bytes)
         return reply.SerializeToString()
 
     def take(self, message: Sequence[Frame]) -> None:
         handle = self._check(message)
-        for index, block in enumerate(handle.blocks):
-            target = self._memory[self._blocks[self._copied + index]]
-            if self._source is None:
-                target.data[:] = message[1 + index]
-            # A read, where a mapping would keep a dead sender's pool alive and fault if the file were short.
-            elif os.preadv(self._source, [target.data], block * target.size) != target.size:
-                raise TransferError("a block lies outside its pool")
-        self._copied += len(handle.blocks)
+        blocks = self._blocks[self._copied : self._copied + len(handle.blocks)]
+        if self._source is None:
+            self._memory.write(blocks, message[1:])
+        else:
+            try:
+                self._memory.pull(self._source, list(handle.blocks), blocks)
+            except OutOfReach as error:
+                raise TransferError(f"the pool cannot be read, as {error}") from None
+        self._copied += len(blocks)
 
     def _check(self, message: Sequence[Frame]) -> Handle:
         try:
@@ -88,12 +91,12 @@ class Delivery:
             raise TransferError("a handle is out of order")
         if not 0 < len(handle.blocks) <= len(self._blocks) - self._copied:
             raise TransferError("a handle does not fit the blocks that were asked for")
-        if max(handle.blocks) >= self._lease.pool.blocks:
+        if max(handle.blocks) >= (self._source or self._lease.pool).blocks:
             raise TransferError("a block lies outside its pool")
         frames = message[1:]
         if not len(frames) == len(handle.checksums) == (len(handle.blocks) if self._source is None else 0):
             raise TransferError("a handle has the wrong number of frames")
         for place, (frame, checksum) in enumerate(zip(frames, handle.checksums, strict=True), handle.first_block):
-            if len(frame) != self._memory.shape[1] or xxh3_64_intdigest(frame, seed=place) != checksum:
+            if len(frame) != self._memory.block_bytes or xxh3_64_intdigest(frame, seed=place) != checksum:
                 raise TransferError("a frame fails its checksum")
         return handle

@@ -5,6 +5,7 @@ import secrets
 import socket
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import ExitStack, asynccontextmanager, contextmanager
+from functools import partial
 
 import zmq
 import zmq.asyncio
@@ -12,14 +13,14 @@ from google.protobuf.message import DecodeError
 from zmq.auth.asyncio import AsyncioAuthenticator
 
 from cleave.errors import StartupError
-from cleave.kv.handles import TransferError, write_handle
-from cleave.kv.memory import Blocks
+from cleave.kv.handles import MOST_BLOCKS, TransferError, write_handle
+from cleave.kv.memory import KVMemory
+from cleave.kv.routes import IO_THREADS
 from cleave.rpc.secret import curve_keypair
 from cleave.settings import Settings
-from cleave.v1.prefill_pb2 import Acknowledgement, Lease, SharedPool
+from cleave.v1.prefill_pb2 import Acknowledgement, Lease
 
-# A handle is this small so that copying it never holds up the receiver's event loop for long.
-_HANDLE_BYTES = 2 << 20
+_HANDLE_BYTES = 2 << 20  # unless the receiver asks for another size; frames must not pile up for a slow one
 _HANDLES_IN_FLIGHT = 4
 _STALL_SECONDS = 5.0
 _ZAP_DOMAIN = "cleave"
@@ -34,11 +35,15 @@ class Transfer:
         self._first_block = self._sent = self._acknowledged = first_block
         self._route: bytes | None = None
         self._frames = False
+        self._per_handle = max(1, _HANDLE_BYTES // sender.memory.block_bytes)
         self._heard = asyncio.Event()
 
     def hear(self, route: bytes, acknowledgement: Acknowledgement) -> None:
         if self._route is None:
             self._route, self._frames = route, acknowledgement.frames
+            if acknowledgement.handle_blocks and not self._frames:
+                self._per_handle = acknowledgement.handle_blocks
+            self._per_handle = min(self._per_handle, MOST_BLOCKS)
         elif route == self._route and self._acknowledged < acknowledgement.next_block <= self._sent:
             self._acknowledged = acknowledgement.next_block
         else:
@@ -46,17 +51,20 @@ class Transfer:
         self._heard.set()
 
     async def send(self, blocks: Sequence[int]) -> None:
-        """Hands over those of `blocks`, the sequence's finished blocks from its start, that have not gone yet."""
+        """Hands over those of `blocks`, the sequence's finished blocks from its start, that have not gone yet.
+
+        The steps that write them must have run, not just been queued.
+        """
         sender = self._sender
-        per_handle = max(1, _HANDLE_BYTES // sender.memory.shape[1])
-        while some := blocks[self._sent : self._sent + per_handle]:
-            await self._await_receiver(unacknowledged=per_handle * (_HANDLES_IN_FLIGHT - 1))
-            memory = sender.memory if self._frames else None
-            message = write_handle(self.lease, sender.fingerprint, self._sent, some, memory)
+        while self._sent < len(blocks):
+            await self._await_receiver(unacknowledged=self._per_handle * (_HANDLES_IN_FLIGHT - 1))
+            some = blocks[self._sent : self._sent + self._per_handle]
+            write = partial(write_handle, self.lease, sender.fingerprint, self._sent, some)
+            # Frames are copies, so one that is still queued when its lease ends cannot show a block's next owner.
+            message = await asyncio.to_thread(write, sender.memory) if self._frames else write(None)
             self._sent += len(some)
             try:
-                # ZMQ gets copies: a frame still queued when its lease ends cannot show a block's next owner.
-                await sender.socket.send_multipart([self._route, *message], flags=zmq.DONTWAIT, copy=True)
+                await sender.socket.send_multipart([self._route, *message], flags=zmq.DONTWAIT, copy=False)
             except zmq.ZMQError as error:
                 raise TransferError(f"the receiver cannot be reached: {error}") from None
 
@@ -75,18 +83,17 @@ class Transfer:
 
 
 class Sender:
-    def __init__(self, router: zmq.asyncio.Socket, memory: Blocks, pool: SharedPool, fingerprint: str) -> None:
+    def __init__(self, router: zmq.asyncio.Socket, memory: KVMemory, fingerprint: str) -> None:
         self.socket = router
         self.memory = memory
         self.fingerprint = fingerprint
         self.blocks_sent = 0
-        self._pool = pool
         self._port = int(router.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
         self._transfers: dict[bytes, Transfer] = {}
 
     @contextmanager
     def transfer(self, first_block: int) -> Iterator[Transfer]:
-        lease = Lease(id=secrets.token_bytes(16), port=self._port, pool=self._pool)
+        lease = Lease(id=secrets.token_bytes(16), port=self._port, pool=self.memory.place)
         self._transfers[lease.id] = Transfer(self, lease, first_block)
         try:
             yield self._transfers[lease.id]
@@ -115,9 +122,9 @@ class _OwnKey:
 
 
 @asynccontextmanager
-async def open_sender(settings: Settings, memory: Blocks, pool: SharedPool, fingerprint: str) -> AsyncIterator[Sender]:
+async def open_sender(settings: Settings, memory: KVMemory, fingerprint: str) -> AsyncIterator[Sender]:
     with ExitStack() as stack:
-        context = zmq.asyncio.Context()
+        context = zmq.asyncio.Context(IO_THREADS)
         stack.callback(context.destroy, linger=0)
         router = context.socket(zmq.ROUTER)
         router.router_mandatory = True  # an error where the default drops the message
@@ -133,7 +140,7 @@ async def open_sender(settings: Settings, memory: Blocks, pool: SharedPool, fing
             router.curve_server, router.curve_secretkey = True, private
             router.zap_domain, router.zap_enforce_domain = _ZAP_DOMAIN.encode(), True
         _bind(router, settings.bind_host, settings.kv_port)
-        sender = Sender(router, memory, pool, fingerprint)
+        sender = Sender(router, memory, fingerprint)
         stack.callback(asyncio.create_task(sender.listen()).cancel)
         yield sender
 

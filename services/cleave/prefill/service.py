@@ -184,8 +184,7 @@ async def run(settings: Settings) -> None:
         stack.push_async_callback(channels.close)
         sender = None
         if isinstance(engine, PagedEngine):
-            sending = open_sender(settings, engine.memory, engine.place, engine.fingerprint)
-            sender = await stack.enter_async_context(sending)
+            sender = await stack.enter_async_context(open_sender(settings, engine.memory, engine.fingerprint))
         service = PrefillService(settings, member, engine, channels, sender)
         stack.enter_context(service.thread)
         await run_service(settings, member, partial(add_PrefillServicer_to_server, service), service.load)

@@ -113,7 +113,7 @@ Global___Lease: _TypeAlias = Lease  # noqa: Y015
 
 @_typing.final
 class SharedPool(_message.Message):
-    """A KV pool, and where a process on the same host finds it."""
+    """A KV pool or one rank's shard of it, and where a process on the same host finds it."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -121,12 +121,27 @@ class SharedPool(_message.Message):
     BLOCKS_FIELD_NUMBER: _builtins.int
     PID_FIELD_NUMBER: _builtins.int
     DESCRIPTOR_FIELD_NUMBER: _builtins.int
+    FIRST_HEAD_FIELD_NUMBER: _builtins.int
+    HEADS_FIELD_NUMBER: _builtins.int
+    IPC_HANDLE_FIELD_NUMBER: _builtins.int
+    BOOT_ID_FIELD_NUMBER: _builtins.int
+    SHARDS_FIELD_NUMBER: _builtins.int
     token: _builtins.bytes
-    """Random, and part of the memory file's name."""
+    """Random. It is part of a memory file's name, and the first bytes of a GPU's pool."""
     blocks: _builtins.int
     pid: _builtins.int
-    """0: the pool is not shared."""
+    """0: it is not a shared memory file."""
     descriptor: _builtins.int
+    first_head: _builtins.int
+    """The KV heads that it holds. No heads stands for all."""
+    heads: _builtins.int
+    ipc_handle: _builtins.bytes
+    """For a pool on a GPU: its CUDA IPC handle, which means something only under the kernel with this boot id."""
+    boot_id: _builtins.str
+    @_builtins.property
+    def shards(self) -> _containers.RepeatedCompositeFieldContainer[Global___SharedPool]:
+        """A group's pool is these, one for each rank, and has no bytes of its own."""
+
     def __init__(
         self,
         *,
@@ -134,10 +149,15 @@ class SharedPool(_message.Message):
         blocks: _builtins.int = ...,
         pid: _builtins.int = ...,
         descriptor: _builtins.int = ...,
+        first_head: _builtins.int = ...,
+        heads: _builtins.int = ...,
+        ipc_handle: _builtins.bytes = ...,
+        boot_id: _builtins.str = ...,
+        shards: _abc.Iterable[Global___SharedPool] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "descriptor", b"descriptor", "pid", b"pid", "token", b"token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "boot_id", b"boot_id", "descriptor", b"descriptor", "first_head", b"first_head", "heads", b"heads", "ipc_handle", b"ipc_handle", "pid", b"pid", "shards", b"shards", "token", b"token"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -180,21 +200,25 @@ class Acknowledgement(_message.Message):
     LEASE_FIELD_NUMBER: _builtins.int
     NEXT_BLOCK_FIELD_NUMBER: _builtins.int
     FRAMES_FIELD_NUMBER: _builtins.int
+    HANDLE_BLOCKS_FIELD_NUMBER: _builtins.int
     lease: _builtins.bytes
     next_block: _builtins.int
     """The sequence's first block that has not been copied."""
     frames: _builtins.bool
     """The receiver does not read the pool's memory, so send the blocks too."""
+    handle_blocks: _builtins.int
+    """The most blocks that a handle should name. 0 leaves it to the sender."""
     def __init__(
         self,
         *,
         lease: _builtins.bytes = ...,
         next_block: _builtins.int = ...,
         frames: _builtins.bool = ...,
+        handle_blocks: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["frames", b"frames", "lease", b"lease", "next_block", b"next_block"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["frames", b"frames", "handle_blocks", b"handle_blocks", "lease", b"lease", "next_block", b"next_block"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -202,7 +226,9 @@ Global___Acknowledgement: _TypeAlias = Acknowledgement  # noqa: Y015
 
 @_typing.final
 class Handle(_message.Message):
-    """Over ZMQ, to the receiver: names consecutive blocks of the sequence. With frames, one frame per block follows it."""
+    """Over ZMQ, to the receiver: names consecutive blocks of the sequence. With frames, one frame per block follows it,
+    with all of the block's heads.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
