@@ -3,10 +3,16 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+
+from cleave.ops.group import Group
+
+if TYPE_CHECKING:
+    from cleave.ops.gpu.device import Device
+    from cleave.ops.sampling import DeviceSampler
 
 Ints = NDArray[np.int32]
 Floats = NDArray[np.float32]
@@ -32,7 +38,7 @@ class KVLayout:
 
     @property
     def block_bytes(self) -> int:
-        """A block holds 16-bit keys and values for all layers, in one piece; the order inside it is up to `Ops`."""
+        """A block is [layers, kv heads, 16-bit keys and values]; the order inside one head is up to `Ops`."""
         return self.layers * 2 * self.kv_heads * self.head_size * self.block_size * 2
 
 
@@ -82,6 +88,7 @@ class Routing:
     normalize: bool  # divide the chosen probabilities by their sum
     selection_bias: Tensor | None = None  # [experts] added to the probabilities for choosing only
     serves: Tensor | None = None  # [vocabulary] a row whose token has 0 here chooses no expert, and gives zeros
+    held: range | None = None  # under expert parallelism, the experts that this rank's stacks hold
 
 
 class Tensors(ABC):
@@ -96,6 +103,10 @@ class Tensors(ABC):
         """The tensor's values. The array may be a view that the next step overwrites."""
 
     @abstractmethod
+    def rows(self, tensor: Tensor) -> int:
+        """Known without waiting for the values."""
+
+    @abstractmethod
     def kv_cache(self, memory: NDArray[np.uint8], layout: KVLayout) -> Tensor:
         """The cache over `memory` [blocks, block bytes], which may be shared with other processes. Not a copy."""
 
@@ -108,6 +119,12 @@ class Ops(ABC):
 
     variant: str  # part of a worker's fingerprint: equal variants give equal bits
     tensors: Tensors
+    group: Group | None = None  # the ranks that share the model, if there are several
+    device: "Device | None" = None  # where the KV cache lies, if not in host memory
+
+    def sampler(self, vocab_size: int) -> "DeviceSampler | None":
+        """None where the logits lie in host memory."""
+        return None
 
     @abstractmethod
     def load_matrix(self, name: str, read: Read, *, exact: bool = False) -> Weight:
@@ -134,6 +151,10 @@ class Ops(ABC):
 
     @abstractmethod
     def linear(self, x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor: ...
+
+    @abstractmethod
+    def gather(self, x: Tensor, width: int) -> Tensor:
+        """The first `width` columns of all the ranks' `x` side by side. With the width of `x`, that is rank 0's."""
 
     @abstractmethod
     def add(self, x: Tensor, y: Tensor, scale: float = 1.0) -> Tensor:
@@ -179,4 +200,9 @@ class Ops(ABC):
         """Each row's weighted sum of down(gate(gate_up(x), "silu")) over its chosen experts.
 
         `routing.serves` needs `batch`, and an `x` with all its rows.
+
+        In a group every rank gets the whole result, and in a batch-invariant implementation the bits of one rank.
+        With `routing.held` the stacks are whole experts, whose outputs are merged before they are weighted and
+        summed. Without it each matrix is this rank's share of the outputs (of the gate's, then of the up's), and the
+        results of `gate` and of the sum are gathered.
         """

@@ -17,8 +17,20 @@ def use_place(gpu: int | None) -> None:
 
 @dataclass(frozen=True, eq=False)
 class KVCache:
-    blocks: paddle.Tensor  # float16 [blocks, layers, keys and values, kv heads, block size * head size]
+    blocks: paddle.Tensor  # float16 [blocks, layers, kv heads, keys and values, block size * head size]
     layout: KVLayout
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Leading:
+    """A one-dimensional tensor's first bytes, as a `Span`."""
+
+    owner: paddle.Tensor
+    size: int
+
+    @property
+    def address(self) -> int:
+        return self.owner.data_ptr()
 
 
 class PaddleTensors(Tensors):
@@ -30,6 +42,9 @@ class PaddleTensors(Tensors):
         values: Floats = tensor.numpy()
         return values
 
+    def rows(self, tensor: Any) -> int:
+        return int(tensor.shape[0])
+
     def kv_cache(self, memory: NDArray[np.uint8], layout: KVLayout) -> Tensor:
-        shape = (len(memory), layout.layers, 2, layout.kv_heads, layout.block_size * layout.head_size)
+        shape = (len(memory), layout.layers, layout.kv_heads, 2, layout.block_size * layout.head_size)
         return KVCache(paddle.from_dlpack(memory.view(np.float16).reshape(shape)), layout)

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from paddle.nn import functional
 
 from cleave.ops.base import Activation, Attention, Batch, Floats, Forward, Ints, Ops, Read, Rotary, Routing, Tensor
-from cleave.ops.paddle_tensors import PaddleTensors
+from cleave.ops.group import Group
+from cleave.ops.paddle_tensors import Leading, PaddleTensors
 
 FLOAT16_MAX = 65504.0
 QUERY_ROWS = 256  # queries attend this many at a time, which bounds the matrix of scores
@@ -24,8 +25,9 @@ ACTIVATIONS: dict[Activation, Callable[[Any], Any]] = {
 
 
 class ReferenceOps(Ops):
-    def __init__(self) -> None:
-        self.variant = "reference"
+    def __init__(self, group: Group | None = None) -> None:
+        self.variant = "reference-2"  # the number is raised with any change to the order inside a KV block
+        self.group = group
         self.tensors = PaddleTensors()
 
     def load_matrix(self, name: str, read: Read, *, exact: bool = False) -> Any:
@@ -51,6 +53,16 @@ class ReferenceOps(Ops):
             return paddle.zeros([0, weight.shape[0]])
         y = paddle.matmul(x, weight, transpose_y=True)
         return y if bias is None else y + bias
+
+    def gather(self, x: Any, width: int) -> Any:
+        rows, share = x.shape
+        if self.group is None:
+            return x
+        if not rows:
+            return paddle.zeros([0, width])
+        stacked = paddle.empty([self.group.size * rows * share])
+        self.group.all_gather(_span(stacked), _span(x.contiguous().flatten()))
+        return paddle.concat(stacked.reshape([-1, rows, share]).unbind(), axis=1)[:, :width]
 
     def add(self, x: Any, y: Any, scale: float = 1.0) -> Any:
         return x + y if scale == 1 else x + scale * y
@@ -80,7 +92,8 @@ class ReferenceOps(Ops):
 
         # The pool is host memory that other processes map, so it is written and gathered through a view.
         size = cache.layout.block_size
-        pool = np.from_dlpack(cache.blocks)[:, layer].reshape(-1, 2, size, attention.kv_heads, attention.head_size)
+        pool = np.from_dlpack(cache.blocks)[:, layer].reshape(-1, attention.kv_heads, 2, size, attention.head_size)
+        pool = pool.transpose(0, 2, 3, 1, 4)  # [blocks, keys and values, tokens, kv heads, head size]
         sequence_of_row = np.repeat(np.arange(len(batch.starts) - 1), np.diff(batch.starts))
         blocks = batch.block_tables[sequence_of_row, batch.positions // size]
         for side, x in enumerate((keys, values)):
@@ -112,9 +125,8 @@ class ReferenceOps(Ops):
     def experts(
         self, x: Any, router_logits: Any, routing: Routing, gate_up: Any, down: Any, batch: Batch | None = None
     ) -> Any:
-        y = paddle.zeros([x.shape[0], down[0].shape[0]])
         if not x.shape[0]:
-            return y
+            return x
         probabilities = functional.softmax(router_logits, axis=-1)
         ranking = probabilities if routing.selection_bias is None else probabilities + routing.selection_bias
         chosen = paddle.topk(ranking, routing.top_k, axis=-1)[1]
@@ -125,11 +137,18 @@ class ReferenceOps(Ops):
         if routing.serves is not None:
             assert batch is not None
             chosen[self.tensors.to_numpy(routing.serves)[batch.token_ids] == 0] = -1
-        for expert in np.unique(chosen[chosen >= 0]):
-            rows, ranks = np.nonzero(chosen == expert)
-            part = self.linear(self.gate(self.linear(_take(x, rows), gate_up[expert]), "silu"), down[expert])
-            y = paddle.index_add(y, paddle.to_tensor(rows), 0, part * paddle.to_tensor(shares[rows, ranks, None]))
-        return y
+        held, width = routing.held or range(len(down)), down[0].shape[0]
+        parts = paddle.zeros([chosen.size, width])  # a row for each choice
+        for expert in np.intersect1d(chosen, held):
+            slots, own = np.flatnonzero(chosen == expert), expert - held.start
+            hidden = self.gate(self.linear(_take(x, slots // routing.top_k), gate_up[own]), "silu")
+            if routing.held is None:
+                hidden = self.gather(hidden, down[own].shape[1])
+            paddle.scatter_(parts, paddle.to_tensor(slots), self.linear(hidden, down[own]))
+        if self.group and routing.held:
+            self.group.merge(_span(parts := parts.flatten()))
+        y = (parts.reshape([*chosen.shape, width]) * paddle.to_tensor(shares[..., None])).sum(axis=1)
+        return y if routing.held else self.gather(y, x.shape[1])
 
     def _heads(self, qkv: Any, attention: Attention) -> tuple[Any, Any, Any]:
         """Normed queries and keys, and values, each [rows, heads, head size]."""
@@ -140,6 +159,10 @@ class ReferenceOps(Ops):
         if attention.key_norm is not None:
             keys = self.rms_norm(keys, attention.key_norm, attention.norm_eps)
         return queries, keys, values
+
+
+def _span(x: Any) -> Leading:
+    return Leading(x, 4 * x.shape[0])
 
 
 def _take(x: Any, rows: NDArray[Any]) -> Any:

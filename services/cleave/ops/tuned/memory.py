@@ -94,6 +94,9 @@ class TunedTensors(PaddleTensors):
         self.to_numpy(tensor)[...] = array
         return tensor
 
+    def rows(self, tensor: Any) -> int:
+        return int(tensor.count.most)
+
     def to_numpy(self, tensor: Any) -> Floats:
         if not tensor.count.fixed:
             raise TypeError("A tensor has no values while its forward pass is being captured.")

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,8 @@ from numpy.typing import NDArray
 
 from cleave.errors import StartupError
 from cleave.ops.base import Activation, Attention, Batch, Floats, Forward, Ints, Ops, Read, Rotary, Routing, Tensor
+from cleave.ops.group import Group
+from cleave.ops.tuned import exchanges
 from cleave.ops.tuned import instructions as op
 from cleave.ops.tuned.library import load_kernels, source_digest
 from cleave.ops.tuned.memory import Count, Memory, Rows, TunedTensors
@@ -26,9 +29,12 @@ PARTIAL_FLOATS = 1 << 20  # room for attention that is dealt out by ranges
 
 
 class TunedOps(Ops):
-    def __init__(self, settings: Settings, model_key: str, target: Target, *, decodes: bool) -> None:
+    def __init__(
+        self, settings: Settings, model_key: str, target: Target, *, decodes: bool, group: Group | None = None
+    ) -> None:
         self.variant = f"tuned-{target.name}-{settings.quantization or 'unquantized'}-{LAYOUT}-{source_digest()}"
         self.tensors = TunedTensors()
+        self.group = group
         folder = settings.cache_folder
         self._weights = WeightStore(folder, model_key, settings.quantization)
         self._team = Team(load_kernels(folder, target), folder, settings.threads, decodes=decodes)
@@ -75,6 +81,10 @@ class TunedOps(Ops):
     def linear(self, x: Any, weight: Any, bias: Tensor | None = None) -> Rows:
         with self._program() as program:
             return _product(program, x, weight, x.count, x.count.word, bias=_vector(bias, weight.outputs))
+
+    def gather(self, x: Any, width: int) -> Rows:
+        with self._program() as program:
+            return _gather(program, self.group, x, width)
 
     def add(self, x: Any, y: Any, scale: float = 1.0) -> Rows:
         _check(y, x.count, x.width)
@@ -135,9 +145,10 @@ class TunedOps(Ops):
     def experts(
         self, x: Any, router_logits: Any, routing: Routing, gate_up: Any, down: Any, batch: Batch | None = None
     ) -> Rows:
-        experts, top_k, rows = gate_up.count, routing.top_k, x.count
+        experts, top_k, rows, held = router_logits.width, routing.top_k, x.count, routing.held
         _check(router_logits, rows, experts)
-        require(down.count == experts and 0 < top_k <= experts, f"Cannot choose {top_k} of {experts} experts.")
+        require(gate_up.count == down.count == len(held or range(experts)), "The router has other experts.")
+        require(0 < top_k <= experts, f"Cannot choose {top_k} of {experts} experts.")
         require(experts < op.SCRATCH_FLOATS - op.LANES, f"{experts} experts are too many.")
         with self._program() as program:
             serves: Any = routing.serves
@@ -154,11 +165,21 @@ class TunedOps(Ops):
             program.emit(op.Sort(rows.word, experts, top_k, chosen.memory, ends.memory, sources.memory))
 
             slots = Count(ends.memory.word(experts - 1), rows.most * top_k)
-            hidden = _product(program, x, gate_up, slots, ends.memory, sources=sources.memory)
-            parts = _product(program, _activate(program, hidden, "silu", gated=True), down, slots, ends.memory)
+            if held is None:
+                parts = _run_experts(program, self.group, x, gate_up, down, slots, ends, sources)
+            else:
+                assert self.group is not None
+                own_ends, own_sources = program.words(len(held)), program.buffer(rows, top_k)
+                places = ends.memory, sources.memory, own_ends.memory, own_sources.memory
+                program.call(partial(exchanges.take_slots, held, *places))
+                own_slots = Count(own_ends.memory.word(len(held) - 1), slots.most)
+                own = _run_experts(program, None, x, gate_up, down, own_slots, own_ends, own_sources)
+                parts = program.buffer(slots, own.width)
+                merged = ends.memory, slots, own.memory, parts.memory, own.width
+                program.call(partial(exchanges.merge_slots, self.group, held, *merged))
             y = program.buffer(rows, down.outputs)
             program.emit(op.Mix(rows.word, top_k, chosen.memory, shares.memory, parts.memory, y.width, y.memory))
-        return y
+            return _gather(program, self.group if held is None else None, y, x.width)
 
     def _norm(self, x: Rows, weight: Tensor, bias: Tensor | None, eps: float) -> Rows:
         with self._program() as program:
@@ -221,6 +242,31 @@ def _activate(program: Program, x: Rows, activation: Activation, *, gated: bool)
     y = program.buffer(x.count, x.width // 2 if gated else x.width)
     program.emit(op.Activate(x.count.word, y.width, x.memory, op.ACTIVATIONS.index(activation), gated, y.memory))
     return y
+
+
+def _gather(program: Program, group: Group | None, x: Rows, width: int) -> Rows:
+    if group is None:
+        return x
+    require(width <= group.size * x.width, f"{group.size} shares of {x.width} numbers do not make {width}.")
+    stacked, y = program.buffer(x.count, group.size * x.width), program.buffer(x.count, width)
+    program.call(partial(exchanges.gather, group, x.count, x.memory, x.width, stacked.memory, y.memory, width))
+    return y
+
+
+def _run_experts(
+    program: Program,
+    group: Group | None,
+    x: Rows,
+    gate_up: Packed,
+    down: Packed,
+    slots: Count,
+    ends: Rows,
+    sources: Rows,
+) -> Rows:
+    """Each slot's expert on its row. With `group`, the matrices are shares."""
+    hidden = _product(program, x, gate_up, slots, ends.memory, sources=sources.memory)
+    hidden = _gather(program, group, _activate(program, hidden, "silu", gated=True), down.inputs)
+    return _product(program, hidden, down, slots, ends.memory)
 
 
 def _turns(program: Program, rotary: Rotary, batch: Batch) -> Rows:

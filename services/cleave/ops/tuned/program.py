@@ -3,6 +3,7 @@
 import struct
 import weakref
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ class Program:
         self.turns: dict[Rotary, Rows] = {}  # the layers share each rotary's cosines and sines
         self.bounds = Bounds()
         self._records: list[tuple[Any, ...]] = []
+        self._calls: list[tuple[int, Callable[[], None]]] = []  # each after so many records
         self._code: Memory | None = None
         self._free: defaultdict[int, list[Memory]] = defaultdict(list)
         self._step: Memory | None = None
@@ -31,6 +33,10 @@ class Program:
 
     def emit(self, record: tuple[Any, ...]) -> None:
         self._records.append(record)
+
+    def call(self, function: Callable[[], None]) -> None:
+        """Python that runs between the instructions before it and those after."""
+        self._calls.append((len(self._records), function))
 
     def buffer(self, count: Count, width: int) -> Rows:
         """Its memory is reused by later instructions once nothing refers to the tensor."""
@@ -66,7 +72,12 @@ class Program:
             step = make_step(batch, self.bounds)  # keeps the arrays alive through the run
             self._step.owner[:] = np.frombuffer(encode(step), np.int64)
         self._batch = None
-        team.run(self._code, len(self._records))
+        done = 0
+        for end, function in self._calls:
+            team.run(self._code.word(done * INSTRUCTION_WORDS), end - done)
+            function()
+            done = end
+        team.run(self._code.word(done * INSTRUCTION_WORDS), len(self._records) - done)
 
     def _count(self, batch: Batch, field: str, rows: int) -> Count:
         word = self.step(batch).word(Step._fields.index(field))

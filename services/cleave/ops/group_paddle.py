@@ -1,0 +1,78 @@
+"""`Group` on the process groups of paddle.distributed: NCCL on GPUs, and gloo in host memory."""
+
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import paddle
+from paddle.base import core
+
+from cleave.errors import StartupError
+from cleave.ops.group import Group, Span
+from cleave.ops.group_store import HOST
+
+
+class PaddleGroup(Group):
+    def __init__(self, rank: int, size: int, port: int, number: int, gpu: int | None) -> None:
+        """Waits for all the ranks at the `Store` on `port`. Paddle wants a new `number` for each group of a process."""
+        backend = "ProcessGroupGloo" if gpu is None else "ProcessGroupNCCL"
+        if not hasattr(core, backend):
+            raise StartupError(f"This build of Paddle has no {backend}, so the tensor-parallel size must be 1.")
+        self.rank, self.size, self._gpu = rank, size, gpu
+        loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+        # init_parallel_env() would allow one group in a process's life, and start Paddle's own store.
+        with _variables(PADDLE_TRAINER_ID=str(rank), GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=f"={loopback}"):
+            store = core.TCPStore(HOST, port, False, 0)
+            if gpu is None:
+                self._group = core.ProcessGroupGloo.create(store, rank, size, number)
+            else:
+                paddle.set_device(f"gpu:{gpu}")
+                core.CommContextManager.set_device_id(gpu)
+                self._group = core.ProcessGroupNCCL.create(store, rank, size, number)
+                # NCCL connects at its first exchange, for which it needs the store.
+                self._group.all_reduce_on_calc_stream(paddle.zeros([1]), core.ReduceOp.SUM)
+                paddle.device.synchronize()
+
+    def run_on(self, stream: int) -> None:
+        paddle.device.set_stream(paddle.device.get_stream_from_external(stream, f"gpu:{self._gpu}"))
+
+    def all_gather(self, target: Span, source: Span) -> None:
+        if self._gpu is None:
+            self._group.all_gather_into_tensor(_tensor(target), _tensor(source), True)
+        else:
+            self._group.all_gather_into_tensor_on_calc_stream(_tensor(target), _tensor(source))
+
+    def broadcast(self, span: Span) -> None:
+        if self._gpu is None:
+            self._group.broadcast(_tensor(span), 0, True)
+        else:
+            self._group.broadcast_on_calc_stream(_tensor(span), 0)
+
+    def merge(self, span: Span) -> None:
+        # A sum of one number and zeros is the same in any order, whether it is taken by floats or by bytes.
+        if self._gpu is None:
+            self._group.all_reduce(_tensor(span), core.ReduceOp.SUM, True)
+        else:
+            self._group.all_reduce_on_calc_stream(_tensor(span), core.ReduceOp.SUM)
+
+
+def _tensor(span: Span) -> Any:
+    """A view, not a copy."""
+    item = span.owner.element_size()
+    first = (span.address - span.owner.data_ptr()) // item
+    return span.owner._slice(first, first + span.size // item)
+
+
+@contextmanager
+def _variables(**values: str) -> Iterator[None]:
+    """For the while only: with `cleave.LLM`, the process is the user's."""
+    before = {name: os.environ[name] for name in values if name in os.environ}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            del os.environ[name]
+        os.environ.update(before)
