@@ -13,9 +13,10 @@ from tests.checkpoints import tiny_checkpoint
 from tests.engine.jobs import generate, load, make_job, make_start, tokens
 
 
-@pytest.fixture(scope="module", params=["llama", "bert"])
+@pytest.fixture(scope="module", params=["llama", "headless", "bert"])
 def engine(request, tmp_path_factory):
-    folder = tiny_checkpoint(request.param, tmp_path_factory.mktemp(request.param))
+    fields = {"architectures": ["LlamaModel"]} if request.param == "headless" else {}
+    folder = tiny_checkpoint("llama" if fields else request.param, tmp_path_factory.mktemp(request.param), **fields)
     return load(folder, max_num_batched_tokens=32, max_model_len=128, kv_cache_memory_bytes=8 * 8192)
 
 

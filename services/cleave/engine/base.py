@@ -2,6 +2,7 @@
 
 import logging
 from abc import ABC, abstractmethod
+from contextlib import ExitStack
 
 from cleave.checkpoint.source import Checkpoint
 from cleave.engine.sequence import Sequence
@@ -18,6 +19,7 @@ class Engine(ABC):
     def __init__(self, checkpoint: Checkpoint, fingerprint: str) -> None:
         self.checkpoint = checkpoint
         self.fingerprint = fingerprint  # equal among workers that give equal bits
+        self.held = ExitStack()  # what ends with the engine
 
     @abstractmethod
     def add(self, sequence: Sequence) -> None:
@@ -33,6 +35,9 @@ class Engine(ABC):
     @abstractmethod
     def load(self) -> Load:
         """The tokens and blocks; the worker adds the rest."""
+
+    def close(self) -> None:
+        self.held.close()
 
     def check(self, job: Job, token_ids: list[int], more: int = 0) -> None:
         """Kernels do not check their indices, and a job may come from a preprocessor with other settings."""

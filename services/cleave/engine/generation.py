@@ -5,7 +5,7 @@ from collections.abc import Callable
 from cleave.engine.drafts import Drafter
 from cleave.engine.sampling.sampler import SamplerState
 from cleave.engine.sequence import Sequence
-from cleave.ops.base import Floats
+from cleave.ops.sampling import Drawn, Rules
 from cleave.v1.decode_pb2 import Output
 from cleave.v1.job_pb2 import Choice, Job
 
@@ -19,13 +19,12 @@ class Generation(Sequence):
         self._output: Output | None = None
         self._held = False
         self._drafter = Drafter(self.token_ids)
-        self._guesses: list[int] = []  # the tokens of this step's later rows
+        self._guesses: list[int] = []  # at the tokens that are next to be accepted
         self._sampler = sampler
         self._limit = len(job.token_ids) + job.sampling.max_tokens
 
     @property
     def room(self) -> int:
-        """How many more tokens it may generate."""
         return self._limit - len(self.token_ids)
 
     @property
@@ -33,11 +32,16 @@ class Generation(Sequence):
         return super().runnable and self._sampler.ready
 
     def propose(self, limit: int) -> list[int]:
-        self._guesses = self._drafter.propose(min(limit, self.room - 1))
-        return self._guesses
+        # With its last token still on the device, the first guess is at that one and needs no row.
+        unread = self.flying is not None and self.flying.drawing is not None
+        self._guesses = self._drafter.propose(min(limit + unread, self.room - 1))
+        return self._guesses[unread:]
 
-    def read(self, position: int, output: Floats) -> bool:
-        sampled = self._sampler.sample(output)
+    def rules(self, position: int, vocab_size: int) -> Rules:
+        return self._sampler.rules(vocab_size)
+
+    def accept(self, drawn: Drawn) -> bool:
+        sampled = self._sampler.accept(drawn)
         self.token_ids.append(sampled.token_id)
         if self._output is None:
             self._output = Output(stream=self.stream)

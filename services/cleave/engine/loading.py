@@ -2,6 +2,7 @@
 
 from cleave.checkpoint.memory import check_fit
 from cleave.checkpoint.source import Checkpoint, open_checkpoint
+from cleave.engine.ahead import AheadEngine
 from cleave.engine.base import Engine
 from cleave.engine.encoder import EncoderEngine
 from cleave.engine.paged import PagedEngine
@@ -32,9 +33,13 @@ def load_engine(settings: Settings, checkpoint: Checkpoint, role: str) -> Engine
     else:
         layout = model.layout
         fingerprint += f"/kv{layout.layers}x{layout.kv_heads}x{layout.head_size}x{layout.block_size}"
-        blocks = pool_blocks(settings, checkpoint, layout, None)
-        memory = allocate_memory(layout, blocks, None, shared=role == "prefill")
-        engine = PagedEngine(settings, checkpoint, fingerprint, model, ops.tensors, memory)
+        sampler = ops.sampler(checkpoint.config.vocab_size)  # first, as the pool takes the memory that is left
+        blocks = pool_blocks(settings, checkpoint, layout, ops.device)
+        memory = allocate_memory(layout, blocks, ops.device, shared=role == "prefill")
+        if sampler is None:
+            engine = PagedEngine(settings, checkpoint, fingerprint, model, ops.tensors, memory)
+        else:
+            engine = AheadEngine(settings, checkpoint, fingerprint, model, ops, memory, sampler)
     _warm_up(engine)
     return engine
 
@@ -50,6 +55,7 @@ def _warm_up(engine: Engine) -> None:
     """Compiles or loads the kernels and touches the weights, so that the first request does not."""
     for length in (min(8, engine.checkpoint.max_model_len), 1):
         sequence = _Rehearsal(Job(), [0] * length, lambda _: None)
+        sequence.reads_logits = engine.checkpoint.config.generates
         engine.add(sequence)
         while sequence.remaining:
             engine.step()

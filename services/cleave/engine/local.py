@@ -32,6 +32,7 @@ class LocalEngine:
         self._streams: Streams | None = None
         self._grammar_ready = Event()
         self._closing = ExitStack()
+        self._closing.callback(engine.close)
         if isinstance(engine, PagedEngine):
             sampler = Sampler(settings, load_tokenizer(checkpoint))
             self._closing.callback(sampler.close)

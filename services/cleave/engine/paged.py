@@ -45,9 +45,7 @@ class PagedEngine(Engine):
 
     def step(self) -> bool:
         preemptions = self.scheduler.preemptions
-        moved = self.scheduler.admit()
-        for sequence in moved:
-            sequence.listener(sequence)
+        moved = self._admit()
         chunks = self.scheduler.schedule()
         media = [self._media(chunk) for chunk in chunks]
         if sound := [index for index, chunk in enumerate(chunks) if chunk.sequence.error is None]:
@@ -67,6 +65,18 @@ class PagedEngine(Engine):
             blocks_total=pool.total,
             preemptions=scheduler.preemptions,
         )
+
+    def _admit(self) -> bool:
+        moved = self.scheduler.admit()
+        for sequence in moved:
+            sequence.listener(sequence)
+        return bool(moved)
+
+    def _advance(self, chunk: Chunk, stop: int) -> None:
+        """The chunk has run, and its KV up to `stop` is to be kept."""
+        sequence = chunk.sequence
+        sequence.work += max(0, min(chunk.stop, len(sequence.job.token_ids)) - chunk.start)
+        self.scheduler.advance(sequence, stop)
 
     def _media(self, chunk: Chunk) -> Media:
         if (pictures := chunk.sequence.pictures) is None:
@@ -88,14 +98,13 @@ class PagedEngine(Engine):
         for chunk, positions in zip(chunks, outputs, strict=True):
             sequence, stop = chunk.sequence, chunk.stop
             rows = islice(logits if sequence.reads_logits else states, len(positions))
-            sequence.work += max(0, min(stop, len(sequence.job.token_ids)) - chunk.start)
             for position, row in zip(positions, rows, strict=True):
                 try:
                     if position < stop and not sequence.read(position, row):
                         stop = position + 1
                 except Exception as error:
                     sequence.error, stop = contain(error), chunk.start
-            self.scheduler.advance(sequence, stop)
+            self._advance(chunk, stop)
 
     def _logits(self, hidden: Floats) -> Iterator[Floats]:
         """Row by row. A row is good until the next is asked for."""

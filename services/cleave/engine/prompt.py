@@ -2,9 +2,8 @@
 
 from collections.abc import Callable
 
-from cleave.engine.sampling.scores import score
 from cleave.engine.sequence import Sequence
-from cleave.ops.base import Floats
+from cleave.ops.sampling import Drawn, Rules
 from cleave.v1.decode_pb2 import Scores
 from cleave.v1.job_pb2 import Job
 
@@ -25,6 +24,10 @@ class Prompt(Sequence):
     def reusable(self) -> int:
         return len(self.scores) if self._scored else self.target
 
-    def read(self, position: int, output: Floats) -> bool:
-        self.scores.append(score(output, self.token_ids[position + 1], self.job.reporting.prompt_logprobs))
+    def rules(self, position: int, vocab_size: int) -> Rules:
+        return Rules(forced=self.token_ids[position + 1], top_logprobs=self.job.reporting.prompt_logprobs)
+
+    def accept(self, drawn: Drawn) -> bool:
+        assert drawn.scores is not None
+        self.scores.append(drawn.scores)
         return True

@@ -1,6 +1,7 @@
 """Decides which sequences hold blocks and which tokens run in each step. No tensor is touched here.
 
 Nothing deadlocks, because the pool fits any one sequence and the first in rank may preempt all the others.
+A step may be scheduled while the last is still flying; a sequence that loses its blocks loses its share of that too.
 """
 
 from array import array
@@ -61,9 +62,9 @@ class Scheduler:
     def schedule(self) -> list[Chunk]:
         """The next step: a token for each sequence that is generating, then pieces of prompts, then guesses."""
         budget = self._settings.max_num_batched_tokens
-        ready = [s for s in list(self.running) if s.admitted and s.remaining and s.runnable and self._grow(s)]
-        chunks = [Chunk(s, s.computed, s.token_ids[s.computed : s.target]) for s in ready if s.remaining == 1][:budget]
-        prompts = self._share([s for s in ready if s.remaining > 1], budget - len(chunks))
+        ready = [s for s in list(self.running) if s.admitted and s.due and s.runnable and self._grow(s)]
+        chunks = [s.chunk(1) for s in ready if s.due == 1][:budget]
+        prompts = self._share([s for s in ready if s.due > 1], budget - len(chunks))
         # Rows are cheap only while a step has so few that reading the weights is most of its time.
         budget = min(budget, 1 + self._settings.speculative_tokens)
         budget -= len(chunks) + sum(len(chunk.token_ids) for chunk in prompts)
@@ -115,18 +116,24 @@ class Scheduler:
         if sequence.remaining < 2 or not sequence.runnable or not (cached := self._cached(sequence)):
             return False
         first = sequence.computed // self._size
+        if sequence.flying is not None and sequence.flying.stop >= (first + len(cached)) * self._size:
+            return False
         self.pool.hold(cached)
         self.pool.release(sequence.blocks[first : first + len(cached)])
         sequence.blocks[first : first + len(cached)] = array("i", cached)
-        sequence.computed = (first + len(cached)) * self._size
+        sequence.computed, sequence.flying = (first + len(cached)) * self._size, None
         return True
 
     def _grow(self, sequence: Sequence) -> bool:
         """Finds a block for its newest token, at the cost of those behind it."""
-        while len(sequence.blocks) * self._size < sequence.target:
+        flying = sequence.flying
+        length = sequence.target + (flying is not None and flying.drawing is not None)
+        while len(sequence.blocks) * self._size < length:
             if self.pool.available:
                 sequence.blocks.extend(self.pool.allocate(1))
                 continue
+            if flying is not None:
+                return False  # the token that is being drawn may be its last
             victim = self._victim()
             if victim is None or (victim is sequence and self.running[-1] is not sequence):
                 return False  # those behind it are pinned, and will not stay so
@@ -139,13 +146,13 @@ class Scheduler:
         """Shortest first, so that none waits behind a long one; the first in rank is sure of a quarter."""
         if not prompts:
             return []
-        counts = {prompts[0]: min(prompts[0].remaining, -(-budget // 4))}
+        counts = {prompts[0]: min(prompts[0].due, -(-budget // 4))}
         budget -= counts[prompts[0]]
-        for sequence in sorted(prompts, key=lambda s: (s.rank[0], s.remaining)):
+        for sequence in sorted(prompts, key=lambda s: (s.rank[0], s.due)):
             had = counts.get(sequence, 0)
-            counts[sequence] = min(sequence.remaining, had + budget)
+            counts[sequence] = min(sequence.due, had + budget)
             budget -= counts[sequence] - had
-        return [Chunk(s, s.computed, s.token_ids[s.computed : s.computed + n]) for s, n in counts.items() if n]
+        return [s.chunk(n) for s, n in counts.items() if n]
 
     def _guess(self, chunk: Chunk, budget: int) -> int:
         """Lengthens the chunk by the sequence's guesses, in room that nobody else needs."""
@@ -172,4 +179,4 @@ class Scheduler:
         if index < len(queue) and queue[index] is sequence:
             del queue[index]
         self.pool.release(sequence.blocks)
-        sequence.blocks, sequence.computed, sequence.admitted = array("i"), 0, False
+        sequence.blocks, sequence.computed, sequence.flying, sequence.admitted = array("i"), 0, None, False

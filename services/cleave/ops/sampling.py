@@ -16,6 +16,9 @@ if TYPE_CHECKING:
     from cleave.ops.base import Floats, Tensor
 
 Mask = NDArray[np.uint8]  # a bit for each token, lowest first
+# A whole vocabulary of weights this far below the best is lost in the rounding of a float32 sum.
+NEGLIGIBLE = 1e-13
+_NONE: Iterator[float] = iter(())
 
 
 class Table:
@@ -51,27 +54,32 @@ class Rules:
     min_p: float = 0.0
     top_k: int = 0
     top_p: float = 1.0  # of what min-p and top-k have left
-    randomness: Iterator[float] = iter(())  # in [0, 1)
+    randomness: Iterator[float] = _NONE  # in [0, 1)
     replaced: Sequence[int] = ()  # any of these, once drawn, gives way to `replacement`
     replacement: int = 0
     top_logprobs: int | None = None  # None: no scores
     raw_logprobs: bool = True  # else those after `scale`, which a forced or replaced token does not have
 
-    def check(self, peak: float) -> None:
-        """`peak` is the largest logit that the bans have left."""
+    def fault(self, peak: float) -> CleaveError:
+        """The error for a row whose largest logit, after the bans, is not finite."""
         if peak == -inf:
-            raise InvalidRequest(
+            return InvalidRequest(
                 "No token can come next: bad_words, the output format and logits processors ban them all between them.",
                 param=self.blamed,
             )
-        if not peak < inf:
-            raise CleaveError("The logits hold NaN or infinity: the model or a logits processor is at fault.")
+        return CleaveError("The logits hold NaN or infinity: the model or a logits processor is at fault.")
 
 
 class Drawn(NamedTuple):
     token_id: int
     scores: Scores | None = None
     replaced: bool = False
+
+
+def certain(token_id: int, top: int) -> Scores:
+    """The processed scores of a token that was not left to chance."""
+    ids = [token_id, *(other for other in range(top) if other != token_id)][:top]
+    return Scores(logprob=0, rank=1, top_ids=ids, top_logprobs=[0 if other == token_id else -inf for other in ids])
 
 
 class Ask(NamedTuple):
@@ -83,11 +91,12 @@ class Ask(NamedTuple):
 class DeviceSampler(ABC):
     """A row's result depends on its logits and its rules alone."""
 
+    rows: int  # the most that one call may ask about
     slots: int
 
     @abstractmethod
     def begin(self, logits: "Tensor", asks: Sequence[Ask]) -> Callable[[], list[Drawn | CleaveError]]:
-        """Queues the work, and is done with the rules. Call the result once: it waits for that work."""
+        """Queues the work. Call the result once: it waits for that work."""
 
     @abstractmethod
     def fence(self) -> Callable[[], None]:

@@ -2,17 +2,23 @@
 
 import pytest
 
+from cleave.engine.sampling import host
 from tests.engine.sampling.scripted import Rig, small_tokenizer
 
 
 @pytest.fixture(scope="session")
-def rig(tmp_path_factory):
-    return Rig(small_tokenizer(tmp_path_factory.mktemp("whole"), "<think>", "</think>"))
+def choose():
+    return host.choose
 
 
 @pytest.fixture(scope="session")
-def spelled(tmp_path_factory):
-    return Rig(small_tokenizer(tmp_path_factory.mktemp("spelled"), "</", "think", ">Sure", ">\n"))
+def rig(tmp_path_factory, choose):
+    return Rig(small_tokenizer(tmp_path_factory.mktemp("whole"), "<think>", "</think>"), choose)
+
+
+@pytest.fixture(scope="session")
+def spelled(tmp_path_factory, choose):
+    return Rig(small_tokenizer(tmp_path_factory.mktemp("spelled"), "</", "think", ">Sure", ">\n"), choose)
 
 
 @pytest.fixture(params=["rig", "spelled"])

@@ -21,12 +21,25 @@ def small_tokenizer(folder, *added):
     return Tokenizer(JsonVocabulary(folder / "tokenizer.json", [], list(SPECIAL)), size, {}, [END])
 
 
+class Sampling:
+    """A choice's state, joined to a back end."""
+
+    def __init__(self, state, choose):
+        self.state, self.choose = state, choose
+
+    def sample(self, logits):
+        return self.state.accept(self.choose(logits, self.state.rules(len(logits))))
+
+
 class Rig:
-    def __init__(self, tokenizer, **settings):
-        self.tokenizer = tokenizer
+    def __init__(self, tokenizer, choose, **settings):
+        self.tokenizer, self.choose = tokenizer, choose
         self.sampler = Sampler(Settings(**settings), tokenizer)
         self.compiled = threading.Condition()
         self.sampler.on_ready = self._wake
+
+    def with_settings(self, **settings):
+        return Rig(self.tokenizer, self.choose, **settings)
 
     def _wake(self):
         with self.compiled:
@@ -39,7 +52,7 @@ class Rig:
         state = self.sampler.open(job, make_plan(job, self.tokenizer), Choice(index=index, token_ids=replay))
         with self.compiled:
             assert self.compiled.wait_for(lambda: state.ready, timeout=60)
-        return state
+        return Sampling(state, self.choose)
 
     def run(self, model, **fields):
         """Samples to the end. `model` gives the logits for the ids generated so far."""

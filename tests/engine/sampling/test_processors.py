@@ -6,7 +6,6 @@ import pytest
 
 from cleave import LogitsProcessor
 from cleave.errors import CleaveError, InvalidRequest, StartupError
-from tests.engine.sampling.scripted import Rig
 
 
 class Counting(LogitsProcessor):
@@ -34,7 +33,7 @@ class Unfinished(LogitsProcessor):
 
 @pytest.fixture(scope="module")
 def counting(rig):
-    return Rig(rig.tokenizer, logits_processors=("ThinkingBudgetLogitsProcessor", f"{__name__}:Counting"))
+    return rig.with_settings(logits_processors=("ThinkingBudgetLogitsProcessor", f"{__name__}:Counting"))
 
 
 def count(on, args, **fields):
@@ -68,4 +67,4 @@ def test_a_fault_in_a_processor_fails_only_its_request(counting, args, kind, mes
 @pytest.mark.parametrize("path", ["Nothing", "json:Nothing", "json:dumps", "", "a b", f"{__name__}:Unfinished"])
 def test_a_bad_path_stops_the_start(rig, path):
     with pytest.raises(StartupError, match=f"--logits-processors {path} "):
-        Rig(rig.tokenizer, logits_processors=(path,))
+        rig.with_settings(logits_processors=(path,))

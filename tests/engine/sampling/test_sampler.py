@@ -9,14 +9,14 @@ from hypothesis import strategies as st
 
 from cleave.errors import CleaveError, InvalidRequest
 from cleave.v1.inference_pb2 import LENGTH, STOP
-from tests.engine.sampling.scripted import END, Rig
+from tests.engine.sampling.scripted import END
 
 A, B, C = 20, 21, 22
 
 
 @pytest.fixture(scope="module")
 def processed(rig):
-    return Rig(rig.tokenizer, logprobs_mode="processed_logprobs")
+    return rig.with_settings(logprobs_mode="processed_logprobs")
 
 
 def only(rig, values):

@@ -11,10 +11,9 @@ from numpy.typing import NDArray
 
 from cleave.engine.sampling.scores import likeliest
 from cleave.ops.base import Floats
+from cleave.ops.sampling import NEGLIGIBLE
 
 _BLOCK = 256
-# A whole vocabulary of weights this far below the best is lost in the rounding of a float32 sum.
-_NEGLIGIBLE = 1e-13
 
 
 def uniforms(seed: int, choice: int, position: int) -> Iterator[float]:
@@ -29,7 +28,7 @@ def draw(logits: Floats, randomness: Iterator[float], *, top_k: int, top_p: floa
     ids = likeliest(logits, top_k) if 0 < top_k < len(logits) else None  # None: the whole vocabulary
     if ids is not None:
         logits = logits[ids]
-    likely = logits >= math.log(max(min_p, _NEGLIGIBLE))
+    likely = logits >= math.log(max(min_p, NEGLIGIBLE))
     # Picking out a few beats exponentials of them all, most of all when those underflow.
     if min_p > 0 or np.count_nonzero(likely) < len(likely) // 16:
         ids, logits = _keep(np.flatnonzero(likely), ids, logits)

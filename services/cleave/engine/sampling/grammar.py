@@ -10,7 +10,7 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits
 
 from cleave.errors import InvalidRequest
-from cleave.ops.base import Floats
+from cleave.ops.sampling import Mask, Rules
 from cleave.reasoning.tracker import ThoughtTracker
 from cleave.v1.plan_pb2 import Plan
 
@@ -18,10 +18,6 @@ if TYPE_CHECKING:
     from cleave.text.tokenizer import Tokenizer
 
 _CACHED_GRAMMARS = 64
-# [256, 8] for each byte of a bit mask, the most that its tokens' logits may be.
-_CEILINGS = np.where(
-    np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little"), np.inf, -np.inf
-).astype(np.float32)
 
 
 @dataclass(frozen=True)
@@ -99,19 +95,21 @@ class AnswerGrammar:
         self._end_ids = list(end_ids)
         self._matcher = start.deep_copy()
 
-    def apply(self, logits: Floats) -> None:
-        mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        if self._matcher.is_error():
-            raise InvalidRequest(
-                f"The output format cannot be followed: {self._matcher.get_error()}", param="response_format"
-            )
-        ceilings = _CEILINGS.take(mask, axis=0).ravel()[: len(logits)]
-        ceilings[self._end_ids] = np.inf if self._matcher.is_accepting() else -np.inf
-        np.minimum(logits, ceilings, out=logits)
+    def describe(self, rules: Rules) -> None:
+        rules.allowed = self._mask()
 
     def observe(self, token_id: int) -> None:
         if token_id not in self._end_ids:
             self._matcher.consume_token(token_id)
+
+    def _mask(self) -> Mask:
+        mask = bytearray(self._matcher.compute_bitmask())
+        if self._matcher.is_error():
+            raise InvalidRequest(
+                f"The output format cannot be followed: {self._matcher.get_error()}", param="response_format"
+            )
+        _set_bits(mask, self._end_ids, self._matcher.is_accepting())
+        return np.frombuffer(mask, np.uint8)
 
 
 class AnswerAfterThought(AnswerGrammar):
@@ -121,28 +119,29 @@ class AnswerAfterThought(AnswerGrammar):
     """
 
     def __init__(
-        self, start: LLMatcher, end_ids: Sequence[int], tracker: ThoughtTracker, marker_tokens: MarkerTokens
+        self,
+        start: LLMatcher,
+        end_ids: Sequence[int],
+        tracker: ThoughtTracker,
+        marker_tokens: MarkerTokens,
+        vocab_size: int,
     ) -> None:
         super().__init__(start, end_ids)
         self._tracker = tracker
         self._marker_tokens = marker_tokens
+        self._mask_bytes = -(-vocab_size // 8)
         self._was_thinking = tracker.thinking
         self._only_a_marker = False  # the tokens so far begin the opening marker, and no answer
 
-    def apply(self, logits: Floats) -> None:
+    def describe(self, rules: Rules) -> None:
         tracker = self._tracker
         if tracker.thinking:
-            logits[self._marker_tokens.overrunning[tracker.closing_bytes]] = -np.inf
+            rules.banned = [*rules.banned, *self._marker_tokens.overrunning[tracker.closing_bytes]]
         elif tracker.may_open_first:
-            opening = self._marker_tokens.opening[len(tracker.held)]
-            kept = logits[opening]
-            if self._only_a_marker:
-                logits.fill(-np.inf)
-            else:
-                super().apply(logits)
-            logits[opening] = kept
+            rules.allowed = np.zeros(self._mask_bytes, np.uint8) if self._only_a_marker else self._mask()
+            _set_bits(rules.allowed.data, self._marker_tokens.opening[len(tracker.held)], True)
         else:
-            super().apply(logits)
+            super().describe(rules)
 
     def observe(self, token_id: int) -> None:
         tracker = self._tracker
@@ -153,3 +152,9 @@ class AnswerAfterThought(AnswerGrammar):
         elif not self._was_thinking:
             super().observe(token_id)
         self._was_thinking = tracker.thinking
+
+
+def _set_bits(mask: bytearray | memoryview, token_ids: Sequence[int], allowed: bool) -> None:
+    for token_id in token_ids:
+        byte, bit = divmod(token_id, 8)
+        mask[byte] = mask[byte] & ~(1 << bit) | allowed << bit

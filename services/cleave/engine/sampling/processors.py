@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cleave.errors import CleaveError, InvalidRequest, StartupError
+from cleave.ops.sampling import Rules
 from cleave.v1.job_pb2 import Job
 
 # FastDeploy's name for what is always on here.
@@ -70,7 +71,10 @@ class GuardedProcessor:
                     f"{self._name} refuses logits_processors_args: {error}", param="logits_processors_args"
                 ) from error
 
-    def apply(self, logits: NDArray[np.float32]) -> None:
+    def describe(self, rules: Rules) -> None:
+        rules.processors = [*rules.processors, self._apply]
+
+    def _apply(self, logits: NDArray[np.float32]) -> None:
         with self._guard():
             # Processors written for other servers return a new row, which would be ignored without a word.
             result: object = self._processor.apply(logits)

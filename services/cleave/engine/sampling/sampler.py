@@ -1,20 +1,17 @@
-"""Chooses each next token of a choice, and says when the choice is finished."""
+"""Gives the rules for each next token of a choice, and says when the choice is finished."""
 
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, NamedTuple
 
-import numpy as np
 from llguidance import LLMatcher
 
 from cleave.engine.sampling.adjustments import Adjustment, adjustments_for
-from cleave.engine.sampling.draw import draw, uniforms
+from cleave.engine.sampling.draw import uniforms
 from cleave.engine.sampling.grammar import AnswerAfterThought, AnswerGrammar, Grammars
 from cleave.engine.sampling.processors import GuardedProcessor, load_processors
-from cleave.engine.sampling.scores import score
-from cleave.errors import CleaveError, InvalidRequest
-from cleave.ops.base import Floats
+from cleave.ops.sampling import Drawn, Rules
 from cleave.reasoning.tracker import ThoughtTracker
 from cleave.settings import Settings
 from cleave.v1.decode_pb2 import Scores
@@ -75,6 +72,8 @@ class SamplerState:
         self._grammar: Future[LLMatcher] | None = sampler.grammars.compile(job.grammar) if job.grammar else None
         self._adjustments: list[Adjustment] = []
         self._closing: deque[int] = deque()  # the rest of a marker that stands for an end token
+        self._blamed = "bad_words" if job.banned else ""
+        self._forcing = False  # whether its last rules forced the token
         self._generated = 0
         self._replayed = False
 
@@ -83,28 +82,39 @@ class SamplerState:
         """False while its grammar compiles."""
         return self._grammar is None or self._grammar.done()
 
-    def sample(self, logits: Floats) -> Sampled:
-        """Chooses the next token and moves past it. May overwrite `logits`, which are [vocab]."""
+    def rules(self, vocab_size: int) -> Rules:
+        """For the next token. Asking again gives the same."""
         if not self._replayed:
-            self._replay(len(logits))
-        raw = logits.copy() if self._top_logprobs is not None and self._sampler.raw_logprobs else None
+            self._replay(vocab_size)
+        sampling, tracker = self._sampling, self._tracker
+        rules = Rules(top_logprobs=self._top_logprobs, raw_logprobs=self._sampler.raw_logprobs, blamed=self._blamed)
+        rules.forced = self._closing[0] if self._closing else tracker.forced if tracker else None
+        self._forcing = rules.forced is not None
+        if self._forcing:
+            return rules
+        for adjustment in self._adjustments:
+            adjustment.describe(rules)
+        if self._generated < sampling.min_tokens:
+            rules.put_off = self._ending_ids
+        elif self._grammar is not None and sampling.ignore_eos:
+            rules.put_off = self._end_ids
+        if sampling.temperature >= _GREEDY_BELOW:
+            rules.scale = 1 / min(sampling.temperature, _HOTTEST)
+            rules.min_p, rules.top_k, rules.top_p = sampling.min_p, sampling.top_k, sampling.top_p
+            rules.randomness = uniforms(sampling.seed, self._choice.index, self._generated)
+        if self._answer_must_follow and tracker and tracker.thinking:
+            rules.replaced, rules.replacement = self._end_ids, tracker.closing_tokens()[0]
+        return rules
 
-        token_id = self._forced()
-        forced = token_id is not None
-        if token_id is None:
-            token_id = self._choose(logits)
-            if self._answer_must_follow and self._tracker and self._tracker.thinking and token_id in self._end_ids:
-                self._closing.extend(self._tracker.closing_tokens())
-                token_id, forced = self._closing.popleft(), True
-
-        scores = None
-        if self._top_logprobs is not None:
-            if forced:
-                logits.fill(-np.inf)
-                logits[token_id] = 0
-            scores = score(logits if raw is None else raw, token_id, self._top_logprobs)
+    def accept(self, drawn: Drawn) -> Sampled:
+        """Moves past the token that its last rules gave."""
+        token_id, scores, replaced = drawn
+        if self._closing:
+            self._closing.popleft()
+        elif replaced and self._tracker:
+            self._closing.extend(self._tracker.closing_tokens()[1:])
         self._observe(token_id)
-        finish_reason = self._finish_reason(token_id, forced)
+        finish_reason = self._finish_reason(token_id, self._forcing or replaced)
         return Sampled(token_id, scores, finish_reason, held=bool(self._closing) and finish_reason == UNFINISHED)
 
     def _replay(self, vocab_size: int) -> None:
@@ -116,45 +126,12 @@ class SamplerState:
             start = self._grammar.result()
             if self._plan is not None and self._tracker is not None:
                 marker_tokens = self._sampler.grammars.marker_tokens(self._plan)
-                self._adjustments.append(AnswerAfterThought(start, self._end_ids, self._tracker, marker_tokens))
+                grammar = AnswerAfterThought(start, self._end_ids, self._tracker, marker_tokens, vocab_size)
+                self._adjustments.append(grammar)
             else:
                 self._adjustments.append(AnswerGrammar(start, self._end_ids))
         for token_id in self._choice.token_ids:
             self._observe(token_id)
-
-    def _forced(self) -> int | None:
-        if self._closing:
-            return self._closing.popleft()
-        return self._tracker.forced if self._tracker else None
-
-    def _choose(self, logits: Floats) -> int:
-        """Leaves `logits` as they are after penalties and temperature."""
-        sampling = self._sampling
-        for adjustment in self._adjustments:
-            adjustment.apply(logits)
-        if self._generated < sampling.min_tokens:
-            _put_off(logits, self._ending_ids)
-        elif sampling.ignore_eos and self._grammar is not None:
-            _put_off(logits, self._end_ids)
-
-        best = int(logits.argmax())  # of NaNs, the first
-        peak = float(logits[best])
-        if peak == -np.inf:
-            raise InvalidRequest(
-                "No token can come next: bad_words, the output format and logits processors ban them all between them.",
-                param="bad_words" if self._job.banned else "",
-            )
-        if not peak < np.inf:
-            raise CleaveError("The logits hold NaN or infinity: the model or a logits processor is at fault.")
-        if sampling.temperature < _GREEDY_BELOW:
-            return best
-
-        logits -= peak
-        if sampling.temperature != 1:
-            with np.errstate(over="ignore"):
-                logits *= 1 / min(sampling.temperature, _HOTTEST)
-        randomness = uniforms(sampling.seed, self._choice.index, self._generated)
-        return draw(logits, randomness, top_k=sampling.top_k, top_p=sampling.top_p, min_p=sampling.min_p)
 
     def _observe(self, token_id: int) -> None:
         self._generated += 1
@@ -175,11 +152,3 @@ class SamplerState:
             return UNFINISHED
         answer_tokens = tracker.answer_tokens if tracker else self._generated
         return LENGTH if answer_tokens >= self._response_max_tokens else UNFINISHED
-
-
-def _put_off(logits: Floats, ending_ids: list[int]) -> None:
-    """Bans the tokens that would end the reply, unless nothing else is left, as when a grammar is finished."""
-    kept = logits[ending_ids]
-    logits[ending_ids] = -np.inf
-    if logits.max() == -np.inf:
-        logits[ending_ids] = kept
