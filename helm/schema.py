@@ -4,9 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from cleave.cli.options import declared
 from cleave.controller.settings import SHARED, ControllerSettings
-from cleave.settings import SERVICES
+from cleave.settings import SERVICES, declared
 
 Schema = dict[str, Any]
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ByteSize, ConfigDict, Field, model_validator
+from pydantic.fields import FieldInfo
 
 WORKERS = ("prefill", "decode")
 MODEL_SERVICES = ("preprocessor", "postprocessor", *WORKERS)
@@ -20,6 +21,10 @@ class Flag:
     help: str
     roles: tuple[str, ...] = ()
     only_on: Literal["cpu", "gpu"] | None = None  # on the other device it has no effect
+
+
+def declared(field: FieldInfo) -> Flag:
+    return next(note for note in field.metadata if isinstance(note, Flag))
 
 
 def _all(text: str) -> Flag:
@@ -220,6 +225,21 @@ class Settings(BaseModel):
     def changed(self, **changes: Any) -> Self:
         """Unlike a plain copy, it takes the defaults of its new device."""
         return self.model_validate(self.model_dump(exclude_unset=True) | changes)
+
+    def without_effect(self, worker: "Settings") -> dict[str, str]:
+        """Those of the given settings that do nothing for the worker that was made from them, each with the reason."""
+        reasons = {}
+        for name in sorted(self.model_fields_set):
+            flag = declared(type(self).model_fields[name])
+            if flag.help.startswith("No effect"):
+                reasons[name] = f"n{flag.help[1:]}"
+            elif flag.only_on and flag.only_on != worker.device:
+                reasons[name] = f"no effect on a {worker.device.upper()}."
+            elif (
+                name == "enable_expert_parallel" and worker.enable_expert_parallel and worker.tensor_parallel_size == 1
+            ):
+                reasons[name] = "no effect with one rank per worker."
+        return reasons
 
     def gpu_of(self, rank: int) -> int:
         return self.gpu_ids[rank] if self.gpu_ids else rank

@@ -43,20 +43,34 @@ def test_given_pool_is_whole_blocks_and_must_hold_one_sequence(large):
 
 def test_refusal_gives_the_numbers_and_a_length_that_fits(large):
     with pytest.raises(StartupError, match=r"needs 48.0 GiB \(15.0 GiB of weights.* allows 32.0 GiB") as caught:
-        memory.check_fit(large, Settings(), workers=2)
+        memory.check_fit(large, [Settings()] * 2)
     length = int(re.search(r"--max-model-len (\d+)", caught.value.message)[1])
     assert length == 65_536
-    memory.check_fit(replace(large, max_model_len=length), Settings(), workers=2)
+    memory.check_fit(replace(large, max_model_len=length), [Settings()] * 2)
 
 
 def test_pool_that_is_too_large_is_blamed_and_not_the_length(large):
     with pytest.raises(StartupError, match=rf"fits with --kv-cache-memory-bytes {8 * GIB} "):
-        memory.check_fit(replace(large, max_model_len=4096), Settings(kv_cache_memory_bytes="20GiB"), workers=2)
+        memory.check_fit(replace(large, max_model_len=4096), [Settings(kv_cache_memory_bytes="20GiB")] * 2)
 
 
 def test_reference_ops_count_float32_weights_for_each_worker(large):
     with pytest.raises(StartupError, match=r"60.0 GiB of weights.* smaller model"):
-        memory.check_fit(replace(large, max_model_len=4096), Settings(ops="reference"), workers=2)
+        memory.check_fit(replace(large, max_model_len=4096), [Settings(ops="reference")] * 2)
+
+
+def test_workers_on_gpus_keep_neither_weights_nor_pools_in_the_hosts_memory(large):
+    huge = replace(large, weight_bytes=140 * GIB)
+    memory.check_fit(huge, [Settings(device="gpu", tensor_parallel_size=4)] * 2)
+    with pytest.raises(StartupError, match=r"needs 36.0 GiB \(0 B"):  # 72 processes
+        memory.check_fit(huge, [Settings(device="gpu", tensor_parallel_size=8)] * 9)
+
+
+def test_each_size_of_group_packs_weights_of_its_own(large):
+    sizes = [Settings(tensor_parallel_size=size) for size in (2, 1)]
+    memory.check_fit(replace(large, max_model_len=4096), sizes[:1] * 2)
+    with pytest.raises(StartupError, match=r"30.0 GiB of weights"):
+        memory.check_fit(replace(large, max_model_len=4096), sizes)
 
 
 @pytest.mark.parametrize(

@@ -34,6 +34,11 @@ def test_vllms_spellings_are_taken():
     assert parse("--quantization", "WINT8").quantization == "wint8"
 
 
+def test_gpus_are_listed_with_commas_or_spaces():
+    assert parse("--gpu-ids", "2,0", "3").gpu_ids == parse(CLEAVE_GPU_IDS="2, 0,3").gpu_ids == (2, 0, 3)
+    assert "--gpu-ids" in parse("--gpu-ids", "first")
+
+
 @pytest.mark.parametrize(
     ("flag", "value"), [("--port", "70000"), ("--block-size", "7"), ("--grace-period", "nan"), ("--decode", "many")]
 )

@@ -83,6 +83,8 @@ def test_nothing_is_left_behind_even_beside_another_cluster_and_without_redis_se
         assert [folder.stat().st_mode & 0o777 for folder in scratch.glob("cleave-*")] == [0o700]
         children = psutil.Process(second.process.pid).children(recursive=True)
         assert len(children) == 6
+        if number == signal.SIGKILL:
+            children[-1].suspend()  # it could not notice the launcher's end by itself
         second.process.send_signal(number)
         status = second.process.wait()
         until(lambda: not any(Path(f"/proc/{child.pid}/fd/0").exists() for child in children))

@@ -1,6 +1,7 @@
 """How much memory a model's weights and KV pools take, and whether this machine has it."""
 
 import logging
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -8,12 +9,15 @@ import psutil
 
 from cleave.checkpoint.progress import readable
 from cleave.checkpoint.source import Checkpoint
+from cleave.checkpoint.split import heads_of
 from cleave.errors import StartupError
 from cleave.settings import Settings
 
 log = logging.getLogger(__name__)
 
-_WORKER_BYTES = 512 << 20  # Python, Paddle, the kernels and one step's activations
+GPU_CONTEXT_BYTES = 1 << 30  # CUDA's context, the kernels, the graphs and the library's rounding
+_GPU_SCRATCH_BYTES = 512 << 20  # what a step takes whatever its rows, such as attention's partial sums
+_WORKER_BYTES = 512 << 20  # for each rank: Python, Paddle, the kernels and one step's activations
 _QUANTIZED_BITS = {"wint8": 8.5, "wint4": 5}  # a weight and its share of the scales
 _POOL_SHARE = 16  # beyond one sequence, a default pool takes at most this fraction of the machine
 
@@ -37,19 +41,46 @@ def kv_pool_bytes(checkpoint: Checkpoint, settings: Settings) -> int:
     return size // block * block
 
 
-def check_fit(checkpoint: Checkpoint, settings: Settings, workers: int) -> None:
-    """Refuses a model that `workers` workers on this machine cannot hold. The weights need not be downloaded yet."""
-    weights = _weight_bytes(checkpoint, settings, workers)
+def check_fit(checkpoint: Checkpoint, workers: Sequence[Settings]) -> None:
+    """Refuses a model that these workers cannot hold in this machine's own memory, whatever its GPUs take."""
+    settings, count = workers[0], len(workers)
+    sizes = [worker.tensor_parallel_size for worker in workers]
+    weights = pools = 0
+    if settings.device != "gpu":
+        # Tuned workers of one size map the same packed weights; each reference worker has its own.
+        copies = sizes if settings.ops == "reference" else set(sizes)
+        weights = sum(size * _rank_weight_bytes(checkpoint, settings, size) for size in copies)
     pool = kv_pool_bytes(checkpoint, settings)
-    needed, limit = weights + workers * (pool + _WORKER_BYTES), memory_limit()
+    if settings.device != "gpu" or settings.ops == "reference":
+        pools = sum(size * _rank_part(checkpoint, pool, size) for size in sizes)
+    fixed = weights + sum(sizes) * _WORKER_BYTES
+    needed, limit = fixed + pools, memory_limit()
     if needed > limit:
         raise StartupError(
             f"Not enough memory for {settings.model}: it needs {readable(needed)} ({readable(weights)} of weights, "
-            f"and {workers} x ({readable(pool)} of KV pool + {readable(_WORKER_BYTES)}) for the workers), and this "
-            f"machine allows {readable(limit)}. {_advice(checkpoint, settings, (limit - weights) // max(workers, 1))}"
+            f"and {count} x ({readable(pools // count)} of KV pool + {readable((fixed - weights) // count)}) for the "
+            f"workers), and this machine allows {readable(limit)}. "
+            + _advice(checkpoint, settings, (limit - fixed) * pool // pools if pools else 0)
         )
     if needed > (free := psutil.virtual_memory().available):
         log.warning("With full KV pools the model takes %s, and only %s is free now", readable(needed), readable(free))
+
+
+def gpu_rank_bytes(checkpoint: Checkpoint, settings: Settings) -> int:
+    """The least that a rank takes of its GPU: its weights, a step, and the pool that was asked for or one sequence."""
+    size, pool = settings.tensor_parallel_size, 0
+    if checkpoint.config.causal and settings.ops == "tuned":
+        least = (checkpoint.max_model_len + 2 * settings.block_size) * _token_bytes(checkpoint)
+        pool = kv_pool_bytes(checkpoint, settings) if settings.kv_cache_memory_bytes else least
+    step = GPU_CONTEXT_BYTES + gpu_activation_bytes(checkpoint, settings)
+    return _rank_weight_bytes(checkpoint, settings, size) + _rank_part(checkpoint, pool, size) + step
+
+
+def gpu_activation_bytes(checkpoint: Checkpoint, settings: Settings) -> int:
+    """Generous, in float32: a layer's rows in the longest step, and the sampler's copies of the logits."""
+    config = checkpoint.config
+    rows = settings.max_num_batched_tokens * (8 * config.hidden_size + 3 * config.intermediate_size)
+    return _GPU_SCRATCH_BYTES + 4 * (rows + 4 * settings.max_num_seqs * config.vocab_size)
 
 
 def memory_limit(root: Path = Path("/")) -> int:
@@ -79,17 +110,27 @@ def _token_bytes(checkpoint: Checkpoint) -> int:
     return config.layers * 2 * config.kv_heads * config.head_size * 2
 
 
-def _weight_bytes(checkpoint: Checkpoint, settings: Settings, workers: int) -> int:
-    parameters = checkpoint.weight_bytes // (4 if checkpoint.config.dtype == "float32" else 2)
+def _rank_part(checkpoint: Checkpoint, pool: int, size: int) -> int:
+    heads = checkpoint.config.kv_heads
+    return pool * len(heads_of(heads, 0, size)) // heads
+
+
+def _rank_weight_bytes(checkpoint: Checkpoint, settings: Settings, size: int) -> int:
+    config = checkpoint.config
+    stored = 32 if config.dtype == "float32" else 16
     if settings.ops == "reference":
-        return workers * parameters * 4  # each worker has its own copy, in float32
-    if settings.quantization:
-        return int(parameters * _QUANTIZED_BITS[settings.quantization] / 8)
-    return checkpoint.weight_bytes  # mapped once for all workers
+        bits: float = 32
+    elif settings.quantization:
+        bits = _QUANTIZED_BITS[settings.quantization]
+    else:
+        bits = 16 if settings.device == "gpu" else stored
+    parameters = checkpoint.weight_bytes * 8 // stored
+    table = min(parameters, config.vocab_size * config.hidden_size)  # every rank has the whole of the embeddings
+    return int((table + (parameters - table) / size) * bits / 8)
 
 
-def _advice(checkpoint: Checkpoint, settings: Settings, worker_room: int) -> str:
-    tokens = (worker_room - _WORKER_BYTES) // _token_bytes(checkpoint) // 256 * 256
+def _advice(checkpoint: Checkpoint, settings: Settings, pool_room: int) -> str:
+    tokens = pool_room // _token_bytes(checkpoint) // 256 * 256
     if tokens <= 0:
         return "Use a smaller model or a larger machine."
     pool = tokens * _token_bytes(checkpoint)

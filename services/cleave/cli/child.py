@@ -21,6 +21,7 @@ _LONGEST_DELAY = 10.0
 
 
 def _die_with_launcher() -> None:
+    """The kernel's kill also ends a process that is stopped or stuck. Off Linux, services watch their socket."""
     if _prctl is not None:
         _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
@@ -28,15 +29,15 @@ def _die_with_launcher() -> None:
 class Child:
     """A Cleave service, or with `command` some other program."""
 
-    def __init__(self, role: str, command: Sequence[str] = ()) -> None:
+    def __init__(self, role: str, settings: Settings, command: Sequence[str] = ()) -> None:
         self.role = role
+        self.settings = settings
         self.member_id = ""  # once it has joined the cluster
         self.host = ""  # as it was at the start: a laptop's name can change with its network
         self.silent_checks = 0
         self._command = command
         self._process: subprocess.Popen[bytes] | None = None
         self._line: socket.socket | None = None
-        self._settings = b""
         self._started = self._delay = 0.0
 
     @property
@@ -51,7 +52,7 @@ class Child:
     def suspended(self) -> bool:
         return self.running and psutil.Process(self.pid).status() == psutil.STATUS_STOPPED
 
-    def start(self, settings: Settings) -> None:
+    def start(self) -> None:
         self._line, far_end = socket.socketpair()
         self._line.setblocking(False)
         self.host = socket.gethostname()
@@ -65,7 +66,6 @@ class Child:
                 start_new_session=True,
                 preexec_fn=_die_with_launcher,
             )
-        self._settings = b"" if self._command else settings.model_dump_json(exclude_unset=True).encode() + b"\n"
         self.member_id, self.silent_checks, self._started = "", 0, time.monotonic()
 
     async def ended(self) -> str:
@@ -73,7 +73,8 @@ class Child:
         assert self._line is not None
         loop, said = asyncio.get_running_loop(), b""
         with self._line, contextlib.suppress(ConnectionError):
-            await loop.sock_sendall(self._line, self._settings)
+            if not self._command:
+                await loop.sock_sendall(self._line, self.settings.model_dump_json(exclude_unset=True).encode() + b"\n")
             while chunk := await loop.sock_recv(self._line, 4096):
                 said += chunk
         await self.wait()

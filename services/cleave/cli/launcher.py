@@ -7,7 +7,7 @@ import shutil
 import signal
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, urlsplit
@@ -28,14 +28,14 @@ _STILL_STARTING_EVERY = 15.0  # seconds
 
 
 class Launcher:
-    def __init__(self, settings: Settings, counts: dict[str, int], folder: Path) -> None:
-        """`folder` is private and goes with the launcher."""
-        self._services = [Child(role) for role, count in counts.items() for _ in range(count)]
+    def __init__(self, settings: Settings, services: Sequence[tuple[str, Settings]], folder: Path) -> None:
+        """A service is a role and its settings. `folder` is private and goes with the launcher."""
         self._redis: list[Child] = []
         if settings.redis_url is None:
             path = folder / "redis.sock"
-            self._redis.append(Child("redis", _redis_command(path)))
-            settings = settings.model_copy(update={"redis_url": f"unix://{quote(str(path))}"})
+            self._redis.append(Child("redis", settings, _redis_command(path)))
+            settings = settings.changed(redis_url=f"unix://{quote(str(path))}")
+        self._services = [Child(role, own.changed(redis_url=settings.redis_url)) for role, own in services]
         self._settings = settings
         self._store = Store(settings)
         self._ready = False
@@ -77,7 +77,7 @@ class Launcher:
 
     async def _keep(self, child: Child) -> None:
         while True:
-            child.start(self._settings)
+            child.start()
             said = await child.ended()
             if not self._ready:
                 self._failure = self._failure or StartupError(said or _died_starting(child))
@@ -109,11 +109,10 @@ class Launcher:
                 waiting = [child.role for child in self._services if child not in joined]
                 gateway = next((member for member in joined.values() if member.http_url), None)
                 if gateway is not None and not waiting:
-                    ports = {"port": gateway.http_url, "grpc_port": f"//{gateway.peer.address}"}
+                    port, grpc_port = (urlsplit(url).port for url in (gateway.http_url, f"//{gateway.peer.address}"))
                     # A restarted gateway comes back where clients know it, even on ports that were chosen freely.
-                    self._settings = self._settings.model_copy(
-                        update={name: urlsplit(url).port for name, url in ports.items()}
-                    )
+                    for child in self._services:
+                        child.settings = child.settings.changed(port=port, grpc_port=grpc_port)
                     return gateway
                 if time.monotonic() - reported > _STILL_STARTING_EVERY:
                     reported = time.monotonic()

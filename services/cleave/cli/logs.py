@@ -3,8 +3,9 @@
 import logging
 import os
 import warnings
+from collections.abc import Sequence
 
-from cleave.cli.options import declared, flag_name
+from cleave.cli.options import flag_name
 from cleave.settings import Settings
 from cleave.telemetry.logs import JsonFormatter
 
@@ -24,8 +25,12 @@ def start_logging(role: str, settings: Settings) -> None:
     warnings.filterwarnings("ignore", "No ccache found")  # Paddle says so on import; nothing here is compiled by it
 
 
-def report_idle_flags(settings: Settings) -> None:
-    for setting in sorted(settings.model_fields_set):
-        text = declared(Settings.model_fields[setting]).help
-        if text.startswith("No effect"):
-            log.warning("%s is accepted but has n%s", flag_name(setting), text[1:])
+def report_workers(given: Settings, workers: Sequence[tuple[str, Settings]]) -> None:
+    """Where each worker runs, and which of the given flags do nothing there."""
+    for role, worker in workers:
+        if worker.device == "gpu" and worker.gpu_ids:
+            gpus = ", ".join(map(str, worker.gpu_ids))
+            log.info("A %s worker gets %.0f%% of GPU %s", role, 100 * worker.gpu_memory_utilization, gpus)
+    widest = max((worker for _, worker in workers), key=lambda worker: worker.tensor_parallel_size)
+    for setting, reason in given.without_effect(widest).items():
+        log.warning("%s is accepted but has %s", flag_name(setting), reason)

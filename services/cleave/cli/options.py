@@ -10,7 +10,7 @@ import click
 from pydantic import ByteSize, ValidationError
 from pydantic.fields import FieldInfo
 
-from cleave.settings import GPU_DEFAULTS, Flag, Settings
+from cleave.settings import GPU_DEFAULTS, Settings, declared
 
 
 def flag_name(setting: str) -> str:
@@ -19,10 +19,6 @@ def flag_name(setting: str) -> str:
 
 def variable_name(setting: str) -> str:
     return "CLEAVE_" + setting.upper()
-
-
-def declared(field: FieldInfo) -> Flag:
-    return next(note for note in field.metadata if isinstance(note, Flag))
 
 
 def choices(annotation: Any) -> tuple[Any, ...]:
@@ -82,6 +78,8 @@ class SettingsCommand(click.Command):
             value = values.pop(setting)
             if value in (None, ()) and (text := os.environ.get(variable_name(setting), "").strip()):
                 value = re.findall(r"[^,\s]+", text) if field.default == () else text
+            if setting == "gpu_ids":  # also as CUDA_VISIBLE_DEVICES has them
+                value = tuple(re.findall(r"[^,\s]+", ",".join(value)))
             if value not in (None, ()):
                 spellings = {str(choice): choice for choice in choices(field.annotation)}
                 given[setting] = spellings.get(str(value).lower(), value)

@@ -1,7 +1,7 @@
 """Writes docs/settings.md from the settings' declarations."""
 
-from cleave.cli.options import choices, declared, flag_name, shown_default
-from cleave.settings import SERVICES, Settings
+from cleave.cli.options import choices, flag_name, shown_default
+from cleave.settings import SERVICES, Settings, declared
 
 _INTRODUCTION = """\
 # Settings

@@ -11,14 +11,14 @@ from pathlib import Path
 
 import click
 
-from cleave.checkpoint.memory import check_fit
 from cleave.checkpoint.source import Checkpoint, open_checkpoint
 from cleave.cli.launcher import Launcher
-from cleave.cli.logs import report_idle_flags, start_logging
+from cleave.cli.logs import report_workers, start_logging
 from cleave.cli.options import SettingsCommand
 from cleave.errors import StartupError
+from cleave.ops.gpu.allotment import allot
 from cleave.rpc.server import check_port
-from cleave.settings import Settings
+from cleave.settings import WORKERS, Settings
 from cleave.v1.cluster_pb2 import Member
 
 log = logging.getLogger(__name__)
@@ -27,19 +27,20 @@ log = logging.getLogger(__name__)
 def _serve(settings: Settings) -> None:
     began = time.monotonic()
     start_logging("serve", settings)
-    report_idle_flags(settings)
     try:
         _check(settings)
         checkpoint = open_checkpoint(settings, weights=False, progress=True)
         counts = _counts(settings, checkpoint)
-        check_fit(checkpoint, settings, counts["prefill"] + counts["decode"])
-        open_checkpoint(settings, weights=True, progress=True)
         # With a Redis of the user's, services started by hand may join, and they must know the secret.
         if settings.cluster_secret is None and settings.redis_url is None:
             settings = settings.model_copy(update={"cluster_secret": secrets.token_urlsafe(32)})
+        workers = _workers(settings, checkpoint, counts)
+        report_workers(settings, workers)
+        open_checkpoint(settings, weights=True, progress=True)
+        front_end = [(role, settings) for role, count in counts.items() if role not in WORKERS for _ in range(count)]
         log.info("Starting %s", ", ".join(f"{count} {role}" for role, count in counts.items() if count))
         with tempfile.TemporaryDirectory(prefix="cleave-") as folder:
-            launcher = Launcher(settings, counts, Path(folder))
+            launcher = Launcher(settings, front_end + workers, Path(folder))
             asyncio.run(launcher.run(lambda gateway: _greet(settings, checkpoint, gateway, time.monotonic() - began)))
     except StartupError as error:
         raise click.ClickException(error.message) from None
@@ -65,6 +66,13 @@ def _counts(settings: Settings, checkpoint: Checkpoint) -> dict[str, int]:
         "decode": settings.decode if generates else 0,
         "postprocessor": settings.postprocessors if generates else 0,
     }
+
+
+def _workers(settings: Settings, checkpoint: Checkpoint, counts: dict[str, int]) -> list[tuple[str, Settings]]:
+    roles = [role for role in WORKERS for _ in range(counts[role])]
+    own = {"prefill": settings.prefill_tensor_parallel_size, "decode": settings.decode_tensor_parallel_size}
+    sizes = [own[role] or settings.tensor_parallel_size for role in roles]
+    return list(zip(roles, allot(settings, checkpoint, sizes), strict=True))
 
 
 def _greet(settings: Settings, checkpoint: Checkpoint, gateway: Member, seconds: float) -> None:

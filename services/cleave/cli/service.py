@@ -12,10 +12,10 @@ from functools import partial
 import click
 import uvloop
 
-from cleave.cli.logs import report_idle_flags, start_logging
+from cleave.cli.logs import report_workers, start_logging
 from cleave.cli.options import SettingsCommand
 from cleave.errors import StartupError
-from cleave.settings import Settings
+from cleave.settings import WORKERS, Settings
 from cleave.telemetry.probes import serve_probes
 from cleave.telemetry.tracing import export_traces
 
@@ -39,10 +39,9 @@ def _run(role: str, settings: Settings, launcher_socket: int | None) -> None:
     launcher = None if launcher_socket is None else socket.socket(fileno=launcher_socket).makefile("rwb", 0)
     if launcher is not None:
         settings = Settings.model_validate_json(launcher.readline())
-        threading.Thread(target=_end_with, args=[launcher], name="launcher", daemon=True).start()
+        if sys.platform != "linux":  # there the kernel ends the launcher's children
+            threading.Thread(target=_end_with, args=[launcher], name="launcher", daemon=True).start()
     start_logging(role, settings)
-    if launcher is None:
-        report_idle_flags(settings)
     _allow_many_files()
     try:
         if role != "gateway" and not settings.model:
@@ -54,6 +53,8 @@ def _run(role: str, settings: Settings, launcher_socket: int | None) -> None:
             serve_probes(role, settings.bind_host, metrics_port),
             export_traces(role, settings.otlp_traces_endpoint),
         ):
+            if launcher is None and role in WORKERS:
+                settings = _allot(role, settings)
             uvloop.run(importlib.import_module(f"cleave.{role}.service").run(settings))
     except StartupError as error:
         if launcher is None:
@@ -62,8 +63,17 @@ def _run(role: str, settings: Settings, launcher_socket: int | None) -> None:
         sys.exit(1)
 
 
+def _allot(role: str, given: Settings) -> Settings:
+    # Imported here, as a gateway or a postprocessor would wait for it in vain.
+    from cleave.checkpoint.source import open_checkpoint
+    from cleave.ops.gpu.allotment import allot
+
+    (worker,) = allot(given, open_checkpoint(given, weights=False), [given.tensor_parallel_size])
+    report_workers(given, [(role, worker)])
+    return worker
+
+
 def _end_with(launcher: socket.SocketIO) -> None:
-    """Only Linux can have the kernel do this."""
     with contextlib.suppress(OSError):
         launcher.read()
     os._exit(1)

@@ -1,5 +1,6 @@
 """Preprocessor, postprocessor and engine in one process. The engine has a thread of its own."""
 
+import logging
 import threading
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,20 +12,22 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from cleave.checkpoint.memory import check_fit
 from cleave.checkpoint.source import open_checkpoint
 from cleave.engine.local import LocalEngine
 from cleave.errors import CleaveError, StartupError, Unavailable
 from cleave.gateway.limits import check_request
 from cleave.offline.results import EmbeddingOutput
+from cleave.ops.gpu.allotment import allot
 from cleave.postprocessor.core import Postprocessor
 from cleave.postprocessor.stream import ReplyStream
 from cleave.preprocessor.core import Preparation, Preprocessor
-from cleave.settings import MODEL_SERVICES, Flag, Settings
+from cleave.settings import MODEL_SERVICES, Settings, declared
 from cleave.v1.decode_pb2 import DecodeStart
 from cleave.v1.inference_pb2 import Delta, Request
 from cleave.v1.job_pb2 import Choice
 from cleave.v1.preprocessor_pb2 import PrepareRequest
+
+log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 # Called on the engine's thread with a request's place in its batch, and a delta of it or the error that ends it.
@@ -43,7 +46,7 @@ class _Stream:
 def offline_settings(options: Mapping[str, Any]) -> Settings:
     """Refuses the settings that would do nothing without a cluster."""
     for name in options.keys() & Settings.model_fields.keys():
-        (flag,) = (item for item in Settings.model_fields[name].metadata if isinstance(item, Flag))
+        flag = declared(Settings.model_fields[name])
         if name in _BETWEEN_SERVICES or not flag.roles or not set(flag.roles) <= set(MODEL_SERVICES):
             raise StartupError(f"`{name}` is a setting of a cluster, and has no meaning offline.")
     try:
@@ -57,8 +60,10 @@ def offline_settings(options: Mapping[str, Any]) -> Settings:
 class Pipeline:
     """Safe to call from any thread. Requests from all callers share the engine's batches."""
 
-    def __init__(self, settings: Settings) -> None:
-        check_fit(open_checkpoint(settings, weights=False, progress=True), settings, workers=1)
+    def __init__(self, given: Settings) -> None:
+        (settings,) = allot(given, open_checkpoint(given, weights=False, progress=True), [given.tensor_parallel_size])
+        for name, reason in given.without_effect(settings).items():
+            log.warning("`%s` is accepted but has %s", name, reason)
         checkpoint = open_checkpoint(settings, weights=True, progress=True)
         self.batch_size = settings.max_num_seqs
         self._preprocessor = Preprocessor(settings, checkpoint)

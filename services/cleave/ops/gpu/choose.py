@@ -4,14 +4,14 @@ import os
 
 from cleave.errors import StartupError
 from cleave.ops.gpu.device import Device, DeviceError, Library
-from cleave.ops.gpu.libraries.builds import choose_build
+from cleave.ops.gpu.libraries.builds import choose_build, interpreting
 from cleave.settings import Settings
 
 
 def open_device(settings: Settings, rank: int = 0) -> Device:
     """With TRITON_INTERPRET=1, host memory and Triton's interpreter play the GPU."""
-    # Imported here, so that only the library in use has to be installed.
-    if os.environ.get("TRITON_INTERPRET") == "1":
+    os.environ.setdefault("TRITON_CACHE_DIR", str(settings.cache_folder / "triton"))
+    if interpreting():
         from cleave.ops.gpu.interpreter import InterpretedDevice
 
         return InterpretedDevice(open_library(settings, None))
@@ -21,11 +21,11 @@ def open_device(settings: Settings, rank: int = 0) -> Device:
     try:
         return CudaDevice(open_library(settings, gpu), gpu)
     except (DeviceError, ImportError, OSError, RuntimeError, ValueError) as error:  # as the libraries raise them
-        raise StartupError(f"GPU {gpu} cannot be opened: {error} With --device cpu, none is needed.") from error
+        raise StartupError(f"GPU {gpu} cannot be opened: {str(error).strip()} (--device cpu needs none.)") from error
 
 
 def open_library(settings: Settings, gpu: int | None) -> Library:
-    """On that GPU, or for None in host memory."""
+    """On that GPU, or for None in host memory. Only the library in use has to be installed."""
     if choose_build(settings, cuda=gpu is not None).library == "torch":
         from cleave.ops.gpu.libraries.torch import TorchLibrary
 

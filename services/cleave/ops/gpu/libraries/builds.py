@@ -1,7 +1,9 @@
-"""Which tensor libraries are installed, and for which CUDA. Importing one to ask would take seconds."""
+"""Which tensor libraries are installed and for which CUDA, and whether Triton is. To import them would take seconds."""
 
+import os
 import runpy
 from dataclasses import dataclass
+from importlib.metadata import distributions
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -10,7 +12,11 @@ from cleave.settings import Settings
 
 # In the order of preference: the file in which each library's build describes itself, and the variable with its CUDA.
 _VERSION_FILES = {"paddle": ("version/__init__.py", "cuda_version"), "torch": ("version.py", "cuda")}
-_REMEDIES = {"paddle": "`make install` puts paddlepaddle-gpu in place", "torch": "Install Cleave's `torch` extra"}
+_REMEDIES = {
+    "paddle": "Run `make install`, or replace it with paddlepaddle-gpu from Paddle's own index",
+    "torch": "Install Cleave's `torch` extra",
+}
+_TRITON = "3.6"  # as in pyproject.toml; torch may have brought another
 
 
 @dataclass(frozen=True)
@@ -28,6 +34,18 @@ def choose_build(settings: Settings, *, cuda: bool) -> Build:
             return build
     fault = "is not installed" if builds[0] is None else "is a build for CPUs"
     raise StartupError(f"The tensor library {wanted[0]} {fault}. {_REMEDIES[wanted[0]]}.")
+
+
+def check_triton() -> None:
+    version = next((found.version for found in distributions(name="triton")), None)
+    if version is None or not version.startswith(f"{_TRITON}."):
+        fault = "is not installed" if version is None else f"is needed, and {version} is installed"
+        raise StartupError(f"Triton {_TRITON} {fault}. Run `make install`, or install Cleave's `gpu` extra.")
+
+
+def interpreting() -> bool:
+    """Whether host memory and Triton's interpreter play the GPU."""
+    return os.environ.get("TRITON_INTERPRET") == "1"
 
 
 def _installed(library: str) -> Build | None:
