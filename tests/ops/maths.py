@@ -98,9 +98,12 @@ class Model:
         rotary = Rotary((1e4 ** -np.linspace(0, 1, size // 2)).astype(np.float32))
         self.attention = Attention(self.HEADS, self.KV_HEADS, size, 0.4, rotary)
         layout = KVLayout(2, self.KV_HEADS, size, block_size)
-        self.pool = dirty_pool(layout, blocks)
-        self.cache = ops.tensors.kv_cache(self.pool, layout)
+        self.cache = self.make_cache(layout, blocks)
         self.forward = ops.capture(self._forward) if captured else self._forward
+
+    def make_cache(self, layout, blocks):
+        self.pool = dirty_pool(layout, blocks)
+        return self.ops.tensors.kv_cache(self.pool, layout)
 
     def _forward(self, batch):
         ops = self.ops

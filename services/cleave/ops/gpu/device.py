@@ -1,6 +1,7 @@
 """All that the GPU path asks of a tensor library and of the GPU: allocate, pointer, copy, stream, graph and IPC."""
 
 import ctypes
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -82,7 +83,9 @@ class Stream(ABC):
         """All of `source`. With host memory that is not pinned, the host's side is done when the call returns."""
 
     @abstractmethod
-    def copy_rows(self, target: Buffer, target_pitch: int, source: Buffer, source_pitch: int, size: int, rows: int) -> None:
+    def copy_rows(
+        self, target: Buffer, target_pitch: int, source: Buffer, source_pitch: int, size: int, rows: int
+    ) -> None:
         """`rows` pieces of `size` bytes, which begin a pitch apart."""
 
     @abstractmethod
@@ -107,12 +110,17 @@ class Device(ABC):
     name: str
     architecture: str  # such as sm_90; part of the fingerprint
     processors: int
+    grain: int  # the numbers that one program of a simple kernel should take
     library: Library
     main: Stream  # the model's
+    allocated = 0  # the bytes from `allocate` that are still in use
 
     def allocate(self, size: int) -> Buffer:
         """Not zeroed."""
-        return self.library.allocate(size)
+        buffer = self.library.allocate(size)
+        self._count(size)
+        weakref.finalize(buffer.owner, self._count, -size)
+        return buffer
 
     @abstractmethod
     def pinned(self, size: int) -> Buffer:
@@ -148,3 +156,6 @@ class Device(ABC):
         array = np.empty(buffer.size, np.uint8)
         self.main.copy(Buffer.of(array), buffer)
         return array.view(dtype)
+
+    def _count(self, size: int) -> None:
+        self.allocated += size

@@ -1,0 +1,111 @@
+"""Tensors on a GPU. Rows are computed when they are first read, which lets the reader fuse them into its own kernel."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cleave.ops.base import Floats, KVLayout, Tensors
+from cleave.ops.gpu.device import Buffer, Device
+from cleave.ops.gpu.kernels.rows import select
+from cleave.ops.gpu.launch import Kind, Pointer
+from cleave.ops.gpu.work import Count, Work
+
+Recipe = Callable[[Pointer], None]  # launches what writes the rows there
+
+
+class Rows:
+    """[rows, width], in float32 or bfloat16 as their first reader asks. `kind` is for a reader that takes either."""
+
+    def __init__(self, work: Work, count: Count, width: int, recipe: Recipe | None, kind: Kind = "fp32") -> None:
+        self.work, self.count, self.width = work, count, width
+        self.recipe = recipe  # None once they have been computed
+        self.shape: tuple[int, ...] = (count.rows, width)
+        self._kind = kind
+        self._copies: dict[Kind, Pointer] = {}
+
+    @classmethod
+    def holding(cls, work: Work, count: Count, width: int, pointer: Pointer) -> "Rows":
+        rows = cls(work, count, width, None)
+        rows.settle(pointer)
+        return rows
+
+    def settle(self, pointer: Pointer) -> None:
+        """They have been computed, and are there."""
+        self._copies[pointer.kind], self._kind, self.recipe = pointer, pointer.kind, None
+
+    def stored(self, kind: Kind | None = None) -> Pointer:
+        """As they are, or in `kind` if they are yet to be computed."""
+        if self.recipe is not None:
+            self.recipe(pointer := self.work.allocate(self.count.rows, self.width, kind or self._kind))
+            self.settle(pointer)
+        return self._copies[self._kind]
+
+    def exactly(self, kind: Kind) -> Pointer:
+        stored = self.stored(kind)
+        if kind not in self._copies:
+            self._copies[kind] = copy = self.work.allocate(self.count.rows, self.width, kind)
+            self.work.each_row(select, self.count.rows, self.width, x=stored, sources=None, y=copy)
+        return self._copies[kind]
+
+
+@dataclass(frozen=True, eq=False)
+class KVCache:
+    """Each block is float16 [layers, KV heads, keys and values, block size, head size]."""
+
+    memory: Buffer
+    layout: KVLayout
+
+    @property
+    def blocks(self) -> int:
+        return self.memory.size // self.layout.block_bytes
+
+
+class GpuTensors(Tensors):
+    def __init__(self, device: Device) -> None:
+        self._work = Work(device)
+
+    def from_numpy(self, array: NDArray[Any]) -> Rows:
+        pointer = Pointer(self._work.device.upload(array.astype(np.float32, copy=False)), "fp32")
+        rows = Rows.holding(self._work, Count(prod(array.shape[:-1])), array.shape[-1], pointer)
+        rows.shape = array.shape
+        return rows
+
+    def to_numpy(self, tensor: Any) -> Floats:
+        return self._work.device.download(self.buffer(tensor), np.float32).reshape(tensor.shape)
+
+    def rows(self, tensor: Any) -> int:
+        count: int = tensor.count.rows
+        return count
+
+    def buffer(self, tensor: Any) -> Buffer:
+        """The float32 values, once the main stream has run what this leaves on it."""
+        buffer: Buffer = tensor.exactly("fp32").buffer.part(0, 4 * prod(tensor.shape))
+        return buffer
+
+    def kv_cache(self, memory: Any, layout: KVLayout) -> KVCache:
+        if not isinstance(memory, Buffer):
+            raise TypeError("The GPU kernels need a KV pool in the GPU's memory.")
+        return KVCache(memory, layout)
+
+
+def vector(tensor: Any, width: int) -> Pointer | None:
+    if tensor is None:
+        return None
+    require(tensor.shape == (width,), f"A vector of {width} numbers is needed.")
+    pointer: Pointer = tensor.exactly("fp32")
+    return pointer
+
+
+def require(condition: object, message: str) -> None:
+    """Kernels check nothing, and a stray address ends the whole process."""
+    if not condition:
+        raise ValueError(message)
+
+
+def check(x: Rows, count: Count, width: int) -> None:
+    require(x.width == width, f"Rows of {x.width} numbers were given where {width} are needed.")
+    require(x.count.rows == count.rows, "The numbers of rows differ.")
