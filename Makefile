@@ -1,18 +1,37 @@
+.DEFAULT_GOAL := run
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROTOS ?= $(wildcard protos/cleave/v1/*.proto)
 BIN := .venv/bin
+# cpu, or a build in Paddle's own index, such as cu126.
+ifndef PADDLE_BUILD
+PADDLE_BUILD := $(shell sh .ci/paddle-build)
+endif
+
+# `make test-gpu PYTHON=python3` and `make bench-gpu PYTHON=python3` install nothing, and use what that Python has.
+ifeq ($(origin PYTHON),command line)
+export PYTHONPATH := $(CURDIR)/services$(if $(PYTHONPATH),:$(PYTHONPATH))
+else
+PYTHON := $(BIN)/python
 export PATH := $(CURDIR)/$(BIN):$(PATH)
+test-gpu bench-gpu: .venv/with-triton
+endif
 
 .PHONY: run install test test-models test-chaos test-clients test-kubernetes test-gpu bench bench-gpu lint protos settings-doc
 
 run: install
 	@exec $(BIN)/cleave serve --model "$(MODEL)" $(ARGS)
 
-install: .venv/installed
+install: .venv/installed-$(PADDLE_BUILD)
 
-.venv/installed: pyproject.toml uv.lock .ci/install
-	sh .ci/install
+.venv/installed-%: pyproject.toml uv.lock .ci/install
+	sh .ci/install $*
+
+.venv/with-triton: .venv/installed-$(PADDLE_BUILD)
+	sh .ci/install $(PADDLE_BUILD) --extra gpu
 	@touch $@
+
+# These expect the CPU kernels, also on a host with GPUs.
+test test-models test-chaos test-clients test-kubernetes bench: export CUDA_VISIBLE_DEVICES :=
 
 test: install
 	$(BIN)/pytest $(ARGS)
@@ -20,11 +39,11 @@ test: install
 test-models test-chaos test-clients test-kubernetes: install
 	$(BIN)/pytest -m $(@:test-%=%) --timeout 7200 -rP $(ARGS)
 
-test-gpu: install
-	$(BIN)/python -m pytest tests/gpu -m gpu $(ARGS)
+test-gpu:
+	$(PYTHON) -m pytest tests/gpu -m gpu $(ARGS)
 
-bench-gpu: install
-	$(BIN)/python -m tests.bench.gpu $(ARGS)
+bench-gpu:
+	$(PYTHON) -m tests.bench.gpu $(ARGS)
 
 bench: install
 	$(BIN)/python -m tests.bench $(ARGS)

@@ -112,7 +112,7 @@ def test_a_gpu_that_is_left_out_is_named(allot, caplog, other, reason):
         ({"paddle": "'13.0'"}, "runs CUDA 12.4, and 13.0 is needed"),
         ({"paddle": "'11.8'", "driver": (11, 8)}, "runs CUDA 11.8, and 12.0 is needed"),
         ({"quantization": "wint4"}, "wint4"),
-        ({"gpus": [gpu(0, capability=(7, 0))]}, "capability 7.0, and 8.0 is needed"),
+        ({"gpus": [gpu(0, capability=(7, 0))], "triton": None}, "capability 7.0, and 8.0 is needed"),
         ({"gpus": [gpu(0, total=8)]}, "has room for 7.0 GiB"),
         ({"gpus": [gpu(0, total=16)]}, "2 workers would share GPU 0"),
         ({"gpus": [gpu(0, free=40)], "gpu_memory_utilization": 0.9}, "40.0 GiB free, and --gpu-memory-utilization"),

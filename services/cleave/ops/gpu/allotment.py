@@ -44,9 +44,11 @@ def _on_gpus(settings: Settings, checkpoint: Checkpoint, sizes: Sequence[int]) -
             )
         return None
     try:
+        if inventory is not None:
+            _check_hardware(settings, inventory)
         _check_software(settings, inventory)
         workers = _workers(settings, "gpu", sizes)
-        return workers if inventory is None else spread(workers, checkpoint, inventory.gpus)
+        return workers if inventory is None else _spread(workers, checkpoint, inventory.gpus)
     except StartupError as error:
         if insists:
             raise StartupError(f"--device gpu cannot be used. {error.message}") from None
@@ -54,10 +56,24 @@ def _on_gpus(settings: Settings, checkpoint: Checkpoint, sizes: Sequence[int]) -
         return None
 
 
+def _check_hardware(settings: Settings, inventory: Inventory) -> None:
+    """Comes first, since no package would mend these."""
+    if inventory.fault:
+        raise StartupError(inventory.fault)
+    _check_driver(inventory, _LEAST_CUDA)
+    if len(faults := _faults(settings, inventory.gpus, need=0)) == len(inventory.gpus):
+        raise StartupError(" ".join(faults.values()))
+
+
+def _check_driver(inventory: Inventory, needed: int) -> None:
+    """Within a major version, CUDA's libraries run on older drivers."""
+    major, minor = inventory.cuda
+    if major < needed:
+        raise StartupError(f"The NVIDIA driver is too old: it runs CUDA {major}.{minor}, and {needed}.0 is needed.")
+
+
 def _check_software(settings: Settings, inventory: Inventory | None) -> None:
     """With no inventory, for Triton's interpreter."""
-    if inventory is not None and inventory.fault:
-        raise StartupError(inventory.fault)
     if settings.quantization == "wint4":
         raise StartupError("--quantization wint4 has no GPU kernels; wint8 has.")
     if settings.ops == "reference":
@@ -67,22 +83,19 @@ def _check_software(settings: Settings, inventory: Inventory | None) -> None:
     build = choose_build(settings, cuda=inventory is not None or settings.ops == "reference")
     if settings.ops == "tuned":
         check_triton()
-    # Within a major version, CUDA's libraries run on older drivers.
-    if inventory is not None and build.cuda and inventory.cuda[0] < (needed := max(build.cuda[0], _LEAST_CUDA)):
-        major, minor = inventory.cuda
-        raise StartupError(f"The NVIDIA driver is too old: it runs CUDA {major}.{minor}, and {needed}.0 is needed.")
+    if inventory is not None and build.cuda:
+        _check_driver(inventory, build.cuda[0])
 
 
-def spread(workers: Sequence[Settings], checkpoint: Checkpoint, gpus: Sequence[Gpu]) -> list[Settings]:
+def _spread(workers: Sequence[Settings], checkpoint: Checkpoint, gpus: Sequence[Gpu]) -> list[Settings]:
     """Each rank goes to the GPU with the fewest. Those on one GPU get what they need, and equal parts of the rest."""
     needs = [gpu_rank_bytes(checkpoint, worker) for worker in workers]
     sizes = [worker.tensor_parallel_size for worker in workers]
     faults = _faults(workers[0], gpus, max(needs))
-    reasons = [f"GPU {gpu.index}{gpu.name and f' ({gpu.name})'} {fault}." for gpu, fault in faults.items()]
     room = {gpu: _room(workers[0], gpu) for gpu in gpus if gpu not in faults}
     if len(room) < max(sizes):
         lack = [f"A worker of {max(sizes)} ranks needs as many GPUs, and {len(room)} can be used."] if room else []
-        raise StartupError(" ".join(lack + reasons))
+        raise StartupError(" ".join([*lack, *faults.values()]))
 
     tenants: defaultdict[Gpu, list[int]] = defaultdict(list)  # the needs of the ranks on each
     places: dict[int, list[Gpu]] = {}
@@ -98,7 +111,7 @@ def spread(workers: Sequence[Settings], checkpoint: Checkpoint, gpus: Sequence[G
                 f"it has room for {readable(room[gpu])}. Run fewer (--prefill 0 leaves all to decode), lower "
                 "--max-model-len, or pass --quantization wint8."
             )
-    for reason in reasons:
+    for reason in faults.values():
         log.warning("%s It is left out.", reason)
 
     def share(at: int, gpu: Gpu) -> float:
@@ -119,13 +132,15 @@ def _room(settings: Settings, gpu: Gpu) -> int:
 
 
 def _faults(settings: Settings, gpus: Sequence[Gpu], need: int) -> dict[Gpu, str]:
+    """A sentence for each GPU that is of no use to a rank which needs so many bytes."""
     faults = {gpu: fault for gpu in gpus if (fault := _fault(settings, gpu, need))}
     memory: Counter[tuple[int, int]] = Counter()
     for gpu in gpus:
         memory[gpu.capability] += 0 if gpu in faults else gpu.total
     # Architectures round differently, so their workers have different fingerprints and would hand nothing over.
     others = (gpu for gpu in gpus if gpu not in faults and gpu.capability != max(memory, key=memory.__getitem__))
-    return faults | dict.fromkeys(others, "has another architecture than the GPUs in use")
+    faults |= dict.fromkeys(others, "has another architecture than the GPUs in use")
+    return {gpu: f"GPU {gpu.index}{gpu.name and f' ({gpu.name})'} {fault}." for gpu, fault in faults.items()}
 
 
 def _fault(settings: Settings, gpu: Gpu, need: int) -> str:
