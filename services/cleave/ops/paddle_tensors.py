@@ -1,6 +1,7 @@
 """`Tensors` as Paddle tensors."""
 
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,17 @@ from cleave.ops.base import Floats, KVLayout, Tensor, Tensors
 def use_place(gpu: int | None) -> None:
     """Where new tensors go: that GPU, or the host. Left alone, a build of Paddle for CUDA takes GPU 0."""
     paddle.set_device("cpu" if gpu is None else f"gpu:{gpu}")
+
+
+def borrow(array: NDArray[Any]) -> paddle.Tensor:
+    """A tensor over the array's memory, which lasts as long as this Python object.
+
+    Paddle drops what it was lent under a lock that it also takes with the GIL held. Unmapping a file lets go of the
+    GIL, so another thread could then take the two in the other order. Hence Paddle gets a view that owns nothing.
+    """
+    tensor = paddle.from_dlpack(np.asarray(SimpleNamespace(__array_interface__=array.__array_interface__)))
+    tensor.lender = array
+    return tensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,4 +59,4 @@ class PaddleTensors(Tensors):
 
     def kv_cache(self, memory: NDArray[np.uint8], layout: KVLayout) -> Tensor:
         shape = (len(memory), layout.layers, layout.kv_heads, 2, layout.block_size * layout.head_size)
-        return KVCache(paddle.from_dlpack(memory.view(np.float16).reshape(shape)), layout)
+        return KVCache(borrow(memory.view(np.float16).reshape(shape)), layout)
