@@ -15,10 +15,10 @@ CHUNK = 256
 
 
 class Runner:
-    def __init__(self, model, ops="reference"):
-        settings = Settings(model=str(model), ops=ops)
+    def __init__(self, model, ops="reference", *, group=None, **flags):
+        settings = Settings(model=str(model), ops=ops, **flags)
         self.checkpoint = open_checkpoint(settings, weights=True)
-        self.ops = make_ops(settings, self.checkpoint.key, role="offline")
+        self.ops = make_ops(settings, self.checkpoint.key, role="offline", group=group)
         self.model = load_model(self.checkpoint, self.ops, settings)
 
     def logprobs(self, prompt, reply):

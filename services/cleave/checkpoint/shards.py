@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -56,18 +56,23 @@ class Stored:
             raise StartupError(f"{self.path} is damaged: the size of {self.name} does not match its shape.")
         return dtype
 
-    def read(self, index: int | None = None) -> NDArray[Any]:
-        """The tensor, or one slice along its first axis.
+    def rows(self, rows: range) -> "Stored":
+        """A slice along the first axis."""
+        pitch = self.size // self.shape[0]
+        offset, shape = self.offset + rows.start * pitch, (len(rows), *self.shape[1:])
+        return replace(self, offset=offset, size=len(rows) * pitch, shape=shape)
 
-        Copied, not mapped: the pages of a mapped shard would count against the process until the shard closed.
-        """
-        dtype = self.float_type()
-        shape = self.shape if index is None else self.shape[1:]
-        count = math.prod(shape)
-        array = np.fromfile(self.path, dtype, count, offset=self.offset + (index or 0) * count * dtype.itemsize)
+    def at(self, index: int) -> "Stored":
+        """One entry along the first axis."""
+        return replace(self.rows(range(index, index + 1)), shape=self.shape[1:])
+
+    def read(self) -> NDArray[Any]:
+        """Copied, not mapped: the pages of a mapped shard would count against the process until the shard closed."""
+        dtype, count = self.float_type(), math.prod(self.shape)
+        array = np.fromfile(self.path, dtype, count, offset=self.offset)
         if array.size != count:
             raise StartupError(f"{self.path} was cut short while {self.name} was read.")
-        return array.reshape(shape)
+        return array.reshape(self.shape)
 
 
 def shard_names(folder: Path, files: Collection[str], model: str) -> list[str]:

@@ -11,8 +11,9 @@ from itertools import count
 
 import grpc
 
+from cleave.checkpoint.source import open_checkpoint
 from cleave.decode.fetcher import LoopFetcher
-from cleave.engine.loading import load_engine, open_weights
+from cleave.engine.loading import load_engine
 from cleave.engine.paged import PagedEngine
 from cleave.engine.sampling.sampler import Sampler
 from cleave.engine.streams import Fetch, Streams
@@ -150,7 +151,7 @@ class DecodeService(DecodeServicer):
 
 
 async def run(settings: Settings) -> None:
-    checkpoint = open_weights(settings)
+    checkpoint = open_checkpoint(settings, weights=True)
     engine = load_engine(settings, checkpoint, "decode") if checkpoint.config.generates else None
     if not isinstance(engine, PagedEngine):
         raise StartupError(f"{settings.model} only gives embeddings, which prefill workers serve alone.")
@@ -159,6 +160,7 @@ async def run(settings: Settings) -> None:
     member = new_member("decode")
     member.model_key, member.fingerprint, member.slots = checkpoint.key, engine.fingerprint, settings.max_num_seqs
     async with AsyncExitStack() as stack:
+        stack.callback(engine.close)
         stack.callback(sampler.close)
         channels = Channels(settings)
         stack.push_async_callback(channels.close)

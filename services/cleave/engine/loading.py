@@ -1,47 +1,55 @@
 """Loads a checkpoint into a warm engine."""
 
-from cleave.checkpoint.memory import check_fit
-from cleave.checkpoint.source import Checkpoint, open_checkpoint
+from contextlib import ExitStack
+
+from cleave.checkpoint.source import Checkpoint
+from cleave.checkpoint.split import check_split
 from cleave.engine.ahead import AheadEngine
 from cleave.engine.base import Engine
 from cleave.engine.encoder import EncoderEngine
 from cleave.engine.paged import PagedEngine
+from cleave.engine.ranks.followers import Followers
+from cleave.engine.ranks.leader import Leader
+from cleave.engine.ranks.part import Part, load_part
 from cleave.engine.sequence import Sequence
-from cleave.kv.allocation import allocate_memory
 from cleave.kv.sizing import pool_blocks
-from cleave.models.base import Encoder
-from cleave.models.loading import load_model
+from cleave.models.base import Decoder, Encoder
 from cleave.ops.base import Floats
-from cleave.ops.choose import make_ops
 from cleave.settings import Settings
 from cleave.v1.job_pb2 import Job
 
 
-def open_weights(settings: Settings) -> Checkpoint:
-    """For a worker. A model that cannot fit is refused before it is downloaded."""
-    check_fit(open_checkpoint(settings, weights=False), settings, workers=1)
-    return open_checkpoint(settings, weights=True)
-
-
 def load_engine(settings: Settings, checkpoint: Checkpoint, role: str) -> Engine:
-    ops = make_ops(settings, checkpoint.key, role=role)
-    model = load_model(checkpoint, ops, settings, progress=role == "offline")
-    fingerprint = f"{checkpoint.key}/{settings.quantization or 'unquantized'}/{ops.variant}"
-    engine: Engine
-    if isinstance(model, Encoder):
-        engine = EncoderEngine(settings, checkpoint, fingerprint, model, ops.tensors)
-    else:
-        layout = model.layout
-        fingerprint += f"/kv{layout.layers}x{layout.kv_heads}x{layout.head_size}x{layout.block_size}"
-        sampler = ops.sampler(checkpoint.config.vocab_size)  # first, as the pool takes the memory that is left
-        blocks = pool_blocks(settings, checkpoint, layout, ops.device)
-        memory = allocate_memory(layout, blocks, ops.device, shared=role == "prefill")
-        if sampler is None:
-            engine = PagedEngine(settings, checkpoint, fingerprint, model, ops.tensors, memory)
+    """With several ranks, this process is the first, and the others end when the engine is closed."""
+    check_split(checkpoint.config, settings.tensor_parallel_size)
+    with ExitStack() as held:
+        followers = held.enter_context(Followers(settings, role)) if settings.tensor_parallel_size > 1 else None
+        part = load_part(settings, checkpoint, role, followers.connect() if followers else None)
+        engine: Engine
+        if isinstance(part.model, Encoder):
+            engine = EncoderEngine(settings, checkpoint, part.fingerprint, part.model, part.ops.tensors)
         else:
-            engine = AheadEngine(settings, checkpoint, fingerprint, model, ops, memory, sampler)
-    _warm_up(engine)
+            engine = _paged_engine(settings, checkpoint, part, part.model, followers, shared=role == "prefill")
+        _warm_up(engine)
+        if followers:
+            followers.begin_serving()
+        engine.held.push(held.pop_all())
     return engine
+
+
+def _paged_engine(
+    settings: Settings, checkpoint: Checkpoint, part: Part, model: Decoder, followers: Followers | None, *, shared: bool
+) -> PagedEngine:
+    ops, fingerprint = part.ops, part.fingerprint
+    sampler = ops.sampler(checkpoint.config.vocab_size)  # first, as the pool takes the memory that is left
+    blocks = pool_blocks(settings, checkpoint, model.layout, ops.device)
+    memory = part.allocate(followers.agree(fingerprint, blocks) if followers else blocks, shared=shared)
+    if followers:
+        followers.add_shards(memory)
+        model = Leader(checkpoint.config, model, ops, followers)
+    if sampler is None:
+        return PagedEngine(settings, checkpoint, fingerprint, model, ops.tensors, memory)
+    return AheadEngine(settings, checkpoint, fingerprint, model, ops, memory, sampler)
 
 
 class _Rehearsal(Sequence):

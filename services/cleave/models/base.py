@@ -10,7 +10,7 @@ from cleave.v1.preprocessor_pb2 import Pixels
 class Decoder(ABC):
     """A causal model with a paged KV cache."""
 
-    layout: KVLayout
+    layout: KVLayout  # of this rank's heads
 
     @abstractmethod
     def forward(self, batch: Batch, cache: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from pydantic import PositiveFloat, PositiveInt
 from cleave.checkpoint.config import ModelConfig
 from cleave.checkpoint.files import Section, parse
 from cleave.models import llama
-from cleave.models.layers import Experts, check_routing, expert_stacks
+from cleave.models.layers import Experts, check_routing, expert_stacks, saved_stacks
 from cleave.models.transformer import Design
 from cleave.models.weights import Weights
 from cleave.ops.base import Routing
@@ -34,9 +34,8 @@ def design(config: ModelConfig) -> Design:
         if "router.weight" in moe:  # saved under the names that transformers 5 uses in memory
             router = moe.linear("router", count, hidden, exact=True)
             return Experts(router, routing, expert_stacks(moe.under("experts"), range(count), hidden, width))
-        gate_up = moe.stack("input_linear.weight", count, 2 * width, hidden)
-        down = moe.stack("output_linear.weight", count, hidden, width)
-        return Experts(moe.linear("router.layer", count, hidden, exact=True), routing, (gate_up, down))
+        stacks = saved_stacks(moe, ("input_linear.weight", "output_linear.weight"), count, hidden, width)
+        return Experts(moe.linear("router.layer", count, hidden, exact=True), routing, stacks)
 
     return replace(
         llama.design(config),

@@ -8,6 +8,7 @@ from cleave.checkpoint.shards import list_tensors
 from cleave.checkpoint.source import Checkpoint
 from cleave.models import bert, ernie, granite, llama, qwen, smollm3
 from cleave.models.base import Decoder, Encoder
+from cleave.models.shares import Split
 from cleave.models.transformer import Design, Transformer
 from cleave.models.vision.ernie import ErnieVL
 from cleave.models.vision.qwen import QwenVL
@@ -49,6 +50,7 @@ def load_model(checkpoint: Checkpoint, ops: Ops, settings: Settings, *, progress
     stored = list_tensors(checkpoint.shards)
     # Only Baidu's -Paddle checkpoints keep the text model under this name.
     paddle = "ernie.embed_tokens.weight" in stored
+    split = Split(ops.group.rank, ops.group.size, settings.enable_expert_parallel) if ops.group else Split()
     with show_progress("Loading weights", checkpoint.weight_bytes, bar=progress) as advance:
-        weights = Weights(ops, stored, advance, transposed=paddle)
+        weights = Weights(ops, stored, advance, split, transposed=paddle)
         return FAMILIES[checkpoint.config.model_type](checkpoint, weights, settings)

@@ -53,7 +53,7 @@ class _Layer:
 
 class Transformer(Decoder):
     def __init__(self, config: ModelConfig, weights: Weights, block_size: int, design: Design) -> None:
-        self.layout = KVLayout(config.layers, config.kv_heads, config.head_size, block_size)
+        self.layout = KVLayout(config.layers, len(weights.split.heads(config.kv_heads)), config.head_size, block_size)
         self._ops, self._design = weights.ops, design
         text = weights.under_any(*design.prefixes)
         rotary = design.rotary or make_rotary(config)
@@ -62,7 +62,7 @@ class Transformer(Decoder):
             _Layer(config, text.under(f"layers.{index}"), design, rotary, index) for index in range(config.layers)
         ]
         self._norm = RMSNorm(text.under("norm"), config.hidden_size, config.norm_eps)
-        self._head = _head(config, weights, self._embedding)
+        self._head = _head(config, weights, text, self._embedding)
         self._captured: tuple[Tensor, Forward] | None = None
 
     def forward(self, batch: Batch, cache: Tensor) -> Tensor:
@@ -87,9 +87,10 @@ class Transformer(Decoder):
         return self._head(hidden)
 
 
-def _head(config: ModelConfig, weights: Weights, embedding: Weight) -> Linear | None:
+def _head(config: ModelConfig, weights: Weights, text: Weights, embedding: Weight) -> Linear | None:
     if not config.generates:
         return None
     if config.tied or (config.tied is None and "lm_head.weight" not in weights):
-        return Linear(weights.ops, embedding)
-    return weights.linear("lm_head", config.vocab_size, config.hidden_size)
+        alone = weights.split.size == 1
+        return Linear(weights.ops, embedding) if alone else text.table_share("embed_tokens", config.vocab_size)
+    return weights.spread("lm_head", config.vocab_size, config.hidden_size)

@@ -1,7 +1,8 @@
 """Hands a checkpoint's tensors to `Ops` one at a time, after checking their names and shapes."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,8 @@ from numpy.typing import NDArray
 from cleave.checkpoint.progress import Advance
 from cleave.checkpoint.shards import Stored
 from cleave.errors import StartupError
-from cleave.ops.base import Floats, Ops, Tensor, Weight
+from cleave.models.shares import Share, Split, read_shares
+from cleave.ops.base import Floats, Ops, Read, Tensor, Weight
 
 
 @dataclass(frozen=True)
@@ -18,9 +20,11 @@ class Linear:
     ops: Ops
     weight: Weight
     bias: Tensor | None = None
+    gathered: int | None = None  # where `weight` is a rank's share, the outputs of all the ranks
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.ops.linear(x, self.weight, self.bias)
+        y = self.ops.linear(x, self.weight, self.bias)
+        return y if self.gathered is None else self.ops.gather(y, self.gathered)
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,7 @@ class Weights:
     ops: Ops
     stored: Mapping[str, Stored]
     advance: Advance
+    split: Split
     prefix: str = ""
     transposed: bool = False  # linear layers are stored [in, out], as Paddle has them
 
@@ -45,6 +50,13 @@ class Weights:
             if any(name.startswith(part.prefix) for name in self.stored):
                 return part
         return self.under(names[0])
+
+    def unsplit(self) -> "Weights":
+        """For a part of the model that one rank runs alone."""
+        return replace(self, split=Split())
+
+    def gather(self, x: Tensor, width: int) -> Tensor:
+        return x if self.split.size == 1 else self.ops.gather(x, width)
 
     def find(self, name: str, *shape: int) -> Stored:
         """A tensor to be read, now or when `Ops` asks. It counts as loaded."""
@@ -71,30 +83,53 @@ class Weights:
         """An embedding, which Paddle stores as PyTorch does."""
         return self.ops.load_matrix(self.prefix + name, self.find(f"{name}.weight", rows, width).read)
 
+    def table_share(self, name: str, rows: int) -> Linear:
+        """An embedding that has been loaded whole, as a `spread` layer."""
+        name = self.prefix + name
+        read = partial(read_shares, [partial(_rows, self.stored[f"{name}.weight"])], [self.split.share(rows)])
+        return Linear(self.ops, self.ops.load_matrix(self.split.label(name), read), gathered=rows)
+
     def linear(self, name: str, outputs: int, inputs: int, *, bias: bool = False, exact: bool = False) -> Linear:
         return self.fused({name: outputs}, inputs, bias=bias, exact=exact)
 
     def fused(self, parts: Mapping[str, int], inputs: int, *, bias: bool = False, exact: bool = False) -> Linear:
-        """Several linear layers over one input as one; `parts` gives each one's name and outputs."""
-        weight = self.ops.load_matrix(self.prefix + "+".join(parts), self.reader(parts, inputs), exact=exact)
+        """Several linear layers over one input as one, whole; `parts` gives each one's name and outputs."""
+        shares = [Split().share(outputs) for outputs in parts.values()]
+        return self.unsplit().shared(parts, shares, inputs, bias=bias, exact=exact)
+
+    def spread(self, name: str, outputs: int, inputs: int, *, bias: bool = False) -> Linear:
+        """A linear layer of which each rank computes a share, and every rank gets all."""
+        layer = self.shared({name: outputs}, [self.split.share(outputs)], inputs, bias=bias)
+        return layer if self.split.size == 1 else replace(layer, gathered=outputs)
+
+    def shared(
+        self, parts: Mapping[str, int], shares: Sequence[Share], inputs: int, *, bias: bool, exact: bool = False
+    ) -> Linear:
+        """As `fused`, but with only these outputs of each layer. One part may hold all the layers."""
+        name = self.split.label(self.prefix + "+".join(parts))
+        weight = self.ops.load_matrix(name, self.reader(parts, shares, inputs), exact=exact)
         if not bias:
             return Linear(self.ops, weight)
-        biases = [self.array(f"{name}.bias", outputs) for name, outputs in parts.items()]
-        return Linear(self.ops, weight, self.ops.tensors.from_numpy(np.concatenate(biases)))
+        biases = [partial(_rows, self.find(f"{name}.bias", outputs)) for name, outputs in parts.items()]
+        return Linear(self.ops, weight, self.ops.tensors.from_numpy(read_shares(biases, shares).astype(np.float32)))
 
-    def reader(self, parts: Mapping[str, int], inputs: int) -> Callable[[], NDArray[Any]]:
-        """Checks the matrices now, and reads them as one [all outputs, inputs] when called."""
+    def reader(self, parts: Mapping[str, int], shares: Sequence[Share], inputs: int) -> Read:
+        """Checks the matrices now, and reads their shares as one [outputs, inputs] when called."""
         tensors = [
             self.find(f"{name}.weight", *((inputs, outputs) if self.transposed else (outputs, inputs)))
             for name, outputs in parts.items()
         ]
+        return partial(read_shares, [partial(_columns if self.transposed else _rows, each) for each in tensors], shares)
 
-        def read() -> NDArray[Any]:
-            arrays = [tensor.read().T if self.transposed else tensor.read() for tensor in tensors]
-            return np.ascontiguousarray(arrays[0] if len(arrays) == 1 else np.concatenate(arrays))
+    def stack_readers(self, name: str, count: int, shares: Sequence[Share], inputs: int) -> list[Read]:
+        """A `reader` for each of the experts that are stored as one tensor."""
+        stack = self.find(name, count, sum(share.outputs for share in shares), inputs)
+        return [partial(read_shares, [partial(_rows, stack.at(index))], shares) for index in range(count)]
 
-        return read
 
-    def stack(self, name: str, count: int, outputs: int, inputs: int) -> Weight:
-        """Experts that are stored as one tensor."""
-        return self.ops.load_experts(self.prefix + name, count, self.find(name, count, outputs, inputs).read)
+def _rows(tensor: Stored, rows: range) -> NDArray[Any]:
+    return tensor.rows(rows).read()
+
+
+def _columns(tensor: Stored, columns: range) -> NDArray[Any]:
+    return tensor.read().T[columns.start : columns.stop]

@@ -9,8 +9,9 @@ from functools import partial
 
 import grpc
 
+from cleave.checkpoint.source import open_checkpoint
 from cleave.engine.base import Engine
-from cleave.engine.loading import load_engine, open_weights
+from cleave.engine.loading import load_engine
 from cleave.engine.paged import PagedEngine
 from cleave.engine.pooling import Pooled
 from cleave.engine.prompt import Prompt
@@ -174,12 +175,13 @@ class PrefillService(PrefillServicer):
 
 
 async def run(settings: Settings) -> None:
-    checkpoint = open_weights(settings)
+    checkpoint = open_checkpoint(settings, weights=True)
     engine = load_engine(settings, checkpoint, "prefill")
     gc.freeze()
     member = new_member("prefill")
     member.model_key, member.fingerprint, member.slots = checkpoint.key, engine.fingerprint, settings.max_num_seqs
     async with AsyncExitStack() as stack:
+        stack.callback(engine.close)
         channels = Channels(settings)
         stack.push_async_callback(channels.close)
         sender = None

@@ -12,12 +12,12 @@ from cleave.checkpoint.source import Checkpoint
 from cleave.checkpoint.vision import VisionConfig, vision_config
 from cleave.errors import StartupError
 from cleave.models import ernie
-from cleave.models.layers import GatedMlp, LayerNorm, Mlp, RMSNorm, check_routing, expert_stacks
+from cleave.models.layers import Experts, GatedMlp, LayerNorm, Mlp, RMSNorm, check_routing, expert_stacks
 from cleave.models.rotary import make_rotary
 from cleave.models.transformer import Design, Transformer
 from cleave.models.vision.encoder import Block, Layer, PlainMlp, activation, kept, merged, one_segment
 from cleave.models.vision.patches import CLIP_MEAN, CLIP_STD, Frames, Patcher, steps
-from cleave.models.weights import Weights
+from cleave.models.weights import Linear, Weights
 from cleave.ops.base import Floats, Routing
 from cleave.settings import Settings
 from cleave.text.tokenizer import load_tokenizer
@@ -51,6 +51,8 @@ class ErnieVL(Transformer):
     def __init__(self, checkpoint: Checkpoint, weights: Weights, settings: Settings) -> None:
         config, vision = checkpoint.config, vision_config(checkpoint.config)
         super().__init__(config, weights, settings.block_size, _design(checkpoint, weights))
+        if weights.split.rank:  # the first rank encodes pictures alone
+            return
         tower, width, side = weights.under_any("vision_model", "model.vision_model"), vision.width, vision.patch_size
         self._vision, joined = vision, width * vision.merge**2
         self.patcher = Patcher(side, vision.merge, picture_config(checkpoint), CLIP_MEAN, CLIP_STD)
@@ -94,8 +96,8 @@ def _design(checkpoint: Checkpoint, weights: Weights) -> Design:
         router = ops.load_matrix(mlp.prefix + name, lambda: np.ascontiguousarray(stored.read().T), exact=True)
         routing = Routing(moe.moe_k, normalize=True, selection_bias=ops.tensors.from_numpy(bias), serves=serves[kind])
         numbers = range(kind * count, (kind + 1) * count)
-        gate_up, down = expert_stacks(mlp.under("experts"), numbers, hidden, moe.moe_intermediate_size[kind])
-        return lambda x, batch: ops.experts(x, ops.linear(x, router), routing, gate_up, down, batch)
+        stacks = expert_stacks(mlp.under("experts"), numbers, hidden, moe.moe_intermediate_size[kind])
+        return Experts(Linear(ops, router), routing, stacks)
 
     def experts(layer: Weights, index: int) -> Mlp | None:
         if not moe.sparse(index):

@@ -25,7 +25,9 @@ class QwenVL(Transformer):
     def __init__(self, checkpoint: Checkpoint, weights: Weights, settings: Settings) -> None:
         config, vision = checkpoint.config, vision_config(checkpoint.config)
         super().__init__(config, weights, settings.block_size, _design(config))
-        tower, width, side = weights.under_any("visual", "model.visual"), vision.width, vision.patch_size
+        if weights.split.rank:  # the first rank encodes pictures alone
+            return
+        tower, width, side = weights.unsplit().under_any("visual", "model.visual"), vision.width, vision.patch_size
         self._vision, joined = vision, width * vision.merge**2
         self.patcher = Patcher(side, vision.merge, picture_config(checkpoint), CLIP_MEAN, CLIP_STD)
         self._embed_patches = convolution(tower, "patch_embed.proj", width, 3, 2, side, side)

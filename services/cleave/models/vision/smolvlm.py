@@ -23,6 +23,8 @@ class SmolVLM(Transformer):
         config, vision = checkpoint.config, vision_config(checkpoint.config)
         design = replace(llama.design(config), prefixes=("model.text_model",))
         super().__init__(config, weights, settings.block_size, design)
+        if weights.split.rank:  # the first rank encodes pictures alone
+            return
         tower, width, side = weights.under("model.vision_model"), vision.width, vision.patch_size
         self._group = vision.merge**2
         self.patcher = Patcher(side, vision.merge, picture_config(checkpoint), (0.5, 0.5, 0.5), (0.5, 0.5, 0.5))
