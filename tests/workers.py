@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import json
 import math
+import sys
 import time
 from unittest import mock
 
@@ -22,6 +24,7 @@ from cleave.scheduler.service import new_member
 from cleave.scheduler.store import Store
 from cleave.settings import Settings
 from cleave.text.tokenizer import load_tokenizer
+from cleave.v1.cluster_pb2 import Peer
 from cleave.v1.decode_pb2 import DecodeOrders
 from cleave.v1.decode_pb2_grpc import DecodeStub, add_DecodeServicer_to_server
 from cleave.v1.prefill_pb2_grpc import add_PrefillServicer_to_server
@@ -64,12 +67,16 @@ class Worker(Process):
         return await self.member(lambda member: not member.load.requests and not member.load.blocks_held)
 
 
+def load_folder(settings, role):
+    return load_engine(settings, open_checkpoint(settings, weights=True), role)
+
+
 class Hosted:
     """A worker's own service and sockets in this process. Its engine takes only the steps that `allow` gives it."""
 
-    def __init__(self, role, model, **flags):
-        self.settings = Settings(model=str(model), cluster_secret=SECRET, threads=1, **flags)
-        self.engine = load_engine(self.settings, open_checkpoint(self.settings, weights=True), role)
+    def __init__(self, role, model, *, load=load_folder, **flags):
+        self.settings = Settings(**{"model": str(model), "cluster_secret": SECRET, "threads": 1} | flags)
+        self.engine = load(self.settings, role)
         self.member = new_member(role)
         self.member.model_key, self.peer = self.engine.checkpoint.key, self.member.peer
         self._steps = math.inf
@@ -78,6 +85,7 @@ class Hosted:
 
     async def __aenter__(self):
         settings, engine, stack = self.settings, self.engine, self._stack
+        stack.callback(engine.close)
         self.channels = Channels(settings)
         stack.push_async_callback(self.channels.close)
         server = grpc.aio.server(options=options.SERVER)
@@ -116,6 +124,23 @@ class Hosted:
         moved = self._steps > 0 and self._step()
         self._steps -= moved
         return moved
+
+
+class Apart(Process):
+    """A prefill worker in a process of its own, which needs no Redis."""
+
+    def __init__(self, model, **flags):
+        super().__init__([sys.executable, "-m", __name__, model, json.dumps(flags)])
+
+    async def peer(self):
+        found = await asyncio.to_thread(self.wait_for, r"Serving as (\S+) at (\S+)\n")
+        return Peer(id=found[1], address=found[2])
+
+
+async def _serve_apart(model, flags):
+    async with Hosted("prefill", model, **json.loads(flags)) as hosted:
+        print(f"Serving as {hosted.peer.id} at {hosted.peer.address}", flush=True)
+        await asyncio.Event().wait()
 
 
 @contextlib.asynccontextmanager
@@ -158,3 +183,7 @@ class Link:
         streams = [choice.stream for start in starts for choice in start.choices]
         await self.read_until(lambda: all(self.results[stream].ended for stream in streams))
         return [self.results.pop(stream) for stream in streams]
+
+
+if __name__ == "__main__":
+    asyncio.run(_serve_apart(*sys.argv[1:]))

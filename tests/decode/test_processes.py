@@ -1,6 +1,8 @@
 """The hand-off between real worker processes, over mutual TLS and CURVE."""
 
 import signal
+from contextlib import suppress
+from pathlib import Path
 
 import pytest
 
@@ -72,8 +74,19 @@ async def test_a_worker_frozen_past_its_lease_in_mid_copy_caches_nothing(workers
     assert [result] == undisturbed(start) and result.cached_tokens == 0
 
 
-async def test_the_death_of_prefill_fails_its_hand_offs_by_name_and_no_other_stream(workers, undisturbed):
+def pools_open_in(worker):
+    names = []
+    for descriptor in Path(f"/proc/{worker.process.pid}/fd").iterdir():
+        with suppress(FileNotFoundError):
+            names.append(descriptor.readlink().name)
+    return [name for name in names if name.startswith("memfd:cleave-kv-")]
+
+
+async def test_the_death_of_prefill_fails_only_its_hand_offs_and_frees_its_pool(workers, undisturbed):
     prefill, decode = await workers["prefill"].member(), workers["frames"]
+    async with link_to(await workers["auto"].member()) as link:
+        await link.generate(make_start(make_job(tokens(30)), prefill=prefill.peer))
+    assert set(pools_open_in(workers["auto"])) >= set(pools_open_in(workers["prefill"])) != set()
     async with link_to(await decode.member()) as link:
         await link.generate(make_start(make_job(tokens(30)), prefill=prefill.peer))
         workers["prefill"].process.send_signal(signal.SIGSTOP)
@@ -84,5 +97,6 @@ async def test_the_death_of_prefill_fails_its_hand_offs_by_name_and_no_other_str
         await link.read_until(lambda: link.results[1].ended)
     assert (link.results[1].failure.kind, link.results[1].failure.member) == ("peer_lost", prefill.peer.id)
     await decode.idle()
+    await eventually(lambda: not pools_open_in(workers["auto"]))
     decode.process.terminate()
     assert decode.process.wait(60) == 0 and "Traceback" not in decode.log

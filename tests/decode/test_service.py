@@ -1,6 +1,7 @@
 """Links, and hand-offs that are cut short at a chosen step."""
 
 import asyncio
+import threading
 
 import pytest
 
@@ -83,6 +84,42 @@ async def test_a_corrupted_frame_fails_the_stream_and_is_not_cached(prefill, dec
     assert "checksum" in result.failure.message and decode.load.blocks_cached == 0
     await prefill.idle()
     assert await link.generate(start) == undisturbed(start)
+
+
+async def test_hand_offs_share_a_connection_until_one_is_cut_short(prefill, decode, link, undisturbed, monkeypatch):
+    routes, hear = [], sender.Transfer.hear
+    monkeypatch.setattr(sender.Transfer, "hear", lambda *given: routes.append(given[1]) or hear(*given))
+    starts = [make_start(make_job(tokens(70, seed)), seed, prefill=prefill.peer) for seed in range(4)]
+    await link.generate(starts[0])
+    await link.generate(starts[1])
+    prefill.allow(1)
+    heard = len(routes)
+    await link.start(starts[2])
+    await eventually(lambda: len(routes) == heard + 2)
+    assert len(set(routes)) == 1
+    await link.cancel(2)
+    await decode.idle()
+    prefill.allow()
+    assert await link.generate(starts[3]) == undisturbed(starts[3]) and len(set(routes)) == 2
+
+
+@pytest.mark.parametrize("end", ["cancel", "lose the sender"])
+async def test_blocks_stay_held_while_a_copy_runs_into_them(prefill, decode, link, undisturbed, monkeypatch, end):
+    began, let_go, pull = threading.Event(), threading.Event(), decode.engine.memory.pull
+    monkeypatch.setattr(decode.engine.memory, "pull", lambda *given: (began.set(), let_go.wait(), pull(*given)))
+    if end == "lose the sender":
+        monkeypatch.setattr(sender, "_STALL_SECONDS", 1.0)
+    try:
+        await link.start(make_start(make_job(tokens(70)), prefill=prefill.peer))
+        await eventually(began.is_set)
+        await (link.cancel(0) if end == "cancel" else prefill.idle())
+        other = make_start(make_job(tokens(10)), 1)
+        assert await link.generate(other) == undisturbed(other)
+        assert decode.load.blocks_held == 5
+    finally:
+        let_go.set()
+    await decode.idle()
+    await prefill.idle()
 
 
 async def test_a_pool_on_another_host_comes_as_frames(prefill, link, undisturbed):

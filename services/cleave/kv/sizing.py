@@ -1,6 +1,6 @@
 """How many blocks a worker's KV pool has."""
 
-from cleave.checkpoint.memory import kv_pool_bytes
+from cleave.checkpoint.memory import GPU_CONTEXT_BYTES, gpu_activation_bytes, kv_pool_bytes
 from cleave.checkpoint.progress import readable
 from cleave.checkpoint.source import Checkpoint
 from cleave.errors import StartupError
@@ -8,8 +8,6 @@ from cleave.ops.base import KVLayout
 from cleave.ops.gpu.device import Device
 from cleave.settings import Settings
 
-_CONTEXT_BYTES = 1 << 30  # CUDA's context, the kernels, the graphs and the library's rounding
-_SCRATCH_BYTES = 512 << 20  # what a step takes whatever its rows, such as attention's partial sums
 _MOST_BLOCKS = 1 << 20  # a small model on a large GPU would have more than are worth their bookkeeping
 
 
@@ -20,8 +18,8 @@ def pool_blocks(settings: Settings, checkpoint: Checkpoint, layout: KVLayout, de
     whole_block = layout.block_bytes // layout.kv_heads * checkpoint.config.kv_heads
     if device is None or device.architecture == "interpreter":
         return max(kv_pool_bytes(checkpoint, settings) // whole_block, least)
-    (free, total), activations = device.memory(), _activation_bytes(settings, checkpoint)
-    overhead = device.allocated + _CONTEXT_BYTES + activations
+    (free, total), activations = device.memory(), gpu_activation_bytes(checkpoint, settings)
+    overhead = device.allocated + GPU_CONTEXT_BYTES + activations
     if settings.kv_cache_memory_bytes is not None:
         blocks = max(kv_pool_bytes(checkpoint, settings) // whole_block, least)
     else:
@@ -34,7 +32,7 @@ def pool_blocks(settings: Settings, checkpoint: Checkpoint, layout: KVLayout, de
                 f"This worker's share of the {device.name} is {readable(share)} of {readable(total)}. The weights take "
                 f"{readable(device.allocated)} and a step {readable(overhead - device.allocated)}, which does not "
                 f"leave the {readable(needed)} of KV that one sequence of {checkpoint.max_model_len:,} tokens needs. "
-                + _advice((blocks - 1) * layout.block_size, fits_gpu=overhead + needed <= total)
+                + _advice(settings, (blocks - 1) * layout.block_size, fits_gpu=overhead + needed <= total)
             )
     if (pool := blocks * layout.block_bytes) + activations > free:
         flag = "--gpu-memory-utilization" if settings.kv_cache_memory_bytes is None else "--kv-cache-memory-bytes"
@@ -45,16 +43,11 @@ def pool_blocks(settings: Settings, checkpoint: Checkpoint, layout: KVLayout, de
     return blocks
 
 
-def _activation_bytes(settings: Settings, checkpoint: Checkpoint) -> int:
-    """Generous, in float32: a layer's rows in the longest step, and the sampler's copies of the logits."""
-    config = checkpoint.config
-    row = 8 * config.hidden_size + 3 * config.intermediate_size
-    return _SCRATCH_BYTES + 4 * (settings.max_num_batched_tokens * row + 4 * settings.max_num_seqs * config.vocab_size)
-
-
-def _advice(tokens: int, *, fits_gpu: bool) -> str:
+def _advice(settings: Settings, tokens: int, *, fits_gpu: bool) -> str:
     ways = [f"pass --max-model-len {tokens // 256 * 256}"] if tokens >= 256 else []
     if fits_gpu:
-        ways.append("raise --gpu-memory-utilization or run fewer workers on this GPU")
-    ways.append("spread the model with --tensor-parallel-size")
-    return f"You can {'; '.join(ways)}; or shrink it with --quantization wint8."
+        ways.append("raise --gpu-memory-utilization, or run fewer workers on this GPU")
+    ways.append("raise --tensor-parallel-size")
+    if not settings.quantization:
+        ways.append("pass --quantization wint8")
+    return f"You can {', or '.join(ways)}."
