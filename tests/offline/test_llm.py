@@ -191,6 +191,29 @@ def test_the_progress_bar_counts_prompts_and_tokens_on_a_terminal(tiny, capsys, 
     assert "6 tokens" in shown
 
 
+def test_models_are_built_in_threads_that_end_and_paddle_stays_eager(tiny_folder):
+    code = """
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from cleave import LLM, SamplingParams
+
+def reply(_):
+    with LLM(sys.argv[1]) as llm:
+        return llm.generate("a", SamplingParams(temperature=0, max_tokens=3))[0].outputs[0].token_ids
+
+with ThreadPoolExecutor(2) as pool:
+    replies = list(pool.map(reply, range(2)))
+import paddle
+assert paddle.in_dynamic_mode() and replies == [reply(0)] * 2
+"""
+    subprocess.run([sys.executable, "-c", code, tiny_folder], timeout=300, check=True)
+
+
+def test_flags_without_effect_are_reported(tiny_folder, caplog):
+    LLM(tiny_folder, device="cpu", gpu_memory_utilization=0.5).close()
+    assert "`gpu_memory_utilization` is accepted but has no effect on a CPU" in caplog.text
+
+
 def test_importing_the_package_loads_nothing_heavy():
     code = "import sys; from cleave import SamplingParams; print({'paddle', 'numba', 'numpy'} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"

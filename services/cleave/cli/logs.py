@@ -22,6 +22,7 @@ def start_logging(role: str, settings: Settings) -> None:
     logging.basicConfig(level=logging.WARNING, handlers=[handler])
     logging.getLogger("cleave").setLevel(settings.log_level.upper())
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # a lost peer is routine, and is logged where it is handled
+    os.environ.setdefault("GLOG_minloglevel", "1")  # Paddle announces each connection of a group, in its own format
     warnings.filterwarnings("ignore", "No ccache found")  # Paddle says so on import; nothing here is compiled by it
 
 

@@ -10,6 +10,7 @@ from cleave.errors import CleaveError
 from cleave.offline.params import SamplingParams
 from cleave.offline.pipeline import Pipeline, offline_settings
 from cleave.offline.requests import (
+    ChatOptions,
     Json,
     Messages,
     Prompt,
@@ -50,14 +51,9 @@ class AsyncLLM:
         chat_template_kwargs: Json | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Answers one conversation. Each output holds what is new since the last."""
-        options = {
-            "tools": tools,
-            "tool_choice": tool_choice,
-            "parallel_tool_calls": parallel_tool_calls,
-            "add_generation_prompt": add_generation_prompt,
-            "continue_final_message": continue_final_message,
-            "chat_template_kwargs": chat_template_kwargs,
-        }
+        options = ChatOptions(
+            tools, tool_choice, parallel_tool_calls, add_generation_prompt, continue_final_message, chat_template_kwargs
+        )
         return self._stream(chat_request(messages, sampling_params or SamplingParams(), options))
 
     async def embed(

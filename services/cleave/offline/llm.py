@@ -15,6 +15,7 @@ from cleave.gateway.http.replies.whole import WholeReply
 from cleave.offline.params import SamplingParams
 from cleave.offline.pipeline import Pipeline, offline_settings
 from cleave.offline.requests import (
+    ChatOptions,
     Json,
     Messages,
     Prompt,
@@ -62,14 +63,9 @@ class LLM:
         progress: bool = True,
     ) -> list[RequestOutput]:
         """Answers one conversation, or each of a list of them. Messages and tools take OpenAI's form."""
-        options = {
-            "tools": tools,
-            "tool_choice": tool_choice,
-            "parallel_tool_calls": parallel_tool_calls,
-            "add_generation_prompt": add_generation_prompt,
-            "continue_final_message": continue_final_message,
-            "chat_template_kwargs": chat_template_kwargs,
-        }
+        options = ChatOptions(
+            tools, tool_choice, parallel_tool_calls, add_generation_prompt, continue_final_message, chat_template_kwargs
+        )
         each = each_conversation(messages)
         pairs = zip(each, each_params(sampling_params, len(each)), strict=True)
         return self._run(len(each), (chat_request(chat, params, options) for chat, params in pairs), progress)

@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Iterable, Mapping, Sequence, Sized
 from dataclasses import fields
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 from cleave.errors import InvalidRequest
 from cleave.gateway.http.bodies.chat import ChatBody
@@ -16,6 +16,17 @@ from cleave.v1.inference_pb2 import Request
 Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]
 Json = Mapping[str, Any]
+
+
+class ChatOptions(NamedTuple):
+    """Named as in a request's body."""
+
+    tools: Sequence[Json] | None = None
+    tool_choice: str | Json | None = None
+    parallel_tool_calls: bool | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    chat_template_kwargs: Json | None = None
 
 
 def each_prompt(prompts: Prompt | Iterable[Prompt]) -> list[Prompt]:
@@ -50,9 +61,9 @@ def completion_request(prompt: Prompt, params: SamplingParams) -> Request:
     return _only_prompt(CompletionBody.parse({**_fields(params), "prompt": _plain(prompt)}).to_request())
 
 
-def chat_request(messages: Messages, params: SamplingParams, options: Json) -> Request:
+def chat_request(messages: Messages, params: SamplingParams, options: ChatOptions) -> Request:
     logprobs = {"logprobs": params.logprobs is not None, "top_logprobs": params.logprobs}
-    return ChatBody.parse({**_fields(params), **logprobs, **options, "messages": messages}).to_request()
+    return ChatBody.parse({**_fields(params), **logprobs, **options._asdict(), "messages": messages}).to_request()
 
 
 def embedding_request(prompt: Prompt, dimensions: int | None, normalize: bool | None, truncate: int | None) -> Request:

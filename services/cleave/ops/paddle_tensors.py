@@ -10,6 +10,9 @@ from numpy.typing import NDArray
 
 from cleave.ops.base import Floats, KVLayout, Tensor, Tensors
 
+# Paddle is eager for as long as this guard lives. Only the thread that imported Paddle holds it, and that may end.
+_EAGER_MODE = paddle.base.framework.global_var._functional_dygraph_context_manager
+
 
 def use_place(gpu: int | None) -> None:
     """Where new tensors go: that GPU, or the host. Left alone, a build of Paddle for CUDA takes GPU 0."""

@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 from cleave import LLM, SamplingParams
 from cleave.errors import StartupError
 from cleave.models.vision.patches import steps
-from cleave.offline.requests import chat_request
+from cleave.offline.requests import ChatOptions, chat_request
 from cleave.preprocessor.core import Preprocessor
 from cleave.settings import Settings
 from cleave.v1.preprocessor_pb2 import PrepareRequest
@@ -71,7 +71,7 @@ def test_pixel_values_and_positions_match_transformers(spelling, folder):
     preprocessor = Preprocessor(Settings(model=str(folder)), runner.checkpoint)
     for case in cases(spelling):
         want = reference(spelling, case, folder)
-        request = chat_request(openai_messages(chat(case)), GREEDY, {})
+        request = chat_request(openai_messages(chat(case)), GREEDY, ChatOptions())
         preparation = preprocessor.prepare(PrepareRequest(request=request))
         (job,) = preparation.jobs
         assert list(job.rotary_positions) == want.get("positions", [])

@@ -3,6 +3,7 @@
 import paddle
 
 from cleave.ops.gpu.device import Buffer, DeviceError, Library
+from cleave.ops.paddle_tensors import use_place
 
 
 class PaddleLibrary(Library):
@@ -11,8 +12,7 @@ class PaddleLibrary(Library):
     def __init__(self, gpu: int | None) -> None:
         """With None, it holds host memory."""
         self._place = paddle.CPUPlace() if gpu is None else paddle.CUDAPlace(gpu)
-        if gpu is not None:
-            paddle.set_device(f"gpu:{gpu}")  # or Paddle would also take a context on GPU 0
+        use_place(gpu)
 
     def allocate(self, size: int) -> Buffer:
         try:
@@ -22,5 +22,5 @@ class PaddleLibrary(Library):
         return Buffer(tensor.data_ptr(), size, tensor)
 
     def stream(self) -> tuple[int, object]:
-        stream = paddle.device.Stream(self._place)
+        stream = paddle.device.Stream(self._place)  # one that does not wait for the default stream
         return stream.stream_base.cuda_stream, stream
