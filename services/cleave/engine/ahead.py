@@ -68,6 +68,8 @@ class AheadEngine(PagedEngine):
         self._ops = ops
         self._sampler = sampler
         self._flying: _Step | None = None
+        if checkpoint.config.generates:
+            self._compile_head()
 
     def step(self) -> bool:
         # Until guesses are judged, nobody knows at which positions the next step begins.
@@ -82,6 +84,12 @@ class AheadEngine(PagedEngine):
             if not self.looks_ahead:
                 self._land()
         return landed or moved or bool(chunks) or self.scheduler.preemptions > preemptions
+
+    def _compile_head(self) -> None:
+        """Its kernels go by the number of rows, and no stream is to wait for a compiler."""
+        for power in range(self._sampler.rows.bit_length()):
+            hidden = np.zeros((1 << power, self.checkpoint.config.hidden_size), np.float32)
+            self._tensors.to_numpy(self._model.logits(self._tensors.from_numpy(hidden)))
 
     def _forward(self, chunks: list[Chunk]) -> _Step | None:
         shares, media, rows = [], [], 0

@@ -1,0 +1,154 @@
+"""Scheduling a step before the last one has been read changes no result, and keeps the device busy."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from cleave.engine.sampling.processors import LogitsProcessor
+from cleave.kv.hashes import block_hashes
+from cleave.v1.inference_pb2 import Pooling
+from cleave.v1.job_pb2 import Job
+from tests.checkpoints import tiny_checkpoint
+from tests.engine.jobs import generate, load, make_job, make_start, tokens
+from tests.engine.lagging import load_lagging
+from tests.engine.test_streams import PREFILL, Pair
+
+REPEATING = {"logit_bias": {50: 30, 60: 27}}  # so that guesses are made, and now and then are wrong
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return tiny_checkpoint("llama", tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="module")
+def plain(model):
+    return load(model, enable_prefix_caching=False, speculative_tokens=0)
+
+
+@pytest.fixture(scope="module")
+def tight(model):
+    flags = {"max_model_len": 80, "kv_cache_memory_bytes": 7 * 8192, "max_num_seqs": 4, "max_num_batched_tokens": 24}
+    return {caching: load_lagging(model, enable_prefix_caching=caching, **flags) for caching in (False, True)}
+
+
+def test_the_device_always_has_work_and_runs_no_token_past_the_limit(model, plain):
+    engine = load_lagging(model, max_num_batched_tokens=16, speculative_tokens=0)
+    starts = [make_start(make_job(tokens(40, stream), 20 + stream), stream) for stream in range(3)]
+    assert generate(engine, *starts) == generate(plain, *starts)
+    assert engine.device.idle == 1
+    assert sum(len(batch.positions) for batch in engine.device.batches) == 3 * 39 + 20 + 21 + 22
+
+
+def test_generated_blocks_are_cached_under_their_real_tokens(model):
+    engine = load_lagging(model)
+    text = tokens(10) + generate(engine, make_start(make_job(tokens(10), 40)))[0].token_ids
+    assert len(engine.engine.scheduler.pool.match(block_hashes(make_job(text), 16))) == 3
+
+
+def test_prompts_that_arrive_together_still_share_their_prefix(model, plain):
+    engine = load_lagging(model, max_num_batched_tokens=32)
+    starts = [make_start(make_job(tokens(160) + tokens(8, stream), 1), stream) for stream in range(3)]
+    assert generate(engine, *starts) == generate(plain, *starts)
+    assert sum(len(batch.positions) for batch in engine.device.batches) <= 160 + 3 * 8 + 2 * 32
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_guessing_takes_fewer_steps_to_the_same_tokens(model, plain, temperature):
+    start = make_start(make_job(tokens(10), 150, sampling=REPEATING | {"temperature": temperature}))
+    engine = load_lagging(model)
+    assert generate(engine, start) == generate(plain, start)
+    assert len(engine.device.batches) < 110
+
+
+def test_embeddings_are_read_beside_a_stream(plain, tight):
+    start = make_start(make_job(tokens(20), 20))
+    jobs = [Job(token_ids=tokens(length), pooling=Pooling(method=Pooling.ALL)) for length in (60, 1, 30)]
+    tight[True].start(start, {})
+    assert tight[True].pool(jobs, {}) == plain.pool(jobs, {})
+    assert generate(tight[True]) == generate(plain, start)
+
+
+class Saboteur(LogitsProcessor):
+    def __init__(self, args, prompt_token_ids):
+        super().__init__(args, prompt_token_ids)
+        self.calls = 0
+        self.strike("start")
+
+    def strike(self, where):
+        self.calls += 1
+        if where in self.args and self.calls >= self.args[where]:
+            raise KeyError
+
+    def apply(self, logits):
+        self.strike("apply")
+
+    def observe(self, token_id):
+        self.strike("observe")
+
+
+@pytest.mark.parametrize(("where", "calls", "sent"), [("start", 0, 0), ("apply", 6, 2), ("observe", 6, 2)])
+def test_a_fault_at_any_stage_ends_its_own_stream_alone(model, plain, where, calls, sent):
+    engine = load_lagging(model, logits_processors=(f"{__name__}:Saboteur",))
+    good = make_start(make_job(tokens(20)))
+    bad = make_start(make_job(tokens(20), sampling={"logits_processors_args": f'{{"{where}": {calls}}}'}), 1)
+    results, expected = generate(engine, bad, good), generate(plain, good)[0]
+    assert results[0] == expected
+    assert (results[1].failure.kind, results[1].token_ids) == ("internal_error", expected.token_ids[:sent])
+
+
+class LaggingPair(Pair):
+    """A hand-off writes its blocks after the steps that were queued when it began, and waits for no others."""
+
+    def __init__(self, prefill, decode, **flags):
+        super().__init__(prefill, decode, **flags)
+        self.device, self.fences = decode.device, {}
+
+    def begin(self, fetch):
+        super().begin(fetch)
+        self.fences[fetch] = self.device.fence()
+
+    def end(self, how):
+        index = len(self.fetches) // 2
+        self.fences[self.fetches[index]]()
+        how(index)
+
+    def finish(self):
+        for fence in self.fences.values():
+            fence()
+        super().finish()
+
+
+SAMPLINGS = [{}, REPEATING, {"stop_token_ids": range(100, 160), "frequency_penalty": 1}]
+starts = st.tuples(
+    *(st.integers(*ends) for ends in [(0, 1), (1, 50), (0, 30), (1, 4), (-1, 0)]), st.sampled_from(SAMPLINGS)
+)
+events = starts | st.sampled_from(["deliver", "deliver", "fail", "cancel"]) | st.integers(1, 15)
+
+
+@settings(max_examples=30)
+@given(events=st.lists(events, min_size=8, max_size=25), caching=st.booleans(), local=st.sampled_from([0, 8, 80]))
+def test_any_order_of_events_gives_the_undisturbed_tokens(plain, tight, events, caching, local):
+    pair, expected, cancelled = LaggingPair(plain, tight[caching], local_prefill_tokens=local), {}, set()
+    for event in events:
+        if isinstance(event, tuple):
+            topic, length, max_tokens, n, priority, sampling = event
+            scored = 1 if length % 3 == 0 else None
+            prompt = tokens(50, topic)[:length]
+            job = make_job(prompt, max_tokens, prompt_logprobs=scored, priority=priority, sampling=sampling)
+            start = make_start(job, len(expected), indices=range(n), prefill=PREFILL)
+            expected |= generate(plain, start)
+            pair.streams.start(0, start, {})
+        elif isinstance(event, int):
+            for _ in range(event):
+                pair.step()
+        elif event == "cancel":
+            cancelled.add(len(expected) // 2)
+            pair.streams.cancel(0, len(expected) // 2)
+        elif pair.fetches:
+            pair.end(pair.deliver if event == "deliver" else pair.fail)
+    pair.finish()
+    for stream, undisturbed in expected.items():
+        result = pair.results[stream]
+        assert result.scores == undisturbed.scores[: len(result.scores)]
+        assert result == undisturbed or stream in cancelled or result.failure.member == "prefill"
