@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from cleave.kv import handles, sender
+from cleave.kv import handles, receiver, sender
 from cleave.v1.job_pb2 import Media
 from tests.engine.jobs import make_job, make_start, tokens
 from tests.workers import Hosted, eventually, link_to
@@ -101,6 +101,24 @@ async def test_hand_offs_share_a_connection_until_one_is_cut_short(prefill, deco
     await decode.idle()
     prefill.allow()
     assert await link.generate(starts[3]) == undisturbed(starts[3]) and len(set(routes)) == 2
+
+
+@frames
+@pytest.mark.parametrize("lanes", [1, 8])
+async def test_frames_take_turns_on_the_lanes_that_the_lease_allows(prefill, link, undisturbed, monkeypatch, lanes):
+    socket, routes = prefill.service._sender.socket, []
+    send = socket.send_multipart
+    monkeypatch.setitem(
+        vars(socket), "send_multipart", lambda parts, **how: routes.append(parts[0]) or send(parts, **how)
+    )
+    monkeypatch.setattr(sender, "LANES", lanes)
+    monkeypatch.setattr(sender, "_HANDLE_BYTES", 1)
+    monkeypatch.setattr(receiver, "_LANE_BYTES", 1)
+    starts = [make_start(make_job(tokens(200, seed)), seed, prefill=prefill.peer) for seed in range(4)]
+    assert await link.generate(starts[0]) == undisturbed(starts[0])
+    assert len(routes) == 13 and len(set(routes)) == lanes and routes[lanes:] == routes[:-lanes]
+    assert await link.generate(*starts[1:]) == undisturbed(*starts[1:])
+    assert len(set(routes)) <= lanes + 2
 
 
 @pytest.mark.parametrize("end", ["cancel", "lose the sender"])

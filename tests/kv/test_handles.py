@@ -36,7 +36,7 @@ def test_blocks_land_in_the_reserved_places(frames):
     delivery.take(send(frames))
     assert not delivery.complete
     assert Acknowledgement.FromString(delivery.acknowledgement()) == Acknowledgement(
-        lease=b"lease", next_block=9, frames=frames, handle_blocks=0 if frames else (16 << 20) // BLOCK_BYTES
+        lease=b"lease", next_block=9, frames=frames, lanes=1, handle_blocks=0 if frames else (16 << 20) // BLOCK_BYTES
     )
     delivery.take(send(frames, 9, [3]))
     assert delivery.complete

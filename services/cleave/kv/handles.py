@@ -9,6 +9,8 @@ from xxhash import xxh3_64_intdigest
 from cleave.kv.memory import Frame, KVMemory, OutOfReach, Source
 from cleave.v1.prefill_pb2 import Acknowledgement, Handle, Lease
 
+# One connection's encryption keeps a core busy at a fraction of a GPU's pace, so frames take turns on several.
+LANES = 8
 MOST_BLOCKS = 4096  # in a handle, which keeps it under 64 KiB
 
 
@@ -59,9 +61,10 @@ class Delivery:
     def complete(self) -> bool:
         return self._copied == len(self._blocks)
 
-    def acknowledgement(self) -> bytes:
+    def acknowledgement(self, lane: int = 0, lanes: int = 1) -> bytes:
         next_block = self._first_block + self._copied
         reply = Acknowledgement(lease=self._lease.id, next_block=next_block, frames=self._source is None)
+        reply.lane, reply.lanes = lane, lanes
         if self._source is not None:
             reply.handle_blocks = max(1, self._memory.pull_bytes // self._memory.block_bytes)
         return reply.SerializeToString()

@@ -2,7 +2,9 @@
 
 import asyncio
 from collections.abc import Sequence
+from contextlib import ExitStack
 from functools import partial
+from itertools import cycle
 
 import grpc
 import zmq
@@ -18,6 +20,8 @@ from cleave.settings import Settings
 from cleave.v1.cluster_pb2 import Peer
 from cleave.v1.prefill_pb2 import Lease, Prefilled, PrefillReply, PrefillRequest
 from cleave.v1.prefill_pb2_grpc import PrefillStub
+
+_LANE_BYTES = 4 << 20  # of frames, that make one more connection worth its while
 
 
 class Receiver:
@@ -66,16 +70,21 @@ class Receiver:
         self, peer: Peer, lease: Lease, request: PrefillRequest, blocks: Sequence[int], vacated: Event | None
     ) -> None:
         route = self._routes.to(peer, lease)
-        with route.connection() as dealer:
-            source = await route.source()
+        with ExitStack() as stack:
+            lanes = [stack.enter_context(route.connection())]
+            if (source := await route.source()) is None:
+                more = min(lease.lanes - 1, route.spare_lanes, len(blocks) * self._memory.block_bytes // _LANE_BYTES)
+                lanes += [stack.enter_context(route.connection()) for _ in range(more)]
             delivery = Delivery(lease, request.fingerprint, source, self._memory, request.first_block, blocks)
-            await dealer.send(delivery.acknowledgement())
+            for lane, dealer in enumerate(lanes):
+                await dealer.send(delivery.acknowledgement(lane, len(lanes)))
             if vacated is not None and not vacated.done():
                 await asyncio.to_thread(vacated.wait)
+            turns = cycle(lanes)
             while not delivery.complete:
-                message = [frame.buffer for frame in await dealer.recv_multipart(copy=False)]
+                message = [frame.buffer for frame in await next(turns).recv_multipart(copy=False)]
                 await route.run(partial(delivery.take, message))
-                await dealer.send(delivery.acknowledgement())
+                await lanes[0].send(delivery.acknowledgement())
 
 
 async def _reply(call: "grpc.aio.UnaryStreamCall[PrefillRequest, PrefillReply]", kind: str) -> PrefillReply:

@@ -5,11 +5,13 @@ import logging
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import cycle
 from typing import Any, TypeVar
 
 import zmq
 import zmq.asyncio
 
+from cleave.kv.handles import LANES
 from cleave.kv.memory import KVMemory, OutOfReach, Source
 from cleave.rpc.secret import curve_keypair
 from cleave.settings import Settings
@@ -18,8 +20,7 @@ from cleave.v1.prefill_pb2 import Lease, SharedPool
 
 log = logging.getLogger(__name__)
 
-IO_THREADS = 4  # each encrypts or decrypts for some of the connections
-_IDLE_CONNECTIONS = 8
+_IDLE_CONNECTIONS = 2 * LANES
 _LINGER_MS = 5000  # the last acknowledgement may still be queued when a connection closes
 
 Result = TypeVar("Result")
@@ -37,6 +38,11 @@ class Route:
         self._idle: list[zmq.asyncio.Socket] = []
         self._users = 0
         self._over = False
+
+    @property
+    def spare_lanes(self) -> int:
+        """With many hand-offs at once each keeps to one connection, or the first handle of each would take too long."""
+        return LANES - self._users
 
     def open_pool(self, memory: KVMemory, place: SharedPool, sender: str) -> None:
         def reach() -> Source[Any] | None:
@@ -118,8 +124,9 @@ class Routes:
         self._memory = memory
         self._frames_only = settings.kv_transport == "frames"
         self._keys = None if settings.cluster_secret is None else curve_keypair(settings.cluster_secret)
-        self._context = zmq.asyncio.Context(IO_THREADS)
+        self._context = zmq.asyncio.Context(io_threads=LANES)
         self._context.set(zmq.MAX_SOCKETS, 8192 + settings.max_num_seqs)
+        self._io_threads = cycle(range(LANES))
         self._routes: dict[tuple[str, bytes], Route] = {}
         self._watches: set[asyncio.Task[None]] = set()
 
@@ -148,6 +155,7 @@ class Routes:
 
     def _socket(self, *, ipv6: bool) -> zmq.asyncio.Socket:
         dealer = self._context.socket(zmq.DEALER)
+        dealer.affinity = 1 << next(self._io_threads)  # ZMQ would give connections made at once the same thread
         dealer.ipv6 = ipv6
         dealer.linger = 0
         dealer.maxmsgsize = self._memory.block_bytes + (1 << 16)

@@ -13,15 +13,14 @@ from google.protobuf.message import DecodeError
 from zmq.auth.asyncio import AsyncioAuthenticator
 
 from cleave.errors import StartupError
-from cleave.kv.handles import MOST_BLOCKS, TransferError, write_handle
+from cleave.kv.handles import LANES, MOST_BLOCKS, TransferError, write_handle
 from cleave.kv.memory import KVMemory
-from cleave.kv.routes import IO_THREADS
 from cleave.rpc.secret import curve_keypair
 from cleave.settings import Settings
 from cleave.v1.prefill_pb2 import Acknowledgement, Lease
 
 _HANDLE_BYTES = 2 << 20  # unless the receiver asks for another size; frames must not pile up for a slow one
-_HANDLES_IN_FLIGHT = 4
+_HANDLES_IN_FLIGHT = 4  # for each lane
 _STALL_SECONDS = 5.0
 _ZAP_DOMAIN = "cleave"
 
@@ -33,18 +32,22 @@ class Transfer:
         self.lease = lease
         self._sender = sender
         self._first_block = self._sent = self._acknowledged = first_block
-        self._route: bytes | None = None
+        self._routes: dict[int, bytes] = {}  # by lane
+        self._lanes = 1
+        self._handles = 0
         self._frames = False
         self._per_handle = max(1, _HANDLE_BYTES // sender.memory.block_bytes)
         self._heard = asyncio.Event()
 
     def hear(self, route: bytes, acknowledgement: Acknowledgement) -> None:
-        if self._route is None:
-            self._route, self._frames = route, acknowledgement.frames
+        if not self._routes:
+            self._frames, self._lanes = acknowledgement.frames, min(acknowledgement.lanes or 1, LANES)
             if acknowledgement.handle_blocks and not self._frames:
                 self._per_handle = acknowledgement.handle_blocks
             self._per_handle = min(self._per_handle, MOST_BLOCKS)
-        elif route == self._route and self._acknowledged < acknowledgement.next_block <= self._sent:
+        if acknowledgement.lane < self._lanes and acknowledgement.lane not in self._routes:
+            self._routes[acknowledgement.lane] = route
+        elif route == self._routes.get(0) and self._acknowledged < acknowledgement.next_block <= self._sent:
             self._acknowledged = acknowledgement.next_block
         else:
             return
@@ -57,14 +60,15 @@ class Transfer:
         """
         sender = self._sender
         while self._sent < len(blocks):
-            await self._await_receiver(unacknowledged=self._per_handle * (_HANDLES_IN_FLIGHT - 1))
+            await self._await_receiver(unacknowledged=self._per_handle * (_HANDLES_IN_FLIGHT * self._lanes - 1))
             some = blocks[self._sent : self._sent + self._per_handle]
             write = partial(write_handle, self.lease, sender.fingerprint, self._sent, some)
             # Frames are copies, so one that is still queued when its lease ends cannot show a block's next owner.
             message = await asyncio.to_thread(write, sender.memory) if self._frames else write(None)
-            self._sent += len(some)
+            route = self._routes[self._handles % self._lanes]
+            self._sent, self._handles = self._sent + len(some), self._handles + 1
             try:
-                await sender.socket.send_multipart([self._route, *message], flags=zmq.DONTWAIT, copy=False)
+                await sender.socket.send_multipart([route, *message], flags=zmq.DONTWAIT, copy=False)
             except zmq.ZMQError as error:
                 raise TransferError(f"the receiver cannot be reached: {error}") from None
 
@@ -73,7 +77,7 @@ class Transfer:
         self._sender.blocks_sent += self._sent - self._first_block
 
     async def _await_receiver(self, unacknowledged: int) -> None:
-        while self._route is None or self._sent - self._acknowledged > unacknowledged:
+        while len(self._routes) < self._lanes or self._sent - self._acknowledged > unacknowledged:
             self._heard.clear()
             try:
                 async with asyncio.timeout(_STALL_SECONDS):
@@ -93,7 +97,7 @@ class Sender:
 
     @contextmanager
     def transfer(self, first_block: int) -> Iterator[Transfer]:
-        lease = Lease(id=secrets.token_bytes(16), port=self._port, pool=self.memory.place)
+        lease = Lease(id=secrets.token_bytes(16), port=self._port, pool=self.memory.place, lanes=LANES)
         self._transfers[lease.id] = Transfer(self, lease, first_block)
         try:
             yield self._transfers[lease.id]
@@ -124,7 +128,7 @@ class _OwnKey:
 @asynccontextmanager
 async def open_sender(settings: Settings, memory: KVMemory, fingerprint: str) -> AsyncIterator[Sender]:
     with ExitStack() as stack:
-        context = zmq.asyncio.Context(IO_THREADS)
+        context = zmq.asyncio.Context(io_threads=LANES)
         stack.callback(context.destroy, linger=0)
         router = context.socket(zmq.ROUTER)
         router.router_mandatory = True  # an error where the default drops the message

@@ -91,9 +91,12 @@ class Lease(_message.Message):
     ID_FIELD_NUMBER: _builtins.int
     PORT_FIELD_NUMBER: _builtins.int
     POOL_FIELD_NUMBER: _builtins.int
+    LANES_FIELD_NUMBER: _builtins.int
     id: _builtins.bytes
     port: _builtins.int
     """Of the worker's ZMQ socket, on the host of its gRPC server."""
+    lanes: _builtins.int
+    """The most connections that the transfer may use. 0 stands for 1."""
     @_builtins.property
     def pool(self) -> Global___SharedPool: ...
     def __init__(
@@ -102,10 +105,11 @@ class Lease(_message.Message):
         id: _builtins.bytes = ...,
         port: _builtins.int = ...,
         pool: Global___SharedPool | None = ...,
+        lanes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["pool", b"pool"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "pool", b"pool", "port", b"port"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "lanes", b"lanes", "pool", b"pool", "port", b"port"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -193,7 +197,7 @@ Global___Prefilled: _TypeAlias = Prefilled  # noqa: Y015
 
 @_typing.final
 class Acknowledgement(_message.Message):
-    """Over ZMQ, from the receiver: once to open the transfer, then after each handle."""
+    """Over ZMQ, from the receiver: once on each lane to open the transfer, then on lane 0 after each handle."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -201,6 +205,8 @@ class Acknowledgement(_message.Message):
     NEXT_BLOCK_FIELD_NUMBER: _builtins.int
     FRAMES_FIELD_NUMBER: _builtins.int
     HANDLE_BLOCKS_FIELD_NUMBER: _builtins.int
+    LANES_FIELD_NUMBER: _builtins.int
+    LANE_FIELD_NUMBER: _builtins.int
     lease: _builtins.bytes
     next_block: _builtins.int
     """The sequence's first block that has not been copied."""
@@ -208,6 +214,9 @@ class Acknowledgement(_message.Message):
     """The receiver does not read the pool's memory, so send the blocks too."""
     handle_blocks: _builtins.int
     """The most blocks that a handle should name. 0 leaves it to the sender."""
+    lanes: _builtins.int
+    """Handles take turns on `lanes` connections, of which this is number `lane`. No lanes stands for 1."""
+    lane: _builtins.int
     def __init__(
         self,
         *,
@@ -215,10 +224,12 @@ class Acknowledgement(_message.Message):
         next_block: _builtins.int = ...,
         frames: _builtins.bool = ...,
         handle_blocks: _builtins.int = ...,
+        lanes: _builtins.int = ...,
+        lane: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["frames", b"frames", "handle_blocks", b"handle_blocks", "lease", b"lease", "next_block", b"next_block"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["frames", b"frames", "handle_blocks", b"handle_blocks", "lane", b"lane", "lanes", b"lanes", "lease", b"lease", "next_block", b"next_block"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
