@@ -88,9 +88,8 @@ def _service(role: str, **more: Schema) -> Schema:
 
 
 def _worker(role: str) -> Schema:
-    return _service(
-        role, enabled=_SWITCH, maxReplicas=_POSITIVE, gpus=_COUNT, sharedMemory=_QUANTITY, runtimeClassName=_TEXT
-    )
+    for_gpus = {"gpus": _COUNT, "runtimeClassName": _TEXT, "hostIPC": _SWITCH, "hostPID": _SWITCH}
+    return _service(role, enabled=_SWITCH, maxReplicas=_POSITIVE, sharedMemory=_QUANTITY, **for_gpus)
 
 
 def schema() -> Schema:

@@ -1,10 +1,10 @@
-# ERNIE 4.5 on many nodes, with an outside Redis, a Gateway API route and the Prometheus operator.
-# A worker holds the whole model and computes on CPUs. This file has been rendered and validated, and never run.
+# ERNIE 4.5 on many nodes with 80 GB GPUs, an outside Redis, a Gateway API route and the Prometheus operator.
+# A prefill worker is split over two GPUs, and a decode worker has one.
+# This file has been rendered and validated, and never run.
 model: baidu/ERNIE-4.5-21B-A3B-Thinking
 settings:
+  device: gpu
   max-model-len: 32768
-  quantization: wint8
-  kv-cache-memory-bytes: 24GiB
   max-queued-requests: 4096
   grace-period: 1800
   recovery-timeout: 1200
@@ -19,18 +19,23 @@ postprocessor: {replicas: 4}
 prefill:
   replicas: 4
   maxReplicas: 40
-  settings: {max-num-batched-tokens: 2048}
+  image: {repository: cleave-gpu}
+  gpus: 2
+  settings: {tensor-parallel-size: 2, enable-expert-parallel: true}
   resources: &resources
-    requests: {cpu: 32, memory: 96Gi}
-    limits: {memory: 96Gi}
+    requests: {cpu: 8, memory: 32Gi}
+    limits: {memory: 32Gi}
+  tolerations: &tolerations
+    - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
 decode:
   replicas: 8
   maxReplicas: 120
+  image: {repository: cleave-gpu}
+  gpus: 1
   resources: *resources
+  tolerations: *tolerations
 controller:
   settings:
-    target-first-token-seconds: 20
-    target-gap-seconds: 0.2
     scale-down-window: 900
 httpRoute:
   enabled: true

@@ -1,14 +1,14 @@
 # One node with eight GPUs, which prefill and decode share as the load asks.
-# The GPUs are reserved and not yet used: this version of Cleave computes on CPUs.
+# This file has been rendered and validated, and never run.
 model: HuggingFaceTB/SmolLM3-3B
 settings:
+  device: gpu
   max-model-len: 32768
 cache: {persistent: true, size: 100Gi, accessMode: ReadWriteOnce}
 prefill: &worker
   image: {repository: cleave-gpu}
   gpus: 1
   maxReplicas: 5
-  sharedMemory: 2Gi
   resources:
     requests: {cpu: 4, memory: 24Gi}
     limits: {memory: 24Gi}

@@ -106,13 +106,17 @@ prefill:
   replicas: 1
   maxReplicas: 4
   image: {repository: cleave}
-  # A worker runs as many threads as it requests cores, unless `settings.threads` is set.
+  # A worker on CPUs runs as many threads as it requests cores, unless `settings.threads` is set.
   resources:
     requests: {cpu: 2, memory: 4Gi}
     limits: {memory: 4Gi}
+  # For each pod, which then needs the image cleave-gpu. A pod uses `settings.tensor-parallel-size` of them.
   gpus: 0
   runtimeClassName: ""
-  # The size of /dev/shm. KV pools do not live there.
+  # CUDA IPC between pods needs both, on both roles. They break the `restricted` Pod Security level.
+  hostIPC: false
+  hostPID: false
+  # The size of /dev/shm. KV pools do not live there. Default: 1Gi for ranks on several GPUs, which NCCL needs.
   sharedMemory: ""
   rollout: {maxSurge: 25%, maxUnavailable: 0}
   maxDisrupted: 10%
@@ -128,6 +132,8 @@ decode:
     limits: {memory: 4Gi}
   gpus: 0
   runtimeClassName: ""
+  hostIPC: false
+  hostPID: false
   sharedMemory: ""
   rollout: {maxSurge: 25%, maxUnavailable: 0}
   maxDisrupted: 10%

@@ -146,6 +146,9 @@ class Settings(BaseModel):
     speculative_tokens: Annotated[
         Count, _decode("The most tokens to guess per step from repeats in the context; the output is the same.")
     ] = 7
+    step_timeout: Annotated[
+        Seconds, _workers("Seconds that one step may take before the worker exits. 0 sets no limit.")
+    ] = 300
     cache_dir: Annotated[
         Path | None, _workers("Where compiled kernels and packed weights are kept. Default: ~/.cache/cleave.")
     ] = None

@@ -55,6 +55,8 @@ def test_examples_pass_lint(example):
         ("decode.replicas=9", "above decode.maxReplicas"),
         ("controller.settings.gpu-budget=2", "no effect"),
         ("controller.settings.gpu-budget=2,decode.gpus=4", "less than the 4 GPUs"),
+        ("decode.gpus=1,settings.tensor-parallel-size=2", "a GPU for each rank"),
+        ("settings.gpu-ids[0]=1", "gpu-ids"),
         ("prefill.enabled=false,decode.enabled=false", "nothing would run"),
         ("httpRoute.enabled=true", "parentRefs"),
         ("auth.apiKeys[0]=a b", "apiKeys"),
@@ -134,6 +136,17 @@ def test_gpus_and_shared_memory_are_per_role():
     ]
     assert "nvidia" not in json.dumps(deployments["prefill"])
     assert variables(deployments["controller"])["CLEAVE_DECODE_GPUS"] == "2"
+
+
+def test_a_group_on_gpus_gets_shared_memory_and_host_namespaces_are_given_only_on_request():
+    prefill = {"gpus": 2, "settings": {"tensor-parallel-size": 2}, "hostIPC": True, "hostPID": True}
+    deployments = render("Deployment", settings={"device": "gpu"}, prefill=prefill, decode={"gpus": 1})
+    for role, grouped in (("prefill", True), ("decode", False)):
+        env, spec = variables(deployments[role]), pod(deployments[role])
+        assert (env["CLEAVE_DEVICE"], env.get("CLEAVE_THREADS")) == ("gpu", None)
+        assert env.get("CLEAVE_TENSOR_PARALLEL_SIZE", "1") == str(1 + grouped)
+        assert ("shm" in [volume["name"] for volume in spec["volumes"]]) == grouped
+        assert spec.get("hostIPC", False) == spec.get("hostPID", False) == grouped
 
 
 def test_an_outside_redis_replaces_the_charts():

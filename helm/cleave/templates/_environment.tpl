@@ -56,7 +56,7 @@
   value: {{ $text | replace "$" "$$" | toJson }}
 {{- end }}
 {{- end }}
-{{- if and (has $role (list "prefill" "decode")) (not $settings.threads) (dig "resources" "requests" "cpu" "" $values) }}
+{{- if and (has $role (list "prefill" "decode")) (not $settings.threads) (ne (toString $settings.device) "gpu") (dig "resources" "requests" "cpu" "" $values) }}
 - name: CLEAVE_THREADS
   valueFrom:
     resourceFieldRef: {resource: requests.cpu, divisor: "1"}

@@ -12,7 +12,7 @@ imagePullSecrets:
   - name: {{ quote . }}
   {{- end }}
 {{- end }}
-{{- range $field := list "nodeSelector" "tolerations" "affinity" "priorityClassName" "runtimeClassName" }}
+{{- range $field := list "nodeSelector" "tolerations" "affinity" "priorityClassName" "runtimeClassName" "hostIPC" "hostPID" }}
 {{- with get $values $field }}
 {{ $field }}: {{ toJson . }}
 {{- end }}

@@ -9,6 +9,13 @@
 {{- if not $workers }}
   {{- fail "prefill.enabled and decode.enabled are both false, so nothing would run the model." }}
 {{- end }}
+{{- range $role := $workers }}
+  {{- $gpus := int (get $.Values $role).gpus }}
+  {{- $ranks := include "cleave.settings" (list $ $role) | fromJson | dig "tensor-parallel-size" 1 | int }}
+  {{- if and $gpus (gt $ranks $gpus) }}
+    {{- fail (printf "%s.gpus is %d, but its tensor-parallel-size of %d needs a GPU for each rank." $role $gpus $ranks) }}
+  {{- end }}
+{{- end }}
 {{- if .Values.controller.enabled }}
   {{- $gpus := 0 }}
   {{- range $role := $workers }}

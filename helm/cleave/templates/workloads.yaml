@@ -6,6 +6,9 @@
 {{- $settings := include "cleave.settings" $it | fromJson }}
 {{- $isController := eq $role "controller" }}
 {{- $isWorker := has $role (list "prefill" "decode") }}
+{{- /* NCCL's buffers do not fit the 64 MiB that a container has by default. */}}
+{{- $usesNccl := and $values.gpus (gt (dig "tensor-parallel-size" 1 $settings | int) 1) }}
+{{- $sharedMemory := $values.sharedMemory | default (empty $usesNccl | ternary "" "1Gi") }}
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -82,7 +85,7 @@ spec:
             {{- if $settings.model }}
             - {name: cache, mountPath: /cache}
             {{- end }}
-            {{- if $values.sharedMemory }}
+            {{- if $sharedMemory }}
             - {name: shm, mountPath: /dev/shm}
             {{- end }}
             {{- if and $.Values.volumeMounts (not $isController) }}
@@ -98,7 +101,7 @@ spec:
           emptyDir: {}
           {{- end }}
         {{- end }}
-        {{- with $values.sharedMemory }}
+        {{- with $sharedMemory }}
         - name: shm
           emptyDir: {medium: Memory, sizeLimit: {{ toJson . }}}
         {{- end }}

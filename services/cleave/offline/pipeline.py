@@ -33,7 +33,10 @@ Result = TypeVar("Result")
 # Called on the engine's thread with a request's place in its batch, and a delta of it or the error that ends it.
 Listener = Callable[[int, Delta | CleaveError], None]
 
-_BETWEEN_SERVICES = {"bind_host", "bind_port", "advertise_host", "kv_port", "kv_transport", "local_prefill_tokens"}
+_OF_SERVICES = {
+    *("bind_host", "bind_port", "advertise_host", "kv_port", "kv_transport"),
+    *("local_prefill_tokens", "step_timeout"),
+}
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,7 @@ def offline_settings(options: Mapping[str, Any]) -> Settings:
     """Refuses the settings that would do nothing without a cluster."""
     for name in options.keys() & Settings.model_fields.keys():
         flag = declared(Settings.model_fields[name])
-        if name in _BETWEEN_SERVICES or not flag.roles or not set(flag.roles) <= set(MODEL_SERVICES):
+        if name in _OF_SERVICES or not flag.roles or not set(flag.roles) <= set(MODEL_SERVICES):
             raise StartupError(f"`{name}` is a setting of a cluster, and has no meaning offline.")
     try:
         return Settings(**options)
