@@ -64,7 +64,7 @@ class DecodeService(DecodeServicer):
     def __init__(
         self, settings: Settings, member: Member, engine: PagedEngine, sampler: Sampler, receiver: Receiver
     ) -> None:
-        self.thread = EngineThread(self._step)
+        self.thread = EngineThread(self._step, settings.step_timeout)
         self.fetcher = LoopFetcher(receiver, self._end_fetch)
         self._loop = asyncio.get_running_loop()
         self._member = member

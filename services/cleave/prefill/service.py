@@ -51,7 +51,7 @@ class PrefillService(PrefillServicer):
     def __init__(
         self, settings: Settings, member: Member, engine: Engine, channels: Channels, sender: Sender | None
     ) -> None:
-        self.thread = EngineThread(engine.step)
+        self.thread = EngineThread(engine.step, settings.step_timeout)
         self._loop = asyncio.get_running_loop()
         self._block_size = settings.block_size
         self._member = member
