@@ -110,6 +110,8 @@ class Generation:
             timeline.flowing(reply.timing)
         if choice.heard:
             TOKEN_GAP.observe(now - choice.heard)
+            if not choice.token_ids:  # an attempt that died with its first tokens held back has reported the prompt
+                delta.ClearField("prompt")
         elif choice.index == 0:
             self._usage.cached_tokens += delta.prompt.cached_tokens
             timeline.count_prompt(len(self._preparation.jobs[choice.prompt].token_ids), delta.prompt.cached_tokens)
