@@ -61,7 +61,6 @@ class SamplerState:
         self._plan = plan
         self._choice = choice
         self._sampling = sampling = job.sampling
-        self._top_logprobs = job.reporting.logprobs if job.reporting.HasField("logprobs") else None
         self._response_max_tokens = job.response_max_tokens if job.HasField("response_max_tokens") else None
         self._end_ids = list(job.end_token_ids)
         self._ending_ids = [*self._end_ids, *sampling.stop_token_ids]
@@ -72,8 +71,15 @@ class SamplerState:
         self._grammar: Future[LLMatcher] | None = sampler.grammars.compile(job.grammar) if job.grammar else None
         self._adjustments: list[Adjustment] = []
         self._closing: deque[int] = deque()  # the rest of a marker that stands for an end token
-        self._blamed = "bad_words" if job.banned else ""
-        self._forcing = False  # whether its last rules forced the token
+        self._rules = Rules(
+            blamed="bad_words" if job.banned else "",
+            scale=1 / min(sampling.temperature, _HOTTEST) if sampling.temperature >= _GREEDY_BELOW else 0,
+            min_p=sampling.min_p,
+            top_k=sampling.top_k,
+            top_p=sampling.top_p,
+            top_logprobs=job.reporting.logprobs if job.reporting.HasField("logprobs") else None,
+            raw_logprobs=sampler.raw_logprobs,
+        )
         self._generated = 0
         self._replayed = False
 
@@ -83,24 +89,22 @@ class SamplerState:
         return self._grammar is None or self._grammar.done()
 
     def rules(self, vocab_size: int) -> Rules:
-        """For the next token. Asking again gives the same."""
+        """For the next token, and good until the next call."""
         if not self._replayed:
             self._replay(vocab_size)
-        sampling, tracker = self._sampling, self._tracker
-        rules = Rules(top_logprobs=self._top_logprobs, raw_logprobs=self._sampler.raw_logprobs, blamed=self._blamed)
+        rules, sampling, tracker = self._rules, self._sampling, self._tracker
         rules.forced = self._closing[0] if self._closing else tracker.forced if tracker else None
-        self._forcing = rules.forced is not None
-        if self._forcing:
+        if rules.forced is not None:
             return rules
+        rules.processors = rules.banned = rules.put_off = rules.replaced = ()
+        rules.allowed = None
         for adjustment in self._adjustments:
             adjustment.describe(rules)
         if self._generated < sampling.min_tokens:
             rules.put_off = self._ending_ids
         elif self._grammar is not None and sampling.ignore_eos:
             rules.put_off = self._end_ids
-        if sampling.temperature >= _GREEDY_BELOW:
-            rules.scale = 1 / min(sampling.temperature, _HOTTEST)
-            rules.min_p, rules.top_k, rules.top_p = sampling.min_p, sampling.top_k, sampling.top_p
+        if rules.scale:
             rules.randomness = uniforms(sampling.seed, self._choice.index, self._generated)
         if self._answer_must_follow and tracker and tracker.thinking:
             rules.replaced, rules.replacement = self._end_ids, tracker.closing_tokens()[0]
@@ -114,8 +118,8 @@ class SamplerState:
         elif replaced and self._tracker:
             self._closing.extend(self._tracker.closing_tokens()[1:])
         self._observe(token_id)
-        finish_reason = self._finish_reason(token_id, self._forcing or replaced)
-        return Sampled(token_id, scores, finish_reason, held=bool(self._closing) and finish_reason == UNFINISHED)
+        finish_reason = self._finish_reason(token_id, replaced or self._rules.forced is not None)
+        return Sampled(token_id, scores, finish_reason, bool(self._closing) and finish_reason == UNFINISHED)
 
     def _replay(self, vocab_size: int) -> None:
         """Waits for the first logits: by then the grammar is compiled, and a choice still in the queue stays small."""

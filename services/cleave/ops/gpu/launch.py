@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 from cleave.ops.gpu.device import Buffer
 
-Kind = Literal["fp32", "bf16", "fp16", "i64", "i32", "i8", "u8"]
-BYTES: dict[Kind, int] = {"fp32": 4, "bf16": 2, "fp16": 2, "i64": 8, "i32": 4, "i8": 1, "u8": 1}
+Kind = Literal["fp64", "fp32", "bf16", "fp16", "i64", "i32", "i8", "u8"]
+BYTES: dict[Kind, int] = {"fp64": 8, "fp32": 4, "bf16": 2, "fp16": 2, "i64": 8, "i32": 4, "i8": 1, "u8": 1}
 ALIGNMENT = 16  # bytes; the compiler counts on it for every pointer
 
 

@@ -80,7 +80,7 @@ class GpuSampler(DeviceSampler):
             raise StartupError(f"A vocabulary on a GPU may have {_LAST_ID} tokens, and this one has {vocab_size}.")
         self.slots = drawn.size // 4
         self._device, self._buffer, self._vocab_size = device, buffer, vocab_size
-        tile = min(_TILE, max(_power_of_two(vocab_size), 64))
+        self._tile = tile = min(_TILE, max(_power_of_two(vocab_size), 64))
         self._tiles = -(-vocab_size // tile)
         tiles = _power_of_two(self._tiles)
         self._adjusted = device.allocate(self.rows * vocab_size * 4)
@@ -205,7 +205,7 @@ class GpuSampler(DeviceSampler):
         return self._launch(kernels.fill, self._tiles, table=Pointer(table, "fp32"), value=float(value))
 
     def _edit(self, offset: int, count: int) -> Launch:
-        return self._launch(kernels.edit, -(-count // self._shared["TILE"]), offset=offset, count=count)
+        return self._launch(kernels.edit, -(-count // self._tile), offset=offset, count=count)
 
     def _launches(self, draws: list[_Order], scores: list[_Order], results: Pointer, pitch: int) -> Iterator[Launch]:
         rows = len(draws)
