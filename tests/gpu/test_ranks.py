@@ -2,11 +2,9 @@
 
 import pytest
 
-from cleave.errors import StartupError
 from cleave.kv.gpu import GpuMemory
 from cleave.ops.gpu.device import DeviceError
 from cleave.ops.gpu.driver import Driver
-from cleave.ops.gpu.libraries.builds import Build
 from tests.checkpoints import tiny_checkpoint
 from tests.engine.jobs import generate, load, make_job, make_start, tokens
 
@@ -55,9 +53,3 @@ def expected(pair, model):
 def test_two_ranks_give_the_bits_of_one(model, expected, experts):
     assert [len(result.scores) for result in expected.values()] in ([3, 2], [2, 3])
     assert replies(model, tensor_parallel_size=2, enable_expert_parallel=experts) == expected
-
-
-def test_ranks_are_refused_with_torch(model, monkeypatch):
-    monkeypatch.setattr("cleave.engine.ranks.followers.choose_build", lambda *_, **__: Build("torch", (12, 8)))
-    with pytest.raises(StartupError, match="with torch, the tensor-parallel size"):
-        load(model, tensor_parallel_size=2, **FLAGS)

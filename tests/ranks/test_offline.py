@@ -53,7 +53,7 @@ def test_group_gives_the_results_of_one_rank_over_loopback_until_a_rank_dies(tmp
 
         follower.kill()
         for _ in range(2):
-            with pytest.raises(CleaveError, match="Rank 1 was ended by SIGKILL"):
+            with pytest.raises(CleaveError, match="Rank 1 was ended by signal 9"):
                 llm.generate(TEXT, SAMPLED)
 
 
@@ -69,9 +69,10 @@ def test_frozen_rank_fails_the_call_and_is_ended(tmp_path):
 @pytest.mark.chaos
 def test_ranks_end_when_their_model_is_dropped(tmp_path):
     llm = LLM(tiny_checkpoint("llama", tmp_path), tensor_parallel_size=2)
-    assert len(ranks()) == 1
+    (follower,) = ranks()
     del llm
-    until(lambda: gc.collect() is not None and not ranks(), 10)
+    gc.collect()
+    until(lambda: not follower.is_running(), 10)
 
 
 def test_rank_that_dies_before_the_group_forms_fails_the_start(tmp_path, monkeypatch):
@@ -81,7 +82,7 @@ def test_rank_that_dies_before_the_group_forms_fails_the_start(tmp_path, monkeyp
 
     join = followers.join_group
     monkeypatch.setattr(followers, "join_group", kill_and_join)
-    with pytest.raises(StartupError, match="Rank 1 was ended by SIGKILL"):
+    with pytest.raises(StartupError, match="Rank 1 was ended by signal 9"):
         LLM(tiny_checkpoint("llama", tmp_path), tensor_parallel_size=2)
 
 

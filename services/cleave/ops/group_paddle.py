@@ -3,7 +3,7 @@
 import os
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import paddle
@@ -21,6 +21,7 @@ class PaddleGroup(Group):
         if not hasattr(core, backend):
             raise StartupError(f"This build of Paddle has no {backend}, so the tensor-parallel size must be 1.")
         self.rank, self.size, self._gpu = rank, size, gpu
+        self._on_stream: AbstractContextManager[Any] = nullcontext()
         loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
         # init_parallel_env() would allow one group in a process's life, and start Paddle's own store.
         with _variables(PADDLE_TRAINER_ID=str(rank), GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=f"={loopback}"):
@@ -36,26 +37,30 @@ class PaddleGroup(Group):
                 paddle.device.synchronize()
 
     def run_on(self, stream: int) -> None:
-        paddle.device.set_stream(paddle.device.get_stream_from_external(stream, f"gpu:{self._gpu}"))
+        # For each call, not for good: Paddle keeps a bare pointer to its current stream, and may outlive this one.
+        self._on_stream = paddle.device.stream_guard(paddle.device.get_stream_from_external(stream, f"gpu:{self._gpu}"))
 
     def all_gather(self, target: Span, source: Span) -> None:
         if self._gpu is None:
             self._group.all_gather_into_tensor(_tensor(target), _tensor(source), True)
         else:
-            self._group.all_gather_into_tensor_on_calc_stream(_tensor(target), _tensor(source))
+            with self._on_stream:
+                self._group.all_gather_into_tensor_on_calc_stream(_tensor(target), _tensor(source))
 
     def broadcast(self, span: Span) -> None:
         if self._gpu is None:
             self._group.broadcast(_tensor(span), 0, True)
         else:
-            self._group.broadcast_on_calc_stream(_tensor(span), 0)
+            with self._on_stream:
+                self._group.broadcast_on_calc_stream(_tensor(span), 0)
 
     def merge(self, span: Span) -> None:
         # A sum of one number and zeros is the same in any order, whether it is taken by floats or by bytes.
         if self._gpu is None:
             self._group.all_reduce(_tensor(span), core.ReduceOp.SUM, True)
         else:
-            self._group.all_reduce_on_calc_stream(_tensor(span), core.ReduceOp.SUM)
+            with self._on_stream:
+                self._group.all_reduce_on_calc_stream(_tensor(span), core.ReduceOp.SUM)
 
 
 def _tensor(span: Span) -> Any:

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import signal
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -17,7 +16,6 @@ from cleave.engine.ranks.part import join_group, uses_nccl
 from cleave.engine.ranks.pulse import LOADING_TICKS, SERVING_TICKS, TICK_SECONDS, Pinger
 from cleave.errors import CleaveError, StartupError
 from cleave.kv.memory import KVMemory
-from cleave.ops.gpu.libraries.builds import choose_build
 from cleave.ops.group import Group
 from cleave.ops.group_store import Store
 from cleave.settings import Settings
@@ -43,17 +41,15 @@ class _Follower:
             )
 
     def how_it_ended(self) -> str:
-        code = self.process.returncode
-        return f"was ended by {signal.Signals(-code).name}." if code < 0 else f"exited with status {code}."
+        if (code := self.process.returncode) is None:
+            return "is stuck."
+        return f"was ended by signal {-code}." if code < 0 else f"exited with status {code}."
 
 
 class Followers:
     """For the engine's thread. A thread of its own watches the followers."""
 
     def __init__(self, settings: Settings, role: str) -> None:
-        on_gpu = settings.device == "gpu" and settings.ops == "tuned"
-        if on_gpu and choose_build(settings, cuda=uses_nccl(settings)).library != "paddle":
-            raise StartupError("Ranks exchange through paddle.distributed: with torch, the tensor-parallel size is 1.")
         self._settings, self._role = settings, role
         self._followers: list[_Follower] = []
         self._store = Store(settings.tensor_parallel_size)
@@ -150,7 +146,7 @@ class Followers:
                 try:
                     for _ in range(1, self._settings.tensor_parallel_size):
                         self._followers.append(_Follower())
-                except OSError as error:
+                except Exception as error:
                     started.set_exception(StartupError(f"Cannot start a rank: {error}."))
                     return
                 started.set_result(None)

@@ -1,6 +1,5 @@
 """What every rank loads, be it alone, the first of a group or a follower."""
 
-import os
 from dataclasses import dataclass
 
 from cleave.checkpoint.source import Checkpoint
@@ -11,6 +10,7 @@ from cleave.models.base import Decoder, Encoder
 from cleave.models.loading import load_model
 from cleave.ops.base import Ops
 from cleave.ops.choose import make_ops
+from cleave.ops.gpu.libraries.builds import interpreting
 from cleave.ops.group import Group
 from cleave.settings import Settings
 from cleave.v1.ranks_pb2 import RankStart
@@ -39,8 +39,7 @@ def load_part(settings: Settings, checkpoint: Checkpoint, role: str, group: Grou
 
 
 def uses_nccl(settings: Settings) -> bool:
-    interpreted = settings.ops == "tuned" and os.environ.get("TRITON_INTERPRET") == "1"
-    return settings.device == "gpu" and not interpreted
+    return settings.device == "gpu" and not (settings.ops == "tuned" and interpreting())
 
 
 def join_group(settings: Settings, start: RankStart) -> Group:
