@@ -14,13 +14,14 @@
 --   prefixes, recent  probe -> the decode worker that last got that block, and the probes by last use
 
 local P = KEYS[1]
+local call, match, sub = redis.call, string.match, string.sub
 local NOBODY = '-'
 local MAX_PREFIXES = 100000
 local PROBE_BYTES = 18
 -- One more running choice on a worker weighs as much as this many cached blocks.
 local BLOCKS_PER_CHOICE = 4
 
-local time = redis.call('TIME')
+local time = call('TIME')
 local now = tonumber(time[1]) * 1000 + math.floor(tonumber(time[2]) / 1000)
 local stamp = time[1] .. '.' .. time[2]
 
@@ -31,25 +32,25 @@ local function split(text)
 end
 
 local function count(key, field)
-  return tonumber(redis.call('HGET', P .. key, field) or 0)
+  return tonumber(call('HGET', P .. key, field) or 0)
 end
 
 local function add(key, field, amount)
-  local total = redis.call('HINCRBY', P .. key, field, amount)
-  if total <= 0 then redis.call('HDEL', P .. key, field) end
+  local total = call('HINCRBY', P .. key, field, amount)
+  if total <= 0 then call('HDEL', P .. key, field) end
   return math.max(total, 0)
 end
 
 local function slice(text)
   local probes = {}
-  for i = 1, #text / PROBE_BYTES do probes[i] = string.sub(text, (i - 1) * PROBE_BYTES + 1, i * PROBE_BYTES) end
+  for i = 1, #text / PROBE_BYTES do probes[i] = sub(text, (i - 1) * PROBE_BYTES + 1, i * PROBE_BYTES) end
   return probes
 end
 
 local known = {}
 local function ready(id)
   if not known[id] then
-    local role, pool, fingerprint, slots = unpack(split(redis.call('HGET', P .. 'ready', id)))
+    local role, pool, fingerprint, slots = match(call('HGET', P .. 'ready', id) or '', '(%S+) (%S+) (%S+) (%S+)')
     known[id] = role and {role = role, pool = pool, fingerprint = fingerprint, slots = tonumber(slots)}
   end
   return known[id]
@@ -60,29 +61,29 @@ end
 local function add_load(id, weight)
   if id == NOBODY then return end
   local load, member = add('load', id, weight), ready(id)
-  if member then redis.call('ZADD', P .. member.pool, load, id) end
+  if member then call('ZADD', P .. member.pool, load, id) end
 end
 
 local function tickets_of(ticket)
-  return P .. 'tickets:' .. string.match(ticket, '@(.*)')
+  return P .. 'tickets:' .. match(ticket, '@(.*)')
 end
 
 local function hold(ticket, weight, postprocessor, decode)
-  redis.call('HSET', tickets_of(ticket), ticket, table.concat({'admitted', weight, postprocessor, decode}, ' '))
+  call('HSET', tickets_of(ticket), ticket, table.concat({'admitted', weight, postprocessor, decode}, ' '))
   add('load', '*', weight)
   add_load(postprocessor, weight)
   add_load(decode, weight)
 end
 
 local function enqueue(ticket, weight, priority)
-  redis.call('HSET', tickets_of(ticket), ticket, 'queued ' .. weight)
-  redis.call('ZADD', P .. 'queue', priority, ticket)
+  call('HSET', tickets_of(ticket), ticket, 'queued ' .. weight)
+  call('ZADD', P .. 'queue', priority, ticket)
 end
 
 local function drop(ticket)
-  local words = split(redis.call('HGET', tickets_of(ticket), ticket))
-  redis.call('HDEL', tickets_of(ticket), ticket)
-  redis.call('ZREM', P .. 'queue', ticket)
+  local words = split(call('HGET', tickets_of(ticket), ticket))
+  call('HDEL', tickets_of(ticket), ticket)
+  call('ZREM', P .. 'queue', ticket)
   if words[1] == 'admitted' and words[2] ~= '0' then
     add('load', '*', '-' .. words[2])
     add_load(words[3], '-' .. words[2])
@@ -92,7 +93,7 @@ local function drop(ticket)
 end
 
 local function drop_all(gateway)
-  for _, ticket in ipairs(redis.call('HKEYS', P .. 'tickets:' .. gateway)) do drop(ticket) end
+  for _, ticket in ipairs(call('HKEYS', P .. 'tickets:' .. gateway)) do drop(ticket) end
 end
 
 -- A cluster that only embeds has no decode workers. One with no workers admits a few, to wait for their return.
@@ -105,12 +106,12 @@ end
 
 local function admit_waiting()
   while true do
-    local ticket = redis.call('ZRANGE', P .. 'queue', 0, 0)[1]
+    local ticket = call('ZRANGE', P .. 'queue', 0, 0)[1]
     if not ticket or not has_room() then return end
     local weight = drop(ticket)
     if weight then
       hold(ticket, weight, NOBODY, NOBODY)
-      redis.call('PUBLISH', P .. 'news:' .. string.match(ticket, '@(.*)'), ticket)
+      call('PUBLISH', P .. 'news:' .. match(ticket, '@(.*)'), ticket)
     end
   end
 end
@@ -118,16 +119,16 @@ end
 -- Members
 
 local function announce()
-  redis.call('SET', P .. 'version', stamp)
-  redis.call('PUBLISH', P .. 'news', '')
+  call('SET', P .. 'version', stamp)
+  call('PUBLISH', P .. 'news', '')
 end
 
 local function retire(id)
   local member = ready(id)
   if not member then return end
-  redis.call('HDEL', P .. 'ready', id)
+  call('HDEL', P .. 'ready', id)
   known[id] = nil
-  redis.call('ZREM', P .. member.pool, id)
+  call('ZREM', P .. member.pool, id)
   if member.slots > 0 then add('slots', member.role, string.format('-%d', member.slots)) end
   announce()
 end
@@ -135,25 +136,25 @@ end
 local function remove(id)
   retire(id)
   drop_all(id)
-  redis.call('HDEL', P .. 'members', id)
-  redis.call('ZREM', P .. 'alive', id)
+  call('HDEL', P .. 'members', id)
+  call('ZREM', P .. 'alive', id)
   announce()
 end
 
 local function expire()
-  for _, id in ipairs(redis.call('ZRANGEBYSCORE', P .. 'alive', '-inf', now)) do remove(id) end
+  for _, id in ipairs(call('ZRANGEBYSCORE', P .. 'alive', '-inf', now)) do remove(id) end
 end
 
 -- Placement
 
--- The least loaded member of a pool that `fits`, and its load.
+-- The least loaded member of a pool that `fits`.
 local function lightest(role, model, fits)
   local first, size = 0, 1
   while true do
-    local page = redis.call('ZRANGE', P .. 'pool:' .. role .. ':' .. model, first, first + size - 1)
+    local page = call('ZRANGE', P .. 'pool:' .. role .. ':' .. model, first, first + size - 1)
     if #page == 0 then return end
     for _, id in ipairs(page) do
-      if fits(id) then return id, count('load', id) end
+      if fits(id) then return id end
     end
     first, size = first + size, size * 4
   end
@@ -161,13 +162,14 @@ end
 
 -- A probe is a block's depth in the prompt, as 6 digits, and then its hash. They come deepest first.
 local function choose_decode(model, fits, probes)
-  local best, load = lightest('decode', model, fits)
+  local best = lightest('decode', model, fits)
   if not best or #probes == 0 then return best end
+  local load = count('load', best)
   local best_cost, seen = load * BLOCKS_PER_CHOICE, {}
-  for i, holder in ipairs(redis.call('HMGET', P .. 'prefixes', unpack(probes))) do
+  for i, holder in ipairs(call('HMGET', P .. 'prefixes', unpack(probes))) do
     if holder and not seen[holder] then
       seen[holder] = true
-      local depth = tonumber(string.sub(probes[i], 1, 6))
+      local depth = tonumber(sub(probes[i], 1, 6))
       if load * BLOCKS_PER_CHOICE - depth >= best_cost then break end  -- nobody is lighter than `load`
       local member, held = ready(holder), count('load', holder)
       local cost = held * BLOCKS_PER_CHOICE - depth
@@ -185,15 +187,16 @@ local function remember(decode, probes)
     holders[2 * i - 1], holders[2 * i] = probe, decode
     times[2 * i - 1], times[2 * i] = time[1], probe
   end
-  redis.call('HSET', P .. 'prefixes', unpack(holders))
-  redis.call('ZADD', P .. 'recent', unpack(times))
-  local excess = redis.call('ZCARD', P .. 'recent') - MAX_PREFIXES
+  -- Redis keeps a small hash as a list, which each probe would search from the start, unless one value is long.
+  call('HSET', P .. 'prefixes', NOBODY, string.rep(NOBODY, 65), unpack(holders))
+  call('ZADD', P .. 'recent', unpack(times))
+  local excess = call('ZCARD', P .. 'recent') - MAX_PREFIXES
   if excess > 0 then
-    redis.call('HDEL', P .. 'prefixes', unpack(redis.call('ZRANGE', P .. 'recent', 0, excess - 1)))
-    redis.call('ZREMRANGEBYRANK', P .. 'recent', 0, excess - 1)
+    call('HDEL', P .. 'prefixes', unpack(call('ZRANGE', P .. 'recent', 0, excess - 1)))
+    call('ZREMRANGEBYRANK', P .. 'recent', 0, excess - 1)
   end
-  redis.call('EXPIRE', P .. 'prefixes', 3600)
-  redis.call('EXPIRE', P .. 'recent', 3600)
+  call('EXPIRE', P .. 'prefixes', 3600)
+  call('EXPIRE', P .. 'recent', 3600)
 end
 
 -- Operations
@@ -201,23 +204,23 @@ end
 local operations = {}
 
 function operations.beat(id, record, lifetime, role, model, fingerprint, slots, draining, queued_tokens)
-  redis.call('SET', P .. 'epoch', stamp, 'NX')
-  redis.call('HSET', P .. 'members', id, record)
-  redis.call('ZADD', P .. 'alive', now + tonumber(lifetime), id)
+  call('SET', P .. 'epoch', stamp, 'NX')
+  call('HSET', P .. 'members', id, record)
+  call('ZADD', P .. 'alive', now + tonumber(lifetime), id)
   local pool = 'pool:' .. role .. ':' .. model
   if draining == '1' then
     retire(id)
   else
-    if redis.call('HSETNX', P .. 'ready', id, table.concat({role, pool, fingerprint, slots}, ' ')) == 1 then
+    if call('HSETNX', P .. 'ready', id, table.concat({role, pool, fingerprint, slots}, ' ')) == 1 then
       add('slots', role, slots)
       announce()
     end
-    redis.call('ZADD', P .. pool, role == 'prefill' and queued_tokens or count('load', id), id)
+    call('ZADD', P .. pool, role == 'prefill' and queued_tokens or count('load', id), id)
   end
   expire()
   admit_waiting()
   return {
-    redis.call('GET', P .. 'epoch'), redis.call('GET', P .. 'version') or '', redis.call('HLEN', P .. 'tickets:' .. id),
+    call('GET', P .. 'epoch'), call('GET', P .. 'version') or '', call('HLEN', P .. 'tickets:' .. id),
   }
 end
 
@@ -228,16 +231,16 @@ end
 
 function operations.members()
   expire()
-  return redis.call('HVALS', P .. 'members')
+  return call('HVALS', P .. 'members')
 end
 
 -- `needs` is "decode", "prefill" (pooling) or "both" (media). A ticket that is placed again keeps its slot.
 function operations.place(ticket, weight, priority, max_queued, needs, model, fingerprint, tokens, avoid, seek, note)
-  if not redis.call('ZSCORE', P .. 'alive', string.match(ticket, '@(.*)')) then return {'unknown'} end
-  local state = split(redis.call('HGET', tickets_of(ticket), ticket))[1]
+  if not call('ZSCORE', P .. 'alive', match(ticket, '@(.*)')) then return {'unknown'} end
+  local state = match(call('HGET', tickets_of(ticket), ticket) or '', '%S+')
   if state == 'queued' then return {'queued'} end
   if not state and not has_room() then
-    if redis.call('ZCARD', P .. 'queue') >= tonumber(max_queued) then return {'full'} end
+    if call('ZCARD', P .. 'queue') >= tonumber(max_queued) then return {'full'} end
     enqueue(ticket, weight, priority)
     return {'queued'}
   end
@@ -249,7 +252,7 @@ function operations.place(ticket, weight, priority, max_queued, needs, model, fi
     return function(id) return not avoided[id] and (wanted == NOBODY or ready(id).fingerprint == wanted) end
   end
   local function prefill_for(decode)
-    return (lightest('prefill', model, matching(ready(decode).fingerprint)))
+    return lightest('prefill', model, matching(ready(decode).fingerprint))
   end
 
   local postprocessor, decode, prefill
@@ -272,9 +275,9 @@ function operations.place(ticket, weight, priority, max_queued, needs, model, fi
   hold(ticket, weight, postprocessor or NOBODY, decode or NOBODY)
   if decode then remember(decode, slice(note)) end
   -- An estimate, which the worker's next heartbeat replaces.
-  if prefill then redis.call('ZINCRBY', P .. ready(prefill).pool, tokens, prefill) end
-  local function record(id) return id and redis.call('HGET', P .. 'members', id) or '' end
-  return {'placed', record(postprocessor), record(decode), record(prefill)}
+  if prefill then call('ZINCRBY', P .. ready(prefill).pool, tokens, prefill) end
+  local records = call('HMGET', P .. 'members', postprocessor or NOBODY, decode or NOBODY, prefill or NOBODY)
+  return {'placed', records[1] or '', records[2] or '', records[3] or ''}
 end
 
 function operations.release(ticket)

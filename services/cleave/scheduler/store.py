@@ -1,13 +1,14 @@
 """The cluster's state in Redis: typed calls of cluster.lua."""
 
 import asyncio
+import hashlib
 from collections.abc import AsyncIterator, Iterable, Sequence
 from dataclasses import dataclass
 from importlib import resources
 from typing import Any
 
 from redis import RedisError
-from redis.exceptions import AuthenticationError, NoPermissionError
+from redis.exceptions import AuthenticationError, NoPermissionError, NoScriptError
 
 from cleave.errors import StartupError
 from cleave.scheduler.connection import TIMEOUT, connect
@@ -43,7 +44,8 @@ class Store:
             raise StartupError("--redis-url is needed: services find one another in Redis.")
         self._redis = connect(settings.redis_url)
         self._prefix = f"{settings.cluster_name}:"
-        self._script = self._redis.register_script((resources.files(__package__) / "cluster.lua").read_bytes())
+        self._script = (resources.files(__package__) / "cluster.lua").read_text("utf-8")
+        self._digest = hashlib.sha1(self._script.encode(), usedforsecurity=False).hexdigest()
 
     async def close(self) -> None:
         await self._redis.aclose()
@@ -109,9 +111,13 @@ class Store:
             raise StoreUnreachable(str(error)) from error
 
     async def _run(self, operation: str, *arguments: str | bytes | int) -> Any:
+        call = (self._prefix, operation, IDLE_CAPACITY, *arguments)
         try:
             async with asyncio.timeout(TIMEOUT):
-                return await self._script([self._prefix], [operation, IDLE_CAPACITY, *arguments])
+                try:  # redis-py's own wrapper for scripts runs two imports at each call
+                    return await self._redis.evalsha(self._digest, 1, *call)
+                except NoScriptError:
+                    return await self._redis.evalsha(await self._redis.script_load(self._script), 1, *call)
         except (AuthenticationError, NoPermissionError) as error:
             raise StoreDenied(str(error)) from error
         except (RedisError, OSError) as error:
@@ -129,12 +135,13 @@ def _probes(hashes: Sequence[bytes]) -> tuple[str, str]:
     those and the prompt's tail, in which an earlier turn may have ended.
     """
 
-    def spell(depths: set[int]) -> str:
-        return "".join([f"{depth:06}{hashes[depth - 1][:6].hex()}" for depth in sorted(depths - {0}, reverse=True)])
+    def spell(depths: Iterable[int]) -> str:
+        return "".join([str(depth).zfill(6) + hashes[depth - 1].hex()[:12] for depth in depths])
 
     count = len(hashes)
-    noted = {count, *(1 << bit for bit in range(count.bit_length()))}
-    return spell(noted.union(range(max(count - _TAIL_BLOCKS, 0), count))), spell(noted)
+    tail = range(count, max(count - _TAIL_BLOCKS - 1, 0), -1)
+    powers = [1 << bit for bit in reversed(range(count.bit_length()))]
+    return spell([*tail, *(depth for depth in powers if depth not in tail)]), spell({*tail[:1], *powers})
 
 
 def _account(ticket: Ticket) -> str:
