@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import pytest
 
-from cleave.errors import StartupError
+from cleave import LLM, StartupError
 from cleave.ops.gpu.device import DeviceError
 from cleave.ops.gpu.libraries.builds import choose_build, interpreting
 from cleave.settings import Settings
@@ -60,6 +60,14 @@ def test_both_give_the_same_bits(reply):
     require("paddle")
     require("torch")
     assert reply("paddle")[1:] == reply("torch")[1:]
+
+
+@pytest.mark.skipif(interpreting(), reason="needs a GPU's memory")
+def test_a_closed_model_gives_its_memory_back(device, tmp_path):
+    free, total = device.memory()
+    with LLM(tiny_checkpoint("llama", tmp_path), device="gpu", max_num_seqs=2, kv_cache_memory_bytes=total // 4):
+        assert device.memory()[0] < free - total // 8
+    assert device.memory()[0] > free - total // 8
 
 
 def test_memory_is_aligned_and_apart(device):

@@ -116,6 +116,7 @@ def test_a_gpu_that_is_left_out_is_named(allot, caplog, other, reason):
         ({"gpus": [gpu(0, total=8)]}, "has room for 7.0 GiB"),
         ({"gpus": [gpu(0, total=16)]}, "2 workers would share GPU 0"),
         ({"gpus": [gpu(0, free=40)], "gpu_memory_utilization": 0.9}, "40.0 GiB free, and --gpu-memory-utilization"),
+        ({"sizes": [2], "paddle": "'False'", "torch": "'12.8'"}, "not through torch"),
         ({"sizes": [2]}, "2 ranks needs as many GPUs, and 1 can be used"),
     ],
 )

@@ -18,6 +18,7 @@ from cleave.errors import CleaveError, StartupError, Unavailable
 from cleave.gateway.limits import check_request
 from cleave.offline.results import EmbeddingOutput
 from cleave.ops.gpu.allotment import allot
+from cleave.ops.gpu.choose import release_memory
 from cleave.postprocessor.core import Postprocessor
 from cleave.postprocessor.stream import ReplyStream
 from cleave.preprocessor.core import Preparation, Preprocessor
@@ -64,6 +65,7 @@ class Pipeline:
     """Safe to call from any thread. Requests from all callers share the engine's batches."""
 
     def __init__(self, given: Settings) -> None:
+        release_memory()  # of a model that was dropped without being closed
         (settings,) = allot(given, open_checkpoint(given, weights=False, progress=True), [given.tensor_parallel_size])
         for name, reason in given.without_effect(settings).items():
             log.warning("`%s` is accepted but has %s", name, reason)
@@ -175,6 +177,7 @@ class Pipeline:
         self._fail_all(Unavailable("The model was closed before the request was finished."))
         self._engine.close()
         del self._engine
+        release_memory()
 
 
 def _reported(error: Exception) -> CleaveError:

@@ -45,7 +45,7 @@ class Leading:
 
     @property
     def address(self) -> int:
-        return self.owner.data_ptr()
+        return int(self.owner.data_ptr())
 
 
 class PaddleTensors(Tensors):

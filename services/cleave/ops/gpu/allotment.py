@@ -46,7 +46,7 @@ def _on_gpus(settings: Settings, checkpoint: Checkpoint, sizes: Sequence[int]) -
     try:
         if inventory is not None:
             _check_hardware(settings, inventory)
-        _check_software(settings, inventory)
+        _check_software(settings, inventory, max(sizes))
         workers = _workers(settings, "gpu", sizes)
         return workers if inventory is None else _spread(workers, checkpoint, inventory.gpus)
     except StartupError as error:
@@ -72,7 +72,7 @@ def _check_driver(inventory: Inventory, needed: int) -> None:
         raise StartupError(f"The NVIDIA driver is too old: it runs CUDA {major}.{minor}, and {needed}.0 is needed.")
 
 
-def _check_software(settings: Settings, inventory: Inventory | None) -> None:
+def _check_software(settings: Settings, inventory: Inventory | None, ranks: int) -> None:
     """With no inventory, for Triton's interpreter."""
     if settings.quantization == "wint4":
         raise StartupError("--quantization wint4 has no GPU kernels; wint8 has.")
@@ -81,6 +81,8 @@ def _check_software(settings: Settings, inventory: Inventory | None) -> None:
             raise StartupError("--ops reference is written in Paddle, so --tensor-library cannot be torch.")
         settings = settings.changed(tensor_library="paddle")
     build = choose_build(settings, cuda=inventory is not None or settings.ops == "reference")
+    if ranks > 1 and build.library != "paddle":
+        raise StartupError("A tensor-parallel size above 1 runs on paddle.distributed, and so not through torch.")
     if settings.ops == "tuned":
         check_triton()
     if inventory is not None and build.cuda:

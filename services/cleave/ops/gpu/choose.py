@@ -1,11 +1,14 @@
 """Opens the GPU that the settings name, through the tensor library that they name."""
 
+import gc
 import os
 
 from cleave.errors import StartupError
 from cleave.ops.gpu.device import Device, DeviceError, Library
 from cleave.ops.gpu.libraries.builds import choose_build, interpreting
 from cleave.settings import Settings
+
+_on_gpus: dict[str, Library] = {}  # the libraries that this process has opened, by name
 
 
 def open_device(settings: Settings, rank: int = 0) -> Device:
@@ -19,9 +22,18 @@ def open_device(settings: Settings, rank: int = 0) -> Device:
 
     gpu = settings.gpu_of(rank)
     try:
-        return CudaDevice(open_library(settings, gpu), gpu)
+        library = open_library(settings, gpu)
+        _on_gpus[library.name] = library
+        return CudaDevice(library, gpu)
     except (DeviceError, ImportError, OSError, RuntimeError, ValueError) as error:  # as the libraries raise them
         raise StartupError(f"GPU {gpu} cannot be opened: {str(error).strip()} (--device cpu needs none.)") from error
+
+
+def release_memory() -> None:
+    """Gives back the GPU memory of models that this process has dropped, which its library would keep for reuse."""
+    for library in list(_on_gpus.values()):
+        gc.collect()
+        library.release()
 
 
 def open_library(settings: Settings, gpu: int | None) -> Library:

@@ -24,3 +24,6 @@ class PaddleLibrary(Library):
     def stream(self) -> tuple[int, object]:
         stream = paddle.device.Stream(self._place)  # one that does not wait for the default stream
         return stream.stream_base.cuda_stream, stream
+
+    def release(self) -> None:
+        paddle.device.cuda.empty_cache()

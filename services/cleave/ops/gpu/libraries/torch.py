@@ -24,3 +24,6 @@ class TorchLibrary(Library):
     def stream(self) -> tuple[int, object]:
         stream = torch.cuda.Stream(self._place)
         return stream.cuda_stream, stream
+
+    def release(self) -> None:
+        torch.cuda.empty_cache()
