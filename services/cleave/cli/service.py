@@ -14,7 +14,7 @@ import uvloop
 
 from cleave.cli.logs import report_workers, start_logging
 from cleave.cli.options import SettingsCommand
-from cleave.errors import StartupError
+from cleave.errors import CleaveError, StartupError
 from cleave.settings import WORKERS, Settings
 from cleave.telemetry.probes import serve_probes
 from cleave.telemetry.tracing import export_traces
@@ -56,7 +56,7 @@ def _run(role: str, settings: Settings, launcher_socket: int | None) -> None:
             if launcher is None and role in WORKERS:
                 settings = _allot(role, settings)
             uvloop.run(importlib.import_module(f"cleave.{role}.service").run(settings))
-    except StartupError as error:
+    except CleaveError as error:  # also a GPU's, such as running out of memory under the weights
         if launcher is None:
             raise click.ClickException(error.message) from None
         launcher.write(error.message.encode())

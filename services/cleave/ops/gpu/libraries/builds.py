@@ -1,4 +1,4 @@
-"""Which tensor libraries are installed and for which CUDA, and whether Triton is. To import them would take seconds."""
+"""Which tensor libraries are installed, for which CUDA, and whether Triton is. To import them would take seconds."""
 
 import os
 import runpy
@@ -13,7 +13,7 @@ from cleave.settings import Settings
 # In the order of preference: the file in which each library's build describes itself, and the variable with its CUDA.
 _VERSION_FILES = {"paddle": ("version/__init__.py", "cuda_version"), "torch": ("version.py", "cuda")}
 _REMEDIES = {
-    "paddle": "Run `make install`, or replace it with paddlepaddle-gpu from Paddle's own index",
+    "paddle": "Run `make install`, or put paddlepaddle-gpu from Paddle's own index in its place",
     "torch": "Install Cleave's `torch` extra",
 }
 _TRITON = "3.6"  # as in pyproject.toml; torch may have brought another

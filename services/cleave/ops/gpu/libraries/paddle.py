@@ -26,4 +26,6 @@ class PaddleLibrary(Library):
         return stream.stream_base.cuda_stream, stream
 
     def release(self) -> None:
+        # Paddle visits every selected GPU, which would leave a context on each.
+        paddle.set_flags({"FLAGS_selected_gpus": str(self._place.get_device_id())})
         paddle.device.cuda.empty_cache()
