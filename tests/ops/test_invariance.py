@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from cleave.ops.base import Attention
-from cleave.ops.tuned.targets import AVX2, host_targets
+from cleave.ops.tuned.targets import host_targets
 from tests.ops.maths import Model, batch_of, ints, normal
 
 LENGTH = 600  # three ranges of keys
@@ -63,8 +63,8 @@ def test_a_sequence_of_nans_spoils_no_other(tuned):
     assert_array_equal(Model(ops).logits(spoiled)[3:], Model(ops).logits(batch_of(good)))
 
 
-@pytest.mark.skipif(AVX2 not in host_targets()[1:], reason="needs a CPU that runs two targets")
+@pytest.mark.skipif(len(host_targets()) < 2, reason="needs a CPU that runs two targets")
 @pytest.mark.parametrize("quantization", [None, "wint8", "wint4"])
-def test_avx2_gives_the_bits_of_avx512(tuned, quantization):
-    narrow, wide = (Model(tuned(target, quantization=quantization)) for target in (AVX2, None))
+def test_the_plainest_kernels_give_the_bits_of_the_fastest(tuned, quantization):
+    narrow, wide = (Model(tuned(target, quantization=quantization)) for target in (host_targets()[-1], None))
     assert_array_equal(in_chunks(narrow, *np.cumsum(range(1, 9)), 599), in_chunks(wide))

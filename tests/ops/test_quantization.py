@@ -20,6 +20,10 @@ def as_stored(ops, weight, outputs):
     return ops.tensors.to_numpy(ops.embed(weight, batch_of((range(outputs), [0], 0, outputs))))
 
 
+def product(ops, x, weight, bias=None):
+    return ops.tensors.to_numpy(ops.linear(ops.tensors.from_numpy(x), weight, bias))
+
+
 @pytest.mark.parametrize(("quantization", "steps"), [("wint8", 254), ("wint4", 15)])
 def test_a_weight_is_within_half_a_step_of_its_own_group(tuned, quantization, steps):
     groups = normal(0, 45, 3, 32) * np.array([1e-3, 1, 50])[:, None]
@@ -32,12 +36,36 @@ def test_a_weight_is_within_half_a_step_of_its_own_group(tuned, quantization, st
 
 
 @pytest.mark.parametrize("quantization", ["wint8", "wint4"])
-@pytest.mark.parametrize("rows", [1, 16, 100])
-def test_activations_are_not_quantized(tuned, quantization, rows):
-    ops, x = tuned(quantization=quantization), normal(0, rows, 75)
-    weight = ops.load_matrix("w", lambda: normal(1, 45, 75))
-    y = ops.tensors.to_numpy(ops.linear(ops.tensors.from_numpy(x), weight))
-    assert_allclose(y, x.astype(float) @ as_stored(ops, weight, 45).T, atol=2e-5)
+@pytest.mark.parametrize(("rows", "width"), [(1, 75), (16, 75), (100, 2100)])
+def test_an_input_is_within_half_a_step_of_its_own_group(tuned, quantization, rows, width):
+    ops, x = tuned(quantization=quantization), normal(0, rows, width) * np.geomspace(1e-3, 1e3, width)
+    weight = ops.load_matrix("w", lambda: np.eye(width)[::7])
+    errors = product(ops, x, weight) / as_stored(ops, weight, weight.outputs).max() - x[:, ::7]
+    pairs = np.abs(np.pad(x, ((0, 0), (0, -width % 32)))).reshape(rows, -1, 16, 2).sum(-1)
+    step = np.repeat(pairs.max(-1) / 127, 32, axis=1)[:, :width:7]
+    assert (np.abs(errors) <= 0.501 * step).all()
+
+
+@pytest.mark.parametrize("quantization", ["wint8", "wint4"])
+def test_whole_steps_are_multiplied_exactly_even_at_the_ends_of_their_range(tuned, quantization):
+    chance, ops = np.random.default_rng(0), tuned(quantization=quantization)
+    weight = ops.load_matrix("w", lambda: np.vstack([np.ones(64), -np.ones(64), chance.choice([-1, 1], (43, 64))]))
+    x = np.vstack([np.tile(pair, 32) for pair in ((64, 63), (-64, -63), (127, 0), (0, -127))])
+    x = np.vstack([x, np.tile([127, 0, *chance.integers(-63, 64, 30)], 2)]).astype(float)
+    bias = normal(0, 45)
+    expected = x @ as_stored(ops, weight, 45).T + bias
+    assert_allclose(product(ops, x, weight, ops.tensors.from_numpy(bias)), expected, rtol=1e-6, atol=1e-3)
+    halves = np.full((1, 64), 63.5)  # both round up, to the most that two neighbours can be
+    assert_allclose(product(ops, halves, weight)[0, :2], [64 * 64, -64 * 64], rtol=0.01)
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_an_input_that_is_not_finite_spoils_its_own_row_only(tuned, value):
+    ops, x = tuned(quantization="wint8"), np.zeros((3, 40))
+    x[1, 37] = value
+    y = product(ops, x, ops.load_matrix("w", lambda: normal(0, 5, 40)))
+    assert not y[::2].any()
+    assert not np.isfinite(y[1]).any()
 
 
 def test_exact_matrices_stay_exact_and_vocabularies_keep_8_bits(tuned):

@@ -102,6 +102,7 @@ class Arrange(NamedTuple):
     sources: IntsAt  # which row of x each row is; None for itself
     x: FloatsAt
     width: int
+    form: int  # of the weights
     plan: WordsAt
     tiles: FloatsAt
 
@@ -110,6 +111,7 @@ class Multiply(NamedTuple):
     plan: WordsAt
     tiles: FloatsAt
     weights: WordsAt
+    matrices: int
     form: int
     slabs: int
     width: int  # of y

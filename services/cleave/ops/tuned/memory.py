@@ -2,6 +2,8 @@
 
 import ctypes
 import struct
+from array import array
+from collections import defaultdict, deque
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
@@ -15,6 +17,25 @@ from cleave.ops.paddle_tensors import PaddleTensors
 from cleave.ops.tuned.instructions import PANEL
 
 SPARE_FLOATS = 2 * PANEL  # kernels read whole vectors, also at the end of a buffer
+KEPT_FLOATS = 1 << 20  # buffers up to this size are used again: in a step, a call to Paddle takes 0.1 ms
+
+_Buffers = deque[tuple[int, paddle.Tensor]]
+_kept: defaultdict[int, _Buffers] = defaultdict(lambda: deque(maxlen=4))  # by size
+
+
+@dataclass(slots=True)
+class _Loan:
+    """A buffer that goes back to `kept` when nothing refers to this."""
+
+    buffer: tuple[int, paddle.Tensor]
+    kept: _Buffers
+
+    def __del__(self) -> None:
+        self.kept.append(self.buffer)
+
+
+def _empty(floats: int) -> paddle.Tensor:
+    return paddle.empty([floats + SPARE_FLOATS], "float32").cpu()
 
 
 class Memory(NamedTuple):
@@ -22,6 +43,7 @@ class Memory(NamedTuple):
 
     address: int
     owner: Any
+    loan: _Loan | None = None
 
     @staticmethod
     def of(tensor: paddle.Tensor) -> "Memory":
@@ -29,21 +51,32 @@ class Memory(NamedTuple):
 
     @staticmethod
     def allocate(floats: int) -> "Memory":
-        return Memory.of(paddle.empty([floats + SPARE_FLOATS], "float32").cpu())
+        if floats > KEPT_FLOATS:
+            return Memory.of(_empty(floats))
+        size = 1 << (floats - 1).bit_length()
+        try:
+            buffer = _kept[size].pop()
+        except IndexError:
+            buffer = (tensor := _empty(size)).data_ptr(), tensor
+        return Memory(*buffer, _Loan(buffer, _kept[size]))
+
+    @staticmethod
+    def of_array(values: "array[int]") -> "Memory":
+        return Memory(values.buffer_info()[0], values)
 
     @staticmethod
     def holding(values: Any, dtype: type[np.generic]) -> "Memory":
         """For small inputs that kernels read one number at a time. It may be the array itself."""
-        array = np.ascontiguousarray(values, dtype)
-        return Memory(array.ctypes.data, array)
+        held = np.ascontiguousarray(values, dtype)
+        return Memory(held.ctypes.data, held)
 
     @staticmethod
     def of_record(record: tuple[Any, ...]) -> "Memory":
-        words = np.frombuffer(encode(record), np.int64)
-        return Memory(words.ctypes.data, (words, record))
+        words = array("q", encode(record))
+        return Memory(words.buffer_info()[0], (words, record))
 
     def word(self, index: int) -> "Memory":
-        return Memory(self.address + 8 * index, self.owner)
+        return Memory(self.address + 8 * index, self.owner, self.loan)
 
 
 @cache
@@ -65,7 +98,7 @@ class Count(NamedTuple):
 
     @staticmethod
     def exactly(rows: int) -> "Count":
-        return Count(Memory.holding([rows], np.int64), rows, fixed=True)
+        return Count(Memory.of_array(array("q", [rows])), rows, fixed=True)
 
     def read(self) -> int:
         return ctypes.c_int64.from_address(self.word.address).value
@@ -87,6 +120,12 @@ class Rows:
         (width,) = self.row_shape
         return width
 
+    @property
+    def __array_interface__(self) -> dict[str, Any]:
+        """An array made from this refers to it, and so keeps its memory."""
+        shape = (self.count.most, *self.row_shape)
+        return {"version": 3, "shape": shape, "typestr": "<f4", "data": (self.memory.address, False)}
+
 
 class TunedTensors(PaddleTensors):
     def from_numpy(self, array: NDArray[Any]) -> Tensor:
@@ -100,5 +139,4 @@ class TunedTensors(PaddleTensors):
     def to_numpy(self, tensor: Any) -> Floats:
         if not tensor.count.fixed:
             raise TypeError("A tensor has no values while its forward pass is being captured.")
-        shape = (tensor.count.most, *tensor.row_shape)
-        return np.ndarray(shape, np.float32, np.from_dlpack(tensor.memory.owner))
+        return np.asarray(tensor)

@@ -32,7 +32,8 @@ class TunedOps(Ops):
     def __init__(
         self, settings: Settings, model_key: str, target: Target, *, decodes: bool, group: Group | None = None
     ) -> None:
-        self.variant = f"tuned-{target.name}-{settings.quantization or 'unquantized'}-{LAYOUT}-{source_digest()}"
+        quantization = settings.quantization or "unquantized"
+        self.variant = f"tuned-{target.architecture}-{quantization}-{LAYOUT}-{source_digest()}"
         self.tensors = TunedTensors()
         self.group = group
         folder = settings.cache_folder
@@ -232,8 +233,10 @@ def _product(
     slabs = -(-weight.inputs // op.SLAB)
     plan = program.words(PLAN_WORDS + 3 * (weight.count + rows.most // op.BAND))
     tiles, y = program.buffer(rows, slabs * op.SLAB), program.buffer(rows, weight.outputs)
-    program.emit(op.Arrange(ends, weight.count, sources, x.memory, x.width, plan.memory, tiles.memory))
-    program.emit(op.Multiply(plan.memory, tiles.memory, weight.memory, weight.form, slabs, y.width, bias, y.memory))
+    program.emit(op.Arrange(ends, weight.count, sources, x.memory, x.width, weight.form, plan.memory, tiles.memory))
+    program.emit(
+        op.Multiply(plan.memory, tiles.memory, weight.memory, weight.count, weight.form, slabs, y.width, bias, y.memory)
+    )
     return y
 
 

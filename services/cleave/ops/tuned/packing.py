@@ -5,7 +5,8 @@ output j in bfloat16 in its low half and output j + 16 in its high half.
 
 - float32, float16: the numbers in order.
 - bfloat16: a pair row for each input.
-- int8: a pair row of scales, then the levels in order. A weight is level * scale.
+- int8: a pair row of scales, then 32 words for every 4 inputs. Byte i of word j is the level of input i for output j.
+  A weight is (level - 128) * scale.
 - int4: pair rows of scales and of lows, then 16 words for every 4 inputs. Nibble 2 * i + h of word j is the level of
   input i for output j + 16 * h. A weight is low + level * scale.
 """
@@ -71,7 +72,8 @@ def _levels(values: Floats, scales: Floats, lowest: int, highest: int) -> Floats
 
 def _int8(slabs: Floats) -> Bytes:
     scales = _rounded(np.abs(slabs).max(axis=1, keepdims=True) / 127)
-    return np.hstack([_pair_rows(scales), _bytes(_levels(slabs, scales, -127, 127).astype(np.int8))])
+    levels = (_levels(slabs, scales, -127, 127) + 128).astype(np.uint8)
+    return np.hstack([_pair_rows(scales), _bytes(levels.reshape(len(slabs), -1, 4, PANEL).transpose(0, 1, 3, 2))])
 
 
 def _int4(slabs: Floats) -> Bytes:

@@ -2,11 +2,10 @@
 
 import struct
 import weakref
+from array import array
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
-
-import numpy as np
 
 from cleave.ops.base import Batch, Rotary
 from cleave.ops.tuned.instructions import INSTRUCTION_WORDS, OPERATIONS, Step
@@ -54,7 +53,7 @@ class Program:
     def step(self, batch: Batch) -> Memory:
         """Where the kernels find the batch."""
         if self._step is None:
-            self._step, self._batch = Memory.holding(np.zeros(len(Step._fields)), np.int64), batch
+            self._step, self._batch = Memory.of_array(array("q", [0] * len(Step._fields))), batch
         return self._step
 
     def rows(self, batch: Batch) -> Count:
@@ -67,10 +66,10 @@ class Program:
         if self._code is None:
             size = 8 * INSTRUCTION_WORDS
             code = b"".join((_NUMBERS[type(record)] + encode(record)).ljust(size, b"\0") for record in self._records)
-            self._code = Memory.holding(np.frombuffer(code, np.int64), np.int64)
+            self._code = Memory.of_array(array("q", code))
         if self._step is not None and (batch := batch or self._batch):
             step = make_step(batch, self.bounds)  # keeps the arrays alive through the run
-            self._step.owner[:] = np.frombuffer(encode(step), np.int64)
+            self._step.owner[:] = array("q", encode(step))
         self._batch = None
         done = 0
         for end, function in self._calls:

@@ -1,7 +1,10 @@
 """A `Batch` as the kernels read it, checked so that they cannot be led out of bounds."""
 
 import math
+from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -25,56 +28,47 @@ def require(condition: object, message: str) -> None:
         raise ValueError(message)
 
 
-def _within(values: Ints, end: float) -> bool:
-    return not values.size or bool(values.min() >= 0 and values.max() < end)
+def _within(values: Sequence[int], end: float) -> bool:
+    return not values or (min(values) >= 0 and max(values) < end)
 
 
-def _ints(values: Ints | None) -> Memory | None:
-    return None if values is None else Memory.holding(values, np.int32)
+def _ints(values: Ints) -> "array[int]":
+    """Weights push NumPy's code out of the caches in every step, and on few rows plain Python is then far quicker."""
+    return array("i", values.astype(np.int32, copy=False).tobytes())
 
 
 def make_step(batch: Batch, bounds: Bounds) -> Step:
-    rows, sequences = len(batch.positions), len(batch.starts) - 1
-    require(len(batch.output_rows) <= rows and _within(batch.output_rows, rows), "An output row is not in the batch.")
+    arrays = [*map(_ints, (batch.token_ids, batch.positions, batch.starts, batch.block_tables, batch.output_rows))]
+    token_ids, positions, starts, tables, output_rows = arrays
+    rows, width = len(positions), batch.block_tables.shape[-1]
+    require(len(output_rows) <= rows and _within(output_rows, rows), "An output row is not in the batch.")
     if bounds.vocabulary < math.inf:
-        require(len(batch.token_ids) == rows, "The batch needs one token id for each position.")
-        require(_within(batch.token_ids, bounds.vocabulary), "A token id is outside the vocabulary.")
-    media_rows = media = None
+        require(len(token_ids) == rows, "The batch needs one token id for each position.")
+        require(_within(token_ids, bounds.vocabulary), "A token id is outside the vocabulary.")
+    media_count, media_rows, media = 0, None, None
     if bounds.embedding_width and batch.media_rows is not None and batch.media is not None:
-        require(batch.media.shape == (len(batch.media_rows), bounds.embedding_width), "The media do not fit the rows.")
-        order = np.argsort(batch.media_rows)
-        media_rows, media = batch.media_rows[order], Memory.holding(batch.media[order], np.float32)
+        media_count, order = len(batch.media_rows), np.argsort(batch.media_rows)
+        require(batch.media.shape == (media_count, bounds.embedding_width), "The media do not fit the rows.")
+        media_rows = Memory.holding(batch.media_rows[order], np.int32)
+        media = Memory.holding(batch.media[order], np.float32)
+    rotary = batch.rotary_positions
     if bounds.blocks is not None:
-        _check_pages(batch, bounds.blocks, bounds.block_size)
-    return Step(
-        rows,
-        len(batch.output_rows),
-        sequences,
-        batch.block_tables.shape[-1],
-        0 if media_rows is None else len(media_rows),
-        _ints(batch.token_ids),
-        _ints(batch.positions),
-        _ints(batch.starts),
-        _ints(batch.block_tables),
-        _ints(batch.output_rows),
-        _ints(batch.rotary_positions),
-        _ints(media_rows),
-        media,
-    )
+        require(rotary is None or rotary.shape == (3, rows), "Rotary needs three axes.")
+        _check_pages(positions, starts, tables, width, bounds.blocks, bounds.block_size)
+    counts = rows, len(output_rows), len(starts) - 1, width, media_count
+    rotary_positions = None if rotary is None else Memory.holding(rotary, np.int32)
+    return Step._make((*counts, *map(Memory.of_array, arrays), rotary_positions, media_rows, media))
 
 
-def _check_pages(batch: Batch, blocks: int, block_size: int) -> None:
-    rows, starts, tables = len(batch.positions), batch.starts, batch.block_tables
-    sizes = starts[1:] - starts[:-1]
-    require(starts[0] == 0 and starts[-1] == rows and _within(sizes, rows + 1), "The sequences do not cover the rows.")
-    require(batch.rotary_positions is None or batch.rotary_positions.shape == (3, rows), "Rotary needs three axes.")
-    if not rows:
-        return
-    require(len(tables) == len(sizes), "The batch needs one block table for each sequence.")
-    require(_within(batch.positions, tables.shape[1] * block_size), "A position is past its block table.")
-    lasts = batch.positions[starts[1:] - 1]
-    consecutive = np.repeat(lasts - starts[1:] + 1, sizes) + np.arange(rows)
-    require((batch.positions == consecutive).all(), "A sequence's positions are not consecutive.")
-    if not _within(tables, blocks):  # then it had better be the padding
-        used = np.arange(tables.shape[1]) <= np.where(sizes > 0, lasts // block_size, -1)[:, None]
-        require(_within(tables[used], blocks), "A block is outside the KV cache.")
+def _check_pages(
+    positions: "array[int]", starts: Sequence[int], tables: Sequence[int], width: int, blocks: int, block_size: int
+) -> None:
+    covered = starts[0] == 0 and starts[-1] == len(positions) and sorted(starts) == list(starts)
+    require(covered, "The sequences do not cover the rows.")
+    require(not positions or len(tables) == (len(starts) - 1) * width, "Each sequence needs a block table.")
+    for sequence, (start, end) in enumerate(pairwise(starts)):
+        if own := positions[start:end].tolist():
+            require(_within(own, width * block_size), "A position is past its block table.")
+            require(own == list(range(own[0], own[0] + len(own))), "A sequence's positions are not consecutive.")
+            used = tables[sequence * width : sequence * width + own[-1] // block_size + 1]
+            require(_within(used, blocks), "A block is outside the KV cache.")

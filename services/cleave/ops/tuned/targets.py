@@ -1,6 +1,6 @@
 """The CPUs that the kernels are compiled for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from llvmlite import binding as llvm
 
@@ -16,12 +16,17 @@ class Target:
     lanes: int  # floats in a register
     accumulators: int  # registers that a tile may fill with sums
     tile_rows: int
+    dot: str = ""  # the feature that adds four products of bytes to each lane in one instruction
 
 
 AVX512 = Target("avx512", "x86_64", "x86-64-v4", ("avx512f", "avx512bw", "avx512dq", "avx512vl"), 16, 24, 12)
 AVX2 = Target("avx2", "x86_64", "x86-64-v3", ("avx2", "fma", "f16c", "bmi2"), 8, 12, 6)
 NEON = Target("neon", "aarch64", "generic", (), 4, 24, 6)
-TARGETS = {target.name: target for target in (AVX512, AVX2, NEON)}
+TARGETS = {
+    target.name: target
+    for plain, dot in ((AVX512, "avx512vnni"), (AVX2, "avxvnni"), (NEON, "dotprod"))
+    for target in (replace(plain, name=f"{plain.name}-dot", needs=(*plain.needs, dot), dot=dot), plain)
+}
 
 
 def host_architecture() -> str:

@@ -1,23 +1,29 @@
 """A model's packed weights: written to the cache folder once, and mapped by every worker."""
 
+import mmap
+import os
 import struct
+import sys
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
-import paddle
 import xxhash
 from numpy.typing import NDArray
 
+from cleave.ops.paddle_tensors import borrow
 from cleave.ops.tuned.cache import make_once
 from cleave.ops.tuned.instructions import FLOAT32, INT4, INT8, SLAB_BYTES
 from cleave.ops.tuned.memory import Memory
 from cleave.ops.tuned.packing import own_form, pack, packed_bytes
 
-LAYOUT = 1  # raise this with any change to what `packing` writes
-HEADER = struct.Struct("<4Q32x")  # form, count, outputs, inputs; a whole cache line
+LAYOUT = 2  # raise this with any change to what `packing` writes
+TRAILER = struct.Struct("<4Q")  # form, count, outputs, inputs
+# Bytes. Linux caches a file in pieces as large as its writes, and a step reads huge pages much faster than small ones.
+HUGE_PAGE = 2 << 20
 VOCABULARY_NAMES = ("embed", "lm_head")
 
 
@@ -43,27 +49,40 @@ class WeightStore:
             form = INT8  # an error here goes straight into the logits
         path = self._folder / f"{xxhash.xxh3_128_hexdigest(name.encode())}-{'own' if form is None else form}.bin"
         make_once(path, _is_whole, lambda draft: _write(draft, form, count, read))
-        # Paddle takes only writable memory. Nothing writes to it, so the pages stay shared.
-        mapped = np.memmap(path, np.uint8, mode="c")
-        return Packed(Memory.of(paddle.from_dlpack(mapped[HEADER.size :])), *HEADER.unpack_from(mapped.data))
+        with path.open("rb") as file:
+            # Paddle takes only writable memory. Nothing writes to it, so the pages stay shared.
+            mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+            shape = _trailer(file)
+        if sys.platform == "linux":
+            with suppress(OSError):  # a kernel without huge pages
+                mapping.madvise(mmap.MADV_HUGEPAGE)
+        return Packed(Memory.of(borrow(np.frombuffer(mapping, np.uint8))), *shape)
+
+
+def _trailer(file: BinaryIO) -> tuple[int, ...]:
+    file.seek(-TRAILER.size, os.SEEK_END)
+    return TRAILER.unpack(file.read())
 
 
 def _is_whole(path: Path) -> bool:
-    with path.open("rb") as file:
-        form, count, outputs, inputs = HEADER.unpack(file.read(HEADER.size).ljust(HEADER.size, b"\xff"))
-    if form >= len(SLAB_BYTES):
+    if (size := path.stat().st_size - TRAILER.size) <= 0:
         return False
-    size: int = count * packed_bytes(form, outputs, inputs)
-    return size > 0 and path.stat().st_size == HEADER.size + size
+    with path.open("rb") as file:
+        form, count, outputs, inputs = _trailer(file)
+    return form < len(SLAB_BYTES) and size == count * packed_bytes(form, outputs, inputs)
 
 
 def _write(path: Path, form: int | None, count: int, read: Callable[[int], NDArray[Any]]) -> None:
     matrix = read(0)
-    form, shape = own_form(matrix) if form is None else form, matrix.shape
+    form, shape, unwritten = own_form(matrix) if form is None else form, matrix.shape, bytearray()
     with path.open("wb") as file:
-        file.write(HEADER.pack(form, count, *shape))
         for index in range(count):
             matrix = read(index) if index else matrix
             if matrix.shape != shape:
                 raise ValueError(f"Expert {index} has the shape {matrix.shape}, and expert 0 has {shape}.")
-            file.writelines(piece.data for piece in pack(matrix, form))
+            for piece in pack(matrix, form):
+                unwritten += piece.data
+                while len(unwritten) >= HUGE_PAGE:
+                    file.write(unwritten[:HUGE_PAGE])
+                    del unwritten[:HUGE_PAGE]
+        file.write(unwritten + TRAILER.pack(form, count, *shape))

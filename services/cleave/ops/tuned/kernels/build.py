@@ -26,7 +26,8 @@ def build(target: Target) -> bytes:
     llvm.initialize_all_asmprinters()
     native = target.architecture == host_architecture()
     triple = llvm.get_process_triple() if native else f"{target.architecture}-unknown-linux-gnu"
-    machine = llvm.Target.from_triple(triple).create_target_machine(cpu=target.cpu, opt=3, jit=True)
+    features = target.dot and f"+{target.dot}"
+    machine = llvm.Target.from_triple(triple).create_target_machine(target.cpu, features, opt=3, jit=True)
 
     module, tiles, no_python = map(llvm.parse_assembly, (entry.inspect_llvm(), tiles_module(target), NO_PYTHON))
     for part in (module, tiles, no_python):

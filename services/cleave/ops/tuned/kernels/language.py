@@ -1,7 +1,7 @@
 """What the kernels add to Numba: vectors, pointers, records, atomics and calls to native functions."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast, get_args
 
 import numba
@@ -86,6 +86,11 @@ def broadcast(builder: Any, value: Any, lanes: int = LANES) -> Any:
     return builder.shuffle_vector(first, first, constant(I32, 0, lanes))
 
 
+def shuffle(builder: Any, a: Any, b: Any, lanes: Sequence[int]) -> Any:
+    """The given lanes of `a` and `b` laid end to end."""
+    return builder.shuffle_vector(a, b, ir.Constant(ir.VectorType(I32, len(lanes)), list(lanes)))
+
+
 def fused(builder: Any, a: Any, b: Any, c: Any) -> Any:
     return call(builder, f"llvm.fma.v{a.type.count}f32", a.type, a, b, c)
 
@@ -156,21 +161,20 @@ def exp(builder: Any, x: Any) -> Any:
     return builder.select(vanishes, of(0), builder.fmul(series, factor))
 
 
-def _fold(builder: Any, vector: Any, join: Callable[..., Any]) -> Any:
+def fold(builder: Any, vector: Any, join: Callable[..., Any]) -> Any:
     while (half := vector.type.count // 2) > 0:
-        lanes = (ir.Constant(ir.VectorType(I32, half), list(range(start, start + half))) for start in (0, half))
-        vector = join(builder, *(builder.shuffle_vector(vector, vector, part) for part in lanes))
+        vector = join(builder, *(shuffle(builder, vector, vector, range(start, start + half)) for start in (0, half)))
     return builder.extract_element(vector, I32(0))
 
 
 @primitive(FLOAT, VECTOR)
 def total(builder: Any, vector: Any) -> Any:
-    return _fold(builder, vector, ir.IRBuilder.fadd)
+    return fold(builder, vector, ir.IRBuilder.fadd)
 
 
 @primitive(FLOAT, VECTOR)
 def largest(builder: Any, vector: Any) -> Any:
-    return _fold(builder, vector, larger)
+    return fold(builder, vector, larger)
 
 
 @primitive(VECTOR, FLOAT)
@@ -227,6 +231,15 @@ def _from_address(element: Any, llvm_element: Any) -> Callable[..., Pointer]:
 floats_at = _from_address(FLOAT, F32)
 words_at = _from_address(INT, I64)
 halves_at = _from_address(types.int16, ir.IntType(16))
+
+
+def fetch_line(builder: Any, address: Any, level: int) -> None:
+    """Into that level of the cache. Any address is harmless."""
+    pointer = builder.inttoptr(address, ir.IntType(8).as_pointer())
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(4 - level), I32(1))
+
+
+prefetch = primitive(VOID, INT)(lambda builder, address: fetch_line(builder, address, 2))
 
 
 def _address(_: Any, pointer: Any) -> Any:

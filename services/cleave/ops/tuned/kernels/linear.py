@@ -4,18 +4,25 @@ Rows are cut into bands that stay in the cache, and bands into tiles that fit th
 words named below, then the first row, the row count and the matrix of each band.
 """
 
-from cleave.ops.tuned.instructions import BAND, FLOAT32, INT8, LANES, PANEL, SLAB, SLAB_BYTES, Arrange, Multiply
+from cleave.ops.tuned.instructions import BAND, INT8, LANES, PANEL, SLAB, SLAB_BYTES, Arrange, Multiply
+from cleave.ops.tuned.kernels.dots import ROUNDED_WORDS, dot_tile, round_slab
 from cleave.ops.tuned.kernels.language import Pointer, address, keep, kernel, load, parts, reader, store
 from cleave.ops.tuned.kernels.rows import copy
-from cleave.ops.tuned.kernels.tiles import product_tile, tile_rows, widen
+from cleave.ops.tuned.kernels.tiles import product_tile, tile_rows
 
 BANDS, MOST_TILES, SPAN, FIRST_BAND = range(4)
 SLICE_SLABS = 64  # a band of many tiles takes its inputs in slices of at most this many slabs
-MAX_SPAN = 8  # panels in an item, where they share such a slice or are each too quick to be worth an item
-WIDEN_TILES = 4  # from this many tiles on, a quantized panel is converted to float32 once for all of them
+MAX_SPAN = 8  # panels in an item, where they share such a slice
+ITEM_BYTES = 1 << 16  # of weights, where a band is one tile and smaller items would not be worth taking
 FETCH_DISTANCE = 4096  # bytes
 
 read_arrange, read_multiply = reader(Arrange), reader(Multiply)
+
+
+@kernel
+def slab_words(form: int) -> int:
+    """The 32-bit words of one row's inputs to a slab."""
+    return ROUNDED_WORDS if form >= INT8 else SLAB
 
 
 @kernel
@@ -36,7 +43,7 @@ def plan_arrange(words: Pointer, threads: int) -> int:
 
 @kernel
 def arrange(words: Pointer, item: int, scratch: Pointer) -> None:
-    """Writes one tile's rows as [slabs, rows, SLAB], padded with zeros."""
+    """Writes one tile's rows as [slabs, rows, SLAB], padded with zeros, and rounded if the weights are quantized."""
     op = read_arrange(words)
     band, tile = op.plan + FIRST_BAND + 3 * (item // op.plan[MOST_TILES]), item % op.plan[MOST_TILES]
     tiles, slabs = parts(band[1], tile_rows()), parts(op.width, SLAB)
@@ -46,10 +53,15 @@ def arrange(words: Pointer, item: int, scratch: Pointer) -> None:
     height = band[0] + band[1] * (tile + 1) // tiles - first
     for row in range(height):
         x = op.x + (op.sources[first + row] if address(op.sources) else first + row) * op.width
-        y = op.tiles + (first * slabs + row) * SLAB
-        for column in range(0, slabs * SLAB, LANES):
-            place = y + column // SLAB * height * SLAB + column % SLAB
-            store(place, keep(load(x + column), op.width - column, 0), LANES)
+        for slab in range(slabs):
+            y = op.tiles + first * slabs * SLAB + (slab * height + row) * slab_words(op.form)
+            left = op.width - slab * SLAB
+            low, high = keep(load(x + slab * SLAB), left, 0), keep(load(x + slab * SLAB + LANES), left - LANES, 0)
+            if op.form >= INT8:
+                round_slab(y, low, high)
+            else:
+                store(y, low, LANES)
+                store(y + LANES, high, LANES)
 
 
 @kernel
@@ -57,8 +69,11 @@ def plan_multiply(words: Pointer, threads: int) -> int:
     op = read_multiply(words)
     bands: int = op.plan[BANDS]
     panels, span = parts(op.width, PANEL), 1
-    if op.plan[MOST_TILES] == 1 or op.slabs > SLICE_SLABS:
-        span = max(1, min(MAX_SPAN, bands * panels // (8 * threads)))
+    if op.plan[MOST_TILES] == 1:
+        span = ITEM_BYTES // (op.slabs * SLAB_BYTES[op.form])
+    elif op.slabs > SLICE_SLABS:
+        span = MAX_SPAN
+    span = max(1, min(span, bands * panels // (8 * threads)))
     op.plan[SPAN] = span
     return bands * parts(panels, span)
 
@@ -76,13 +91,12 @@ def multiply(words: Pointer, item: int, scratch: Pointer) -> None:
     panel_bytes = op.slabs * slab_bytes
     matrix = address(op.weights) + band[2] * panels * panel_bytes
     slice_slabs = op.slabs if tiles == 1 else parts(op.slabs, parts(op.slabs, SLICE_SLABS))
-    widened = address(scratch + BAND * PANEL)
 
     for number in range(parts(op.slabs, slice_slabs)):
         first_slab = number * slice_slabs
         slabs = min(slice_slabs, op.slabs - first_slab)
         for panel in range(first_panel, end_panel):
-            weights, form = matrix + panel * panel_bytes + first_slab * slab_bytes, op.form
+            weights = matrix + panel * panel_bytes + first_slab * slab_bytes
             # Each tile fetches its part of what this thread is likely to read next, so memory never idles.
             ahead, ahead_bytes = weights + panel_bytes, parts(slabs * slab_bytes, tiles)
             if tiles == 1:
@@ -90,9 +104,6 @@ def multiply(words: Pointer, item: int, scratch: Pointer) -> None:
             elif panel == end_panel - 1:
                 more = first_slab + slabs < op.slabs
                 ahead = weights + slabs * slab_bytes - ((panel - first_panel) * panel_bytes if more else 0)
-            if tiles >= WIDEN_TILES and form >= INT8:
-                widen(form, weights, slabs, widened)
-                weights, form = widened, FLOAT32
 
             # A last panel with spare columns is summed in scratch.
             columns, out = min(PANEL, op.width - panel * PANEL), op.y + first_row * op.width + panel * PANEL
@@ -101,9 +112,12 @@ def multiply(words: Pointer, item: int, scratch: Pointer) -> None:
             row = 0
             for tile in range(tiles):
                 height = rows * (tile + 1) // tiles - row
-                x = address(op.tiles + ((first_row + row) * op.slabs + first_slab * height) * SLAB)
+                x = address(op.tiles + (first_row + row) * op.slabs * SLAB + first_slab * height * slab_words(op.form))
                 start, start_pitch = (y, pitch) if first_slab else (bias, 0)
-                product_tile(form, height, x, weights, slabs, start, start_pitch, y, pitch, ahead, ahead_bytes)
+                if op.form >= INT8:
+                    dot_tile(op.form, height, x, weights, slabs, start, start_pitch, y, pitch, ahead, ahead_bytes)
+                else:
+                    product_tile(op.form, height, x, weights, slabs, start, start_pitch, y, pitch, ahead, ahead_bytes)
                 row, y, ahead = row + height, y + height * pitch, ahead + ahead_bytes
             if columns < PANEL:
                 for row in range(rows):

@@ -80,7 +80,7 @@ def embed(words: Pointer, item: int, scratch: Pointer) -> None:
         token = step.token_ids[row]
         for slab in range(slabs):
             place = address(op.table) + (token // PANEL * slabs + slab) * SLAB_BYTES[op.form]
-            widen(op.form, place, 1, address(scratch))
+            widen(op.form, place, address(scratch))
             for column in range(min(SLAB, op.width - slab * SLAB)):
                 y[slab * SLAB + column] = scratch[column * PANEL + token % PANEL] * op.scale
 

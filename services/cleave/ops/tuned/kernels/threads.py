@@ -2,7 +2,8 @@
 
 Thread 0, the caller, leads. It deals each phase's items out in runs; a thread that has finished its own run takes
 from the others. A phase ends when its items are done, not when every thread has come by, so a helper that the
-system has put aside delays nobody unless it holds an item. Waiting threads spin briefly and then sleep.
+system has put aside delays nobody unless it holds an item. Waiting threads fetch the weights that come next,
+spin briefly and then sleep.
 """
 
 from numba import types
@@ -12,36 +13,51 @@ from cleave.ops.tuned.instructions import (
     DECODES,
     HELP,
     INSTRUCTION_WORDS,
+    OPERATIONS,
+    PANEL,
     RUN,
     SCRATCH_FLOATS,
     SEAT_WORDS,
     SEATS,
+    SLAB_BYTES,
     START,
     THREAD_WORDS,
     Crew,
+    Multiply,
 )
+from cleave.ops.tuned.kernels.code import LINE
 from cleave.ops.tuned.kernels.dispatch import plan, work
 from cleave.ops.tuned.kernels.language import (
     INT,
     WORDS,
     Pointer,
+    address,
     atomic_add,
     atomic_load,
     exchange,
     kernel,
     native,
+    parts,
+    prefetch,
     publish,
     reader,
     words_at,
 )
+from cleave.ops.tuned.kernels.linear import read_multiply
 from cleave.ops.tuned.kernels.tiles import relax
 
 # A thread's words, and the common ones. Those that different threads write are a cache line apart.
 LEFT, END, ASLEEP, MUTEX, CONDITION, TIME = 0, 1, 8, 16, 24, 40
+FETCHING, CURSOR, LIMIT = 42, 43, 44
 PHASE, INSTRUCTION, DEALT, STOPPED, ACTIVE, UNDONE, NEXT_LOOK = 0, 1, 2, 3, 8, 16, 24
+COMING, PANELS, PANEL_BYTES = 32, 33, 34
+
+MULTIPLY = OPERATIONS.index(Multiply)
+AHEAD_BYTES = 1 << 18  # fits in the second level of cache
 
 # Nanoseconds.
-SPIN = 100_000
+LEADER_SPIN = 100_000  # then it sleeps, which frees its core for a helper that was put aside with an item
+HELPER_SPIN = 2_000_000  # outlasts the Python between two steps; past LEADER_SPIN, it yields to any other thread
 LOOK_EVERY = 500_000  # at the board
 BUSY_LEASE = 100_000_000  # renewed all through a program, so a worker that dies or freezes gives its cores up
 LINGER = 15_000_000  # after a program, while the worker samples and makes up its next step
@@ -53,6 +69,7 @@ lock = native("pthread_mutex_lock", types.int32, WORDS)
 unlock = native("pthread_mutex_unlock", types.int32, WORDS)
 wait = native("pthread_cond_wait", types.int32, WORDS, WORDS)
 signal = native("pthread_cond_signal", types.int32, WORDS)
+give_way = native("sched_yield", types.int32)
 read_crew = reader(Crew)
 
 
@@ -69,14 +86,51 @@ def now(crew: Crew, own: Pointer) -> int:
 
 
 @kernel
-def await_change(crew: Crew, own: Pointer, word: Pointer, seen: int, spin: int) -> None:
+def foresee(crew: Crew, instruction: Pointer, count: int) -> None:
+    """Says which matrix the first product among `count` instructions reads, if that is known."""
+    common = words_of(crew, crew.threads)
+    for index in range(count):
+        words = instruction + INSTRUCTION_WORDS * index
+        if words[0] == MULTIPLY:
+            op = read_multiply(words + 1)
+            if op.matrices == 1 and common[COMING] != address(op.weights):
+                common[PANELS], common[PANEL_BYTES] = parts(op.width, PANEL), op.slabs * SLAB_BYTES[op.form]
+                publish(common + COMING, address(op.weights))
+            return
+
+
+@kernel
+def fetch_ahead(crew: Crew, thread: int) -> bool:
+    """Fetches a little more of this thread's part of the coming matrix, unless it has enough."""
+    common, own = words_of(crew, crew.threads), words_of(crew, thread)
+    matrix = atomic_load(common + COMING)
+    if matrix != own[FETCHING]:
+        active, panels = common[ACTIVE], common[PANELS]
+        start = matrix + panels * thread // active * common[PANEL_BYTES]
+        own[FETCHING], own[CURSOR] = matrix, start
+        own[LIMIT] = start + min(AHEAD_BYTES, panels // active * common[PANEL_BYTES])
+    if own[CURSOR] >= own[LIMIT]:
+        return False
+    for line in range(16):
+        prefetch(own[CURSOR] + line * LINE)
+    own[CURSOR] += 16 * LINE
+    return True
+
+
+@kernel
+def await_change(crew: Crew, thread: int, word: Pointer, seen: int, spin: int) -> None:
     """Returns once `word` has left `seen` and, if this thread fell asleep, someone has woken it."""
-    deadline = now(crew, own) + spin
-    while now(crew, own) < deadline:
+    own = words_of(crew, thread)
+    began, waited = now(crew, own), 0
+    while waited < spin:
+        if waited > LEADER_SPIN:
+            give_way()
         for _ in range(16):
             if atomic_load(word) != seen:
                 return
-            relax()
+            if not fetch_ahead(crew, thread):
+                relax()
+        waited = now(crew, own) - began
     lock(own + MUTEX)
     exchange(own + ASLEEP, 1)
     while atomic_load(own + ASLEEP) and atomic_load(word) == seen:
@@ -156,7 +210,7 @@ def lead(crew: Crew, instruction: int) -> None:
         undone = atomic_load(common + UNDONE)
         if undone == 0:
             return
-        await_change(crew, crew.state, common + UNDONE, undone, SPIN)
+        await_change(crew, 0, common + UNDONE, undone, LEADER_SPIN)
 
 
 @kernel
@@ -167,8 +221,8 @@ def assist(crew: Crew, thread: int) -> None:
         if atomic_load(common + STOPPED):
             return
         take_items(crew, thread)
-        spin = SPIN if thread < atomic_load(common + ACTIVE) else 0
-        await_change(crew, words_of(crew, thread), common + PHASE, phase, spin)
+        spin = HELPER_SPIN if thread < atomic_load(common + ACTIVE) else 0
+        await_change(crew, thread, common + PHASE, phase, spin)
 
 
 def enter(command: int, crew_address: int, argument: int, count: int) -> None:
@@ -178,6 +232,7 @@ def enter(command: int, crew_address: int, argument: int, count: int) -> None:
     if command == RUN:
         common[NEXT_LOOK] = 0
         for index in range(count):
+            foresee(crew, words_at(argument) + INSTRUCTION_WORDS * (index + 1), count - index - 1)
             lead(crew, argument + 8 * INSTRUCTION_WORDS * index)
         publish(crew.board + crew.seat * SEAT_WORDS + BUSY_UNTIL, now(crew, crew.state) + LINGER)
     elif command == HELP:

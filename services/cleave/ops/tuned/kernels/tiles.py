@@ -5,8 +5,7 @@ one row of weights, keys or values, and adds. Nothing is summed across lanes, so
 depend on the tile's height or the registers' width.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from llvmlite import ir
@@ -14,9 +13,7 @@ from numba.core import cgutils
 
 from cleave.ops.tuned.instructions import (
     BFLOAT16,
-    FLOAT16,
     FLOAT32,
-    INT4,
     INT8,
     LANES,
     MAX_HEAD_SIZE,
@@ -26,76 +23,32 @@ from cleave.ops.tuned.instructions import (
     SLAB,
     SLAB_BYTES,
 )
+from cleave.ops.tuned.kernels.code import LINE, Code, family
+from cleave.ops.tuned.kernels.dots import QUAD, dequantize, write_dots
 from cleave.ops.tuned.kernels.language import F32, I32, I64, INT, VOID, broadcast, call, constant, fused, native
 from cleave.ops.tuned.targets import Target
 
 # Floats from one row to the next. The extra vector keeps rows out of each other's cache sets.
 HEAD_PITCH = MAX_HEAD_SIZE + LANES
 SCORE_PITCH = RANGE + LANES
-RUN = 4  # inputs in one turn of a product's loop
-LINE = 64
+RUN = QUAD  # inputs in one turn of a product's loop
 
-# Every parameter is an integer, addresses too. The first of a tile picks its variant, and the second is its height.
+# The first parameter of a tile picks its variant, and the second is its height.
 tile_rows = native("tile_rows", INT)
 relax = native("relax", VOID)
 product_tile = native("product_tile", VOID, *[INT] * 11)
 score_tile = native("score_tile", VOID, *[INT] * 9)
 value_tile = native("value_tile", VOID, *[INT] * 8)
-widen = native("widen", VOID, *[INT] * 4)
+widen = native("widen", VOID, *[INT] * 3)
 
 
-class Code:
-    """One function being written."""
-
-    def __init__(self, module: Any, target: Target, name: str, parameters: int) -> None:
-        self.function = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64] * parameters), name)
-        self.builder = ir.IRBuilder(self.function.append_basic_block())
-        self.target = target
-        self.lanes = target.lanes
-        self.floats = ir.VectorType(F32, target.lanes)
-
-    def at(self, address: Any, offset: int = 0, index: Any = None, pitch: Any = 0) -> Any:
-        """address + offset + index * pitch"""
-        if index is not None:
-            index, pitch = (I64(value) if isinstance(value, int) else value for value in (index, pitch))
-            address = self.builder.add(address, self.builder.mul(index, pitch))
-        return self.builder.add(address, I64(offset))
-
-    def load(self, address: Any, kind: Any) -> Any:
-        return self.builder.load(self.builder.inttoptr(address, kind.as_pointer()), align=1)
-
-    def store(self, address: Any, value: Any) -> None:
-        self.builder.store(value, self.builder.inttoptr(address, value.type.as_pointer()), align=4)
-
-    def prefetch(self, address: Any) -> None:
-        pointer = self.builder.inttoptr(address, ir.IntType(8).as_pointer())
-        call(self.builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(2), I32(1))  # to the second level
-
-    @contextmanager
-    def loop(self, count: Any) -> Iterator[Any]:
-        with cgutils.for_range(self.builder, I64(count) if isinstance(count, int) else count) as loop:
-            yield loop.index
-
-    def columns(self, address: Any, element_bytes: int) -> Any:
-        """One register of float32 or float16 numbers."""
-        if element_bytes == 4:
-            return self.load(address, self.floats)
-        return self.builder.fpext(self.load(address, ir.VectorType(ir.HalfType(), self.lanes)), self.floats)
-
-    def pairs(self, address: Any) -> list[Any]:
-        """Two registers from words that hold two bfloat16 numbers each."""
-        builder, words = self.builder, self.load(address, ir.VectorType(I32, self.lanes))
-        low = builder.shl(words, constant(I32, 16, self.lanes))
-        high = builder.and_(words, constant(I32, -0x10000, self.lanes))
-        return [builder.bitcast(low, self.floats), builder.bitcast(high, self.floats)]
-
-    def passes(self, rows: int) -> list[list[int]]:
-        """The strips that each pass over the inputs sums. Strip s is one register at column s, and one at s + LANES."""
-        strips = list(range(0, LANES, self.lanes))
-        size = len(strips)
-        while 2 * rows * size > self.target.accumulators or (size > 1 and rows * size == 6 and self.lanes == 8):
-            size //= 2
-        return [strips[start : start + size] for start in range(0, len(strips), size)]
+def _passes(code: Code, rows: int) -> list[list[int]]:
+    """The strips that each pass over the inputs sums. Strip s is one register at column s, and one at s + LANES."""
+    strips = list(range(0, LANES, code.lanes))
+    size = len(strips)
+    while 2 * rows * size > code.target.accumulators or (size > 1 and rows * size == 6 and code.lanes == 8):
+        size //= 2
+    return [strips[start : start + size] for start in range(0, len(strips), size)]
 
 
 class Sums:
@@ -131,36 +84,13 @@ class Sums:
                 builder.store(fused(builder, factor, register, builder.load(cell)), cell)
 
 
-def _slab_reader(code: Code, form: int, slab: Any, strip: int) -> Callable[[Any, int], list[Any]]:
-    """Reads a strip's two registers for input RUN * turn + index of a slab. `packing` describes the forms."""
-    builder, lanes = code.builder, code.lanes
-    scales = code.pairs(code.at(slab, 4 * strip)) if form in (INT8, INT4) else []
-    zeros = []
-    if form == INT4:
-        lows = code.pairs(code.at(slab, LINE + 4 * strip))
-        zeros = [fused(builder, s, constant(F32, -16, lanes), low) for s, low in zip(scales, lows, strict=True)]
-
-    def read(turn: Any, index: int) -> list[Any]:
-        if form == BFLOAT16:
-            return code.pairs(code.at(slab, LINE * index + 4 * strip, turn, RUN * LINE))
-        return [read_half(turn, index, half) for half in range(2)]
-
-    def read_half(turn: Any, index: int, half: int) -> Any:
-        element = index * PANEL + half * LANES + strip
-        if form in (FLOAT32, FLOAT16):
-            size = 4 if form == FLOAT32 else 2
-            return code.columns(code.at(slab, element * size, turn, RUN * PANEL * size), size)
-        if form == INT8:
-            levels = code.load(code.at(slab, LINE + element, turn, RUN * PANEL), ir.VectorType(ir.IntType(8), lanes))
-            return builder.fmul(builder.sitofp(levels, code.floats), scales[half])
-        # Moved to the top of the fraction of 16.0, four bits read as 16 + level.
-        words = code.load(code.at(slab, 2 * LINE + 4 * strip, turn, LINE), ir.VectorType(I32, lanes))
-        shift = 19 - 4 * (2 * index + half)
-        moved = (builder.shl if shift > 0 else builder.lshr)(words, constant(I32, abs(shift), lanes))
-        bits = builder.or_(builder.and_(moved, constant(I32, 15 << 19, lanes)), constant(I32, 0x41800000, lanes))
-        return fused(builder, builder.bitcast(bits, code.floats), scales[half], zeros[half])
-
-    return read
+def _weights(code: Code, form: int, slab: Any, strip: int, turn: Any, index: int) -> list[Any]:
+    """A strip's two registers for input RUN * turn + index of a slab. `packing` describes the forms."""
+    if form == BFLOAT16:
+        return code.pairs(code.at(slab, LINE * index + 4 * strip, turn, RUN * LINE))
+    size = 4 if form == FLOAT32 else 2
+    columns = (index * PANEL + half + strip for half in (0, LANES))
+    return [code.columns(code.at(slab, column * size, turn, RUN * PANEL * size), size) for column in columns]
 
 
 def _product(code: Code, form: int, rows: int) -> None:
@@ -169,12 +99,11 @@ def _product(code: Code, form: int, rows: int) -> None:
     `start` may be null, and pitches are in bytes.
     """
     x, panel, slabs, start, start_pitch, y, y_pitch, ahead, ahead_bytes = code.function.args
-    builder, passes = code.builder, code.passes(rows)
+    builder, passes = code.builder, _passes(code, rows)
     turns = SLAB // RUN
-    fetches = max(1, -(-SLAB_BYTES[form] // (turns * LINE * len(passes))))  # in a turn, at most
-    all_turns = builder.mul(slabs, I64(turns * len(passes)))
-    rounded_up = builder.add(ahead_bytes, builder.sub(all_turns, I64(1)))
-    stride = builder.zext(builder.udiv(builder.trunc(rounded_up, I32), builder.trunc(all_turns, I32)), I64)
+    level = 1 if 2 * rows < code.target.tile_rows else 2  # so few rows are a whole band, which fetches close ahead
+    fetches = max(1, -(-SLAB_BYTES[form] // (turns * LINE * len(passes))))  # in a turn
+    stride = code.each(builder.mul(slabs, I64(fetches * turns * len(passes))), ahead_bytes)
     cursor = cgutils.alloca_once_value(builder, ahead)
     for strips in passes:
         sums = Sums(code, rows, strips)
@@ -184,38 +113,32 @@ def _product(code: Code, form: int, rows: int) -> None:
             for offset in (0, LINE):
                 code.prefetch(code.at(y, offset, row, y_pitch))
         with code.loop(slabs) as slab:
-            readers = [_slab_reader(code, form, code.at(panel, 0, slab, SLAB_BYTES[form]), strip) for strip in strips]
-            inputs = code.at(x, 0, slab, 4 * rows * SLAB)
+            weights, inputs = code.at(panel, 0, slab, SLAB_BYTES[form]), code.at(x, 0, slab, 4 * rows * SLAB)
             with code.loop(turns) as turn:
-                place = builder.load(cursor)
-                code.prefetch(place)
-                with builder.if_then(builder.icmp_unsigned(">", stride, I64(LINE))):
-                    for line in range(1, fetches):
-                        code.prefetch(code.at(place, line * LINE))
-                builder.store(builder.add(place, stride), cursor)
                 for index in range(RUN):
-                    registers = [register for read in readers for register in read(turn, index)]
+                    for _ in range(index, fetches, RUN):  # spread out: a burst would hold up the loads behind it
+                        code.prefetch(place := builder.load(cursor), level)
+                        builder.store(builder.add(place, stride), cursor)
+                    registers = [each for strip in strips for each in _weights(code, form, weights, strip, turn, index)]
                     sums.add(code.at(inputs, 4 * index, turn, 4 * RUN), 4 * SLAB, registers)
         sums.store(y, y_pitch)
 
 
 def _widen(code: Code, form: int) -> None:
-    """Writes slabs in the float32 form."""
-    panel, slabs, y = code.function.args
-    with code.loop(slabs) as slab:
+    """Writes a slab in the float32 form."""
+    slab, y = code.function.args
+    read = dequantize if form >= INT8 else _weights
+    with code.loop(SLAB // RUN) as turn:
         for strip in range(0, LANES, code.lanes):
-            read = _slab_reader(code, form, code.at(panel, 0, slab, SLAB_BYTES[form]), strip)
-            with code.loop(SLAB // RUN) as turn:
-                place = code.at(code.at(y, 4 * strip, slab, SLAB_BYTES[FLOAT32]), 0, turn, 4 * RUN * PANEL)
-                for index in range(RUN):
-                    for half, register in enumerate(read(turn, index)):
-                        code.store(code.at(place, 4 * (index * PANEL + half * LANES)), register)
+            for index in range(RUN):
+                for half, register in enumerate(read(code, form, slab, strip, turn, index)):
+                    code.store(code.at(y, 4 * (index * PANEL + half * LANES + strip), turn, 4 * RUN * PANEL), register)
 
 
 def _score(code: Code, element_bytes: int, rows: int) -> None:
     """Queries times the keys of two pages, fetching two other pages on the way."""
     queries, first, second, head_size, scores, *ahead = code.function.args
-    for number, strips in enumerate(code.passes(rows)):
+    for number, strips in enumerate(_passes(code, rows)):
         sums = Sums(code, rows, strips)
         with code.loop(head_size) as index:
             for page in ahead if number == 0 else ():
@@ -236,7 +159,7 @@ def _value(code: Code, element_bytes: int, rows: int) -> None:
     """
     shares, pages, tokens, offset, token_bytes, y = code.function.args
     builder = code.builder
-    for strips in code.passes(rows):
+    for strips in _passes(code, rows):
         sums = Sums(code, rows, strips)
         with code.loop(builder.udiv(code.at(tokens, PAGE - 1), I64(PAGE))) as page:
             values = builder.add(code.load(code.at(pages, 0, page, 8), I64), offset)
@@ -253,39 +176,14 @@ def _value(code: Code, element_bytes: int, rows: int) -> None:
         sums.store(y, 4 * HEAD_PITCH)
 
 
-def _family(
-    module: Any, target: Target, name: str, parameters: int, write: Callable[..., None], *choices: Sequence[int]
-) -> None:
-    """One function for each choice, and one that calls the right one by its first parameters."""
-    entry = Code(module, target, name, parameters)
-    builder, arguments = entry.builder, entry.function.args
-
-    def branch(chosen: tuple[int, ...]) -> None:
-        if len(chosen) == len(choices):
-            code = Code(module, target, "_".join(map(str, (name, *chosen))), parameters - len(choices))
-            code.function.attributes.add("noinline")
-            write(code, *chosen)
-            code.builder.ret_void()
-            builder.call(code.function, arguments[len(choices) :])
-            builder.ret_void()
-            return
-        blocks = [builder.append_basic_block() for _ in choices[len(chosen)]]
-        switch = builder.switch(arguments[len(chosen)], blocks[0])
-        for value, block in zip(choices[len(chosen)], blocks, strict=True):
-            switch.add_case(I64(value), block)
-            builder.position_at_end(block)
-            branch((*chosen, value))
-
-    branch(())
-
-
 def tiles_module(target: Target) -> str:
     module = ir.Module("tiles")
-    forms, heights = range(len(SLAB_BYTES)), range(1, target.tile_rows + 1)
-    _family(module, target, "product_tile", 11, _product, forms, heights)
-    _family(module, target, "score_tile", 9, _score, (2, 4), heights)
-    _family(module, target, "value_tile", 8, _value, (2, 4), heights)
-    _family(module, target, "widen", 4, _widen, forms)
+    heights = range(1, target.tile_rows + 1)
+    family(module, target, "product_tile", 11, _product, range(INT8), heights)
+    family(module, target, "score_tile", 9, _score, (2, 4), heights)
+    family(module, target, "value_tile", 8, _value, (2, 4), heights)
+    family(module, target, "widen", 3, _widen, range(len(SLAB_BYTES)))
+    write_dots(module, target)
 
     rows = ir.Function(module, ir.FunctionType(I64, []), "tile_rows")
     ir.IRBuilder(rows.append_basic_block()).ret(I64(target.tile_rows))
