@@ -10,16 +10,20 @@ def test_nothing_is_guessed_without_a_repeat():
 
 
 def test_guesses_follow_the_repeated_passage_and_grow_as_it_holds():
-    token_ids = [*range(100), 10, 11, 12]
+    token_ids = [*range(100), 10]
     drafter = Drafter(token_ids)
     assert drafter.propose(7) == []
-    token_ids.append(13)
-    assert drafter.propose(7) == [14, 15]
-    token_ids += range(14, 30)
+    token_ids += [11, 12]
+    assert drafter.propose(7) == [13]
+    token_ids += range(13, 30)
     assert drafter.propose(7) == list(range(30, 37))
     assert drafter.propose(0) == []
     token_ids.append(500)
     assert drafter.propose(7) == []
+
+
+def test_the_longest_match_wins_over_the_latest():
+    assert Drafter([*range(10), 7, 77, *range(100, 200), 5, 6, 7]).propose(1) == [8]
 
 
 def test_a_loop_is_guessed_past_the_end_of_the_text():
@@ -27,11 +31,9 @@ def test_a_loop_is_guessed_past_the_end_of_the_text():
 
 
 def test_text_full_of_false_repeats_is_soon_left_alone():
-    token_ids, wasted = [], 0
+    token_ids, rows = [], 0
     drafter = Drafter(token_ids)
-    for token in np.random.default_rng(0).integers(0, 4, 2000).tolist():
-        if guesses := drafter.propose(7):
-            drafter.judge(guesses[0] == token)
-            wasted += len(guesses)
+    for token in np.random.default_rng(0).integers(0, 8, 2000).tolist():
+        rows += len(drafter.propose(7))
         token_ids.append(token)
-    assert 0 < wasted < 40
+    assert 0 < rows < 100

@@ -5,37 +5,47 @@ thrown away, so the reply is the same with or without.
 """
 
 _GRAM = 3
-_MOST_PROOF = 16
+_RECENT = 32  # of a long run of new tokens, such as a prompt, only the last are followed; the others are just indexed
+# How often a passage predicts the next token in ordinary text, by the number of tokens that it has matched so far.
+_USUAL_ODDS = (0.0, 0.15, 0.3, 0.45, 0.6, 0.7, 0.8, 0.85, 0.9)
+_LEARNING_RATE = 0.1
+_WORTH_A_ROW = 0.3  # the chance that its guess and all before it are right
 
 
 class Drafter:
-    """Follows one earlier passage for as long as it predicts the text, and guesses more the longer it has."""
+    """Follows one earlier passage for as long as it predicts the text. The odds are learnt without spending rows."""
 
     def __init__(self, token_ids: list[int]) -> None:
         self._token_ids = token_ids  # the sequence's own list, which grows
         self._read = _GRAM - 1
         self._follows: dict[tuple[int, ...], int] = {}  # the position after each n-gram's latest occurrence
-        self._source = 0  # the position whose token is predicted to come next; 0 for none
-        self._streak = 0  # the tokens that this passage has predicted, which costs no rows to learn
-        self._proof = 1  # the streak to wait for; it rises while guesses fail
+        self._source = 0  # the position whose token is predicted to come next
+        self._matched = 0  # as an index into the odds; 0 for no passage
+        self._odds = list(_USUAL_ODDS)
 
     def propose(self, limit: int) -> list[int]:
         self._catch_up()
-        if not self._source or self._streak < self._proof:
-            return []
-        count = min(limit, self._streak - self._proof + 2)
+        count, chance, last = 0, self._odds[self._matched], len(self._odds) - 1
+        while count < limit and chance >= _WORTH_A_ROW:
+            count += 1
+            chance *= self._odds[min(self._matched + count, last)]
         passage = self._token_ids[self._source : self._source + count]
         return (passage * count)[:count]  # a passage that runs into the present is a loop
 
-    def judge(self, right: bool) -> None:
-        self._proof = max(1, self._proof - 1) if right else min(_MOST_PROOF, self._proof + 2)
-
     def _catch_up(self) -> None:
-        tokens = self._token_ids
+        tokens, follows, odds = self._token_ids, self._follows, self._odds
+        if (recent := len(tokens) - _RECENT) > self._read:
+            for size in range(1, _GRAM + 1):
+                ends = range(self._read + 1, recent + 1)
+                grams = zip(*(tokens[ends.start - back : ends.stop - back] for back in range(size, 0, -1)), strict=True)
+                follows.update(zip(grams, ends, strict=True))
+            self._read, self._matched = recent, 0
         for end in range(self._read + 1, len(tokens) + 1):
-            gram = tuple(tokens[end - _GRAM : end])
-            if self._source and tokens[self._source] == gram[-1]:
-                self._source, self._streak = self._source + 1, self._streak + 1
-            else:
-                self._source, self._streak = self._follows.get(gram, 0), 0
-            self._follows[gram] = self._read = end
+            right = self._matched > 0 and tokens[self._source] == tokens[end - 1]
+            odds[self._matched] += _LEARNING_RATE * (right - odds[self._matched])
+            self._source, self._matched = (self._source + 1, min(self._matched + 1, len(odds) - 1)) if right else (0, 0)
+            for size in range(1, _GRAM + 1):
+                gram = tuple(tokens[end - size : end])
+                if size > self._matched and gram in follows:
+                    self._source, self._matched = follows[gram], size
+                follows[gram] = self._read = end

@@ -53,7 +53,6 @@ class Generation(Sequence):
         if not self._guesses:
             return False
         right = self._guesses.pop(0) == sampled.token_id and not sampled.finish_reason
-        self._drafter.judge(right)
         if not right:
             self._guesses.clear()
         return right
