@@ -6,8 +6,9 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-import httpx
+import aiohttp
 import orjson
+from aiohttp.http import HttpProcessingError
 
 from cleave.bench.workloads import Arrival
 
@@ -40,27 +41,32 @@ class Trace:
 async def play(endpoint: Endpoint, arrivals: Sequence[Arrival], chance: random.Random) -> list[Trace]:
     """Prompts are random token ids, so that no cache helps."""
     prompts = [[chance.randrange(*_TOKEN_RANGE) for _ in range(arrival.prompt_tokens)] for arrival in arrivals]
-    async with httpx.AsyncClient(
-        base_url=endpoint.url.rstrip("/").removesuffix("/v1"),
+    url = endpoint.url.rstrip("/").removesuffix("/v1")
+    # Not httpx, which takes several times the CPU for each event, often on the very cores that are being measured.
+    async with aiohttp.ClientSession(
         headers={"Authorization": f"Bearer {endpoint.api_key}"} if endpoint.api_key else {},
-        timeout=httpx.Timeout(1800, connect=10),
-        limits=httpx.Limits(max_connections=None),
+        timeout=aiohttp.ClientTimeout(sock_connect=10, sock_read=1800),
+        connector=aiohttp.TCPConnector(limit=0),
+        trust_env=True,
     ) as client:
-        model = endpoint.model or await _first_model(client)
+        model = endpoint.model or await _first_model(client, url)
         start = time.perf_counter()
         return await asyncio.gather(
-            *(_stream(client, model, *each, start) for each in zip(arrivals, prompts, strict=True))
+            *(_stream(client, url, model, *each, start) for each in zip(arrivals, prompts, strict=True))
         )
 
 
-async def _first_model(client: httpx.AsyncClient) -> str:
+async def _first_model(client: aiohttp.ClientSession, url: str) -> str:
     try:
-        return str((await client.get("/v1/models")).raise_for_status().json()["data"][0]["id"])
-    except (httpx.HTTPError, ValueError, LookupError) as error:
-        raise EndpointError(f"Cannot list the models at {client.base_url}: {error}".splitlines()[0]) from error
+        async with client.get(f"{url}/v1/models", raise_for_status=True) as response:
+            return str(orjson.loads(await response.read())["data"][0]["id"])
+    except (aiohttp.ClientError, ValueError, LookupError) as error:
+        raise EndpointError(f"Cannot list the models at {url}: {error}".splitlines()[0]) from error
 
 
-async def _stream(client: httpx.AsyncClient, model: str, arrival: Arrival, prompt: list[int], start: float) -> Trace:
+async def _stream(
+    client: aiohttp.ClientSession, url: str, model: str, arrival: Arrival, prompt: list[int], start: float
+) -> Trace:
     body = {
         "model": model,
         "prompt": prompt,
@@ -74,22 +80,21 @@ async def _stream(client: httpx.AsyncClient, model: str, arrival: Arrival, promp
     trace = Trace(arrival, sent=time.perf_counter() - start)
     finished = False
     try:
-        async with client.stream("POST", "/v1/completions", json=body) as response:
-            if response.is_error:
-                await response.aread()
-                raise EndpointError(f"HTTP {response.status_code}: {response.text[:300]}")
-            async for line in response.aiter_lines():
-                if line.startswith("data:") and (data := line[5:].strip()) != "[DONE]":
+        async with client.post(f"{url}/v1/completions", json=body) as response:
+            if not response.ok:
+                raise EndpointError(f"HTTP {response.status}: {(await response.text(errors='replace'))[:300]}")
+            async for line in response.content:
+                if line.startswith(b"data:") and (data := line[5:].strip()) != b"[DONE]":
                     finished |= _note(trace, data, time.perf_counter() - start)
         if not finished:
             raise EndpointError("the stream ended without a finish reason")
-    except (httpx.HTTPError, EndpointError, orjson.JSONDecodeError) as error:
+    except (aiohttp.ClientError, HttpProcessingError, EndpointError, ValueError) as error:
         trace.error = str(error) or type(error).__name__
     trace.tokens = trace.tokens or len(trace.chunks)  # a server that reports no usage
     return trace
 
 
-def _note(trace: Trace, data: str, now: float) -> bool:
+def _note(trace: Trace, data: bytes, now: float) -> bool:
     """Whether the event finishes the reply."""
     event = orjson.loads(data)
     if "error" in event:
