@@ -16,8 +16,8 @@ PROMPT, REPLY = list(range(20, 490, 13)), [7, 500, 255]
 MIXTURES = ["granitemoe", "qwen3_moe", "ernie4_5_moe"]
 DENSE = [family for family in FAMILIES if family not in ("bert", *MIXTURES)]
 SPLITS = [pytest.param(False, id="tensor"), pytest.param(True, id="expert")]
-# Four ranks divide none of these.
-ODD = {"vocab_size": 509, "hidden_size": 66, "intermediate_size": 50, "moe_intermediate_size": 5}
+# Neither two nor four ranks divide any of these.
+ODD = {"vocab_size": 509, "hidden_size": 67, "intermediate_size": 51, "moe_intermediate_size": 5}
 ODD |= dict.fromkeys(("num_local_experts", "num_experts", "moe_num_experts"), 7)
 
 
@@ -76,11 +76,15 @@ def test_reference_ranks_agree_with_one(two, experts, tmp_path):
     assert_as_one_rank(two, folder, "reference", enable_expert_parallel=experts)
 
 
+@pytest.mark.parametrize(("size", "kv_heads"), [("two", 1), pytest.param("four", 2, marks=pytest.mark.chaos)])
 @pytest.mark.parametrize(
     ("family", "experts"), [("llama3", False), ("qwen3", False), ("granitemoe", False), ("ernie4_5_moe", True)]
 )
-def test_more_ranks_than_kv_heads_and_widths_that_do_not_divide_change_no_bit(four, family, experts, tmp_path):
-    assert_as_one_rank(four, tiny_checkpoint(family, tmp_path, **ODD), enable_expert_parallel=experts)
+def test_more_ranks_than_kv_heads_and_widths_that_do_not_divide_change_no_bit(
+    family, experts, size, kv_heads, request, tmp_path
+):
+    folder = tiny_checkpoint(family, tmp_path, num_key_value_heads=kv_heads, **ODD)
+    assert_as_one_rank(request.getfixturevalue(size), folder, enable_expert_parallel=experts)
 
 
 def bytes_read(folder, **flags):
