@@ -61,6 +61,12 @@ def test_guessing_takes_fewer_steps_to_the_same_tokens(model, plain, temperature
     assert len(engine.device.batches) < 110
 
 
+def test_guesses_do_not_hold_up_a_crowd(model):
+    engine, job = load_lagging(model), make_job(tokens(10), 30, sampling=REPEATING | {"temperature": 0})
+    generate(engine, *(make_start(job, stream) for stream in range(3)))
+    assert (len(engine.device.batches), engine.device.idle) == (30, 1)
+
+
 def test_embeddings_are_read_beside_a_stream(plain, tight):
     start = make_start(make_job(tokens(20), 20))
     jobs = [Job(token_ids=tokens(length), pooling=Pooling(method=Pooling.ALL)) for length in (60, 1, 30)]

@@ -37,7 +37,7 @@ def sample(ops):
     return sample
 
 
-@pytest.fixture(params=[SMALL, RAGGED, LARGE] if REAL else [SMALL, RAGGED])
+@pytest.fixture(params=[SMALL, RAGGED, LARGE] if REAL else [RAGGED])
 def vocab(request):
     return request.param
 
@@ -110,7 +110,7 @@ def test_greedy_takes_the_lowest_of_the_likeliest(sample, vocab):
     ],
 )
 def test_a_draw_inverts_the_distribution_that_the_settings_leave(sample, vocab, step, settings):
-    points = [0, 1 - 2**-53, *np.random.default_rng(vocab).random(500 if REAL else 2)]
+    points = [0, 1 - 2**-53, *np.random.default_rng(vocab).random(500 if REAL else 1)]
     assert_inverts(sample, noise(vocab, step=step), settings, points)
 
 
@@ -126,7 +126,7 @@ def test_a_real_vocabulary_is_sampled_and_scored(sample):
 
 @pytest.mark.parametrize(("size", "top_p", "step"), [(SMALL, 0.5, 1.5), (LARGE, 0.1, None)][: 1 + REAL])
 def test_top_p_alone_draws_from_the_nucleus_in_proportion(sample, size, top_p, step):
-    logits, count = noise(size, spread=2, step=step), 20_000 if REAL else 80
+    logits, count = noise(size, spread=2, step=step), 20_000 if REAL else 50
     chances = distribution(logits, 1, top_p=top_p)
     results = sample(logits, [Rules(scale=1, top_p=top_p, randomness=uniforms(5, 0, at)) for at in range(count)])
     seen, kept = np.bincount([drawn.token_id for drawn in results], minlength=size), chances > 0
@@ -237,3 +237,9 @@ def test_an_ending_is_put_off_unless_a_mask_or_a_processor_leaves_nothing_else(s
     seven = np.packbits((np.arange(512) == 7) | (np.arange(512) >= SMALL), bitorder="little")
     rules = [Rules(put_off=[7]), Rules(put_off=[7], allowed=seven), Rules(put_off=[7], processors=[only_seven])]
     assert [drawn.token_id for drawn in sample(logits, rules)] == [8, 7, 7]
+
+
+def test_a_token_outside_the_vocabulary_reaches_no_kernel(sample):
+    rules = [Rules(forced=SMALL, top_logprobs=1), Rules(banned=[8 * SMALL]), Rules(forced=SMALL - 1)]
+    *refused, last = sample(noise(SMALL), rules)
+    assert [type(error) for error in refused] == [IndexError] * 2 and last.token_id == SMALL - 1

@@ -11,12 +11,14 @@ from cleave.engine.base import contain
 from cleave.engine.batches import make_batch
 from cleave.engine.paged import PagedEngine
 from cleave.engine.sequence import Chunk
-from cleave.errors import CleaveError
 from cleave.kv.memory import KVMemory
 from cleave.models.base import Decoder
 from cleave.ops.base import Batch, Ops, Tensor
 from cleave.ops.sampling import Ask, DeviceSampler, Drawn
 from cleave.settings import Settings
+
+# A step with guesses makes the device wait for the host. Every stream pays for that, and only the guessing one gains.
+_GUESSES_AMONG = 2
 
 
 @dataclass(slots=True)
@@ -30,7 +32,7 @@ class _Share:
 
 
 _Question = tuple[_Share, int]  # and a position in it
-_Answers = tuple[list[_Question], Callable[[], list[Drawn | CleaveError]]]
+_Answers = tuple[list[_Question], Callable[[], list[Drawn | Exception]]]
 
 
 @dataclass
@@ -66,6 +68,7 @@ class AheadEngine(PagedEngine):
         super().__init__(settings, checkpoint, fingerprint, model, ops.tensors, memory)
         self.looks_ahead = True  # else each step is read before the next is scheduled
         self._ops = ops
+        self.scheduler.guesses_among = _GUESSES_AMONG
         self._sampler = sampler
         self._flying: _Step | None = None
         if checkpoint.config.generates:
@@ -179,14 +182,14 @@ class AheadEngine(PagedEngine):
             share.chunk.sequence.listener(share.chunk.sequence)
         return True
 
-    def _hand_over(self, question: _Question, answer: Drawn | CleaveError) -> _Question | None:
+    def _hand_over(self, question: _Question, answer: Drawn | Exception) -> _Question | None:
         """Gives the question that this answer opens, if any."""
         share, position = question
         sequence = share.chunk.sequence
         if sequence.flying is not share.chunk or sequence.error is not None:
             return None
         try:
-            if isinstance(answer, CleaveError):
+            if isinstance(answer, Exception):
                 raise answer
             if not sequence.accept(answer):
                 share.stop = position + 1

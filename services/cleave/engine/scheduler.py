@@ -24,6 +24,7 @@ class Scheduler:
         self.waiting: list[Sequence] = []  # by rank
         self.running: list[Sequence] = []  # by rank
         self.preemptions = 0
+        self.guesses_among = settings.speculative_tokens  # a step with more sequences makes none
         self._settings = settings
         self._size = settings.block_size
         self._copy_block = copy_block
@@ -65,6 +66,8 @@ class Scheduler:
         ready = [s for s in list(self.running) if s.admitted and s.due and s.runnable and self._grow(s)]
         chunks = [s.chunk(1) for s in ready if s.due == 1][:budget]
         prompts = self._share([s for s in ready if s.due > 1], budget - len(chunks))
+        if len(chunks) + len(prompts) > self.guesses_among:
+            return chunks + prompts
         # Rows are cheap only while a step has so few that reading the weights is most of its time.
         budget = min(budget, 1 + self._settings.speculative_tokens)
         budget -= len(chunks) + sum(len(chunk.token_ids) for chunk in prompts)

@@ -95,8 +95,8 @@ class DeviceSampler(ABC):
     slots: int
 
     @abstractmethod
-    def begin(self, logits: "Tensor", asks: Sequence[Ask]) -> Callable[[], list[Drawn | CleaveError]]:
-        """Queues the work. Call the result once: it waits for that work."""
+    def begin(self, logits: "Tensor", asks: Sequence[Ask]) -> Callable[[], list[Drawn | Exception]]:
+        """Queues the work. Call the result once: it waits, and gives each ask its token or its own error."""
 
     @abstractmethod
     def fence(self) -> Callable[[], None]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from cleave.errors import CleaveError, StartupError
+from cleave.errors import StartupError
 from cleave.ops.base import Floats, Tensor
 from cleave.ops.gpu.compiler import annotations
 from cleave.ops.gpu.device import Buffer, Device, Event
@@ -108,13 +108,13 @@ class GpuSampler(DeviceSampler):
     def fence(self) -> Callable[[], None]:
         return self._device.main.mark().wait
 
-    def begin(self, logits: Tensor, asks: Sequence[Ask]) -> Callable[[], list[Drawn | CleaveError]]:
+    def begin(self, logits: Tensor, asks: Sequence[Ask]) -> Callable[[], list[Drawn | Exception]]:
         buffer, size, main = self._buffer(logits), self._vocab_size * 4, self._device.main
         letter, errors = _Letter(len(asks)), {}
         for index, ask in enumerate(asks):
             try:
                 self._order(letter, index, ask, buffer.part(ask.row * size, size))
-            except CleaveError as error:
+            except Exception as error:
                 letter.draws[index], errors[index] = _Order(forced=0, slot=ask.slot), error
         edits = letter.enclose(np.column_stack((letter.addresses, letter.values))) if letter.addresses else -1
 
@@ -135,6 +135,8 @@ class GpuSampler(DeviceSampler):
     def _order(self, letter: _Letter, index: int, ask: Ask, row: Buffer) -> None:
         rules, raw = ask.rules, row.address
         adjusted, free = raw, rules.forced is None
+        if not 0 <= (token := rules.replacement if rules.forced is None else rules.forced) < self._vocab_size:
+            raise IndexError(f"The token {token} is outside the vocabulary.")  # the kernels would not notice
         if rules.forced is not None:
             letter.draws[index] = _Order(forced=rules.forced, slot=ask.slot)
         else:
@@ -227,14 +229,14 @@ class GpuSampler(DeviceSampler):
         return Launch(kernel, grid, {name: known[name] for name in annotations(kernel)}, _WARPS.get(kernel, 4))
 
     def _finish(
-        self, done: Event, pinned: Buffer, results: Buffer, rules: list[Rules], errors: dict[int, CleaveError]
-    ) -> list[Drawn | CleaveError]:
+        self, done: Event, pinned: Buffer, results: Buffer, rules: list[Rules], errors: dict[int, Exception]
+    ) -> list[Drawn | Exception]:
         done.wait()
         rows = results.view(np.float64).reshape(len(rules), -1).tolist()
         self._spare.append(pinned)
         return [errors.get(index) or self._read(row, rules[index]) for index, row in enumerate(rows)]
 
-    def _read(self, result: list[float], rules: Rules) -> Drawn | CleaveError:
+    def _read(self, result: list[float], rules: Rules) -> Drawn | Exception:
         token, replaced, peak, logprob, rank, count = result[:_RESULT_WORDS]
         if not math.isfinite(peak):
             return rules.fault(peak)

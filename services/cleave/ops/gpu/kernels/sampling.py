@@ -78,13 +78,9 @@ def _weight(logit: tl.tensor, peak: tl.tensor, scale: tl.tensor, floor: tl.tenso
 
 
 @jit
-def _amount(key: tl.tensor, peak: tl.tensor | None, scale: tl.tensor | None) -> tl.tensor:
-    """A key's weight as an integer, or without a peak just 1."""
-    if peak is None:
-        amount = tl.full(key.shape, 1, tl.int32)
-    else:
-        amount = (tl.exp((_logit(key) - peak) * scale) * _WHOLE_WEIGHT).to(tl.int64)
-    return amount
+def _amount(key: tl.tensor, peak: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """A key's weight as an integer."""
+    return (tl.exp((_logit(key) - peak) * scale) * _WHOLE_WEIGHT).to(tl.int64)
 
 
 @jit
@@ -97,21 +93,27 @@ def _search(
     peak: tl.tensor | None,
     scale: tl.tensor | None,
     SLACK: tl.constexpr = 0,
+    DEPTH: tl.constexpr = 2,
 ) -> tl.tensor:
-    """The bound, from `low` up, that keeps the fewest keys whose amounts reach `need`, or up to `SLACK` keys more."""
-    index, places = tl.arange(0, _PIVOTS), tl.arange(0, _BLOCK)
+    """The bound, from `low` up, that keeps the fewest keys whose amounts reach `need`, or up to `SLACK` keys more.
+
+    Without a peak, it is their number that must reach `need`.
+    """
+    # In this shape each warp takes one pivot and all the keys, so that no sum has to cross warps.
+    index = tl.arange(0, _PIVOTS)
+    places = tl.zeros([_PIVOTS, 1, 1], tl.int32) + tl.arange(0, DEPTH)[None, :, None] * 64 + tl.arange(0, 64)
     high = best + 1
     over_low, over_high = tl.full([], 2**30, tl.int32), tl.full([], 0, tl.int32)
     while over_low - over_high > 1 + SLACK:
         step = (high - low + (_PIVOTS - 1)) // _PIVOTS
         pivots = low + step * index
-        counts, amounts = tl.zeros([_PIVOTS, _BLOCK], tl.int32), tl.zeros([_PIVOTS, _BLOCK], tl.int64)
-        for first in range(0, count, _BLOCK):
+        counts, amounts = tl.zeros([_PIVOTS, 64], tl.int32), tl.zeros([_PIVOTS, 64], tl.int64)
+        for first in range(0, count, DEPTH * 64):
             key = tl.load(keys + first + places, first + places < count, _LEAST_KEY - 1)
-            over = key[None, :] >= pivots[:, None]
-            counts += over.to(tl.int32)
+            over = key >= pivots[:, None, None]
+            counts += tl.sum(over.to(tl.int32), 1)
             if peak is not None:
-                amounts += tl.where(over, _amount(key, peak, scale)[None, :], 0)
+                amounts += tl.sum(tl.where(over, _amount(key, peak, scale), 0), 1)
         over_pivots = tl.sum(counts, 1)
         reached = ((over_pivots if peak is None else tl.sum(amounts, 1)) >= need) | (index == 0)
         low = tl.max(tl.where(reached, pivots, low))
@@ -243,7 +245,7 @@ def survey(
         bound, top_k = tl.full([], _LEAST_KEY, tl.int64), _integer(order, TOP_K)
         # The lanes' best keys are the row's too, so the k-th largest of them is at most the row's k-th largest.
         if (top_k > 0) & (top_k <= COUNT):
-            bound = _search(lanes, COUNT, bound, best, top_k, None, None, SLACK=64)
+            bound = _search(lanes, COUNT, bound, best, top_k, None, None, SLACK=64, DEPTH=8)
         tl.store(note + _BEST, best)
         tl.store(note + _BOUND, bound)
         tl.store(note + _GATHERED, 0)
