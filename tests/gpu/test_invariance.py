@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from cleave.ops.base import Attention
-from tests.gpu.numbers import GpuModel, blocks_of
+from cleave.ops.base import Attention, KVLayout, Rotary
+from tests.gpu.numbers import GpuModel, blocks_of, dirty_cache
 from tests.ops.maths import batch_of, ints, normal
 
 LENGTH = 600  # more than one range of keys
@@ -65,3 +65,29 @@ def test_block_tables_may_outgrow_the_graphs(gpu_ops, at_once):
     model.logits(batch_of((TOKENS, BLOCKS, 0, 3)))
     wide = batch_of((TOKENS, np.zeros(1 + (1 << 20), np.int32), 3, 4))
     assert_array_equal(model.logits(wide), at_once()[0][3:4])
+
+
+@pytest.mark.parametrize("quantization", [None, "wint8"])
+@pytest.mark.parametrize("rows", [3, 150])
+def test_a_share_of_a_matrix_gives_the_bits_of_the_whole(gpu_ops, quantization, rows):
+    ops, matrix = gpu_ops(quantization=quantization), normal(0, 1000, 768)
+    x = ops.tensors.from_numpy(normal(1, rows, 768))
+    whole, share = (
+        ops.tensors.to_numpy(ops.linear(x, ops.load_matrix("w", lambda part=part: part)))
+        for part in (matrix, matrix[875:])
+    )
+    assert_array_equal(share, whole[:, 875:])
+
+
+def test_a_share_of_the_heads_gives_the_bits_of_all(gpu_ops):
+    ops, qkv = gpu_ops(), normal(0, 300, 8 + 2 + 2, 128)
+    norm, rotary = ops.tensors.from_numpy(normal(1, 128)), Rotary(np.geomspace(1, 1e-4, 64, dtype=np.float32))
+
+    def attend(heads, kv_heads, taken):
+        cache, x = dirty_cache(ops, KVLayout(1, kv_heads, 128, 16), 19), qkv[:, taken].reshape(300, -1)
+        attention = Attention(heads, kv_heads, 128, 0.1, rotary, norm, norm)
+        steps = [(x[start:end], batch_of((TOKENS, range(19), start, end))) for start, end in ((0, 299), (299, 300))]
+        ys = (ops.paged_attention(ops.tensors.from_numpy(rows), attention, cache, 0, batch) for rows, batch in steps)
+        return np.vstack([ops.tensors.to_numpy(y) for y in ys])
+
+    assert_array_equal(attend(2, 1, [6, 7, 9, 11]), attend(8, 2, range(12))[:, 6 * 128 :])

@@ -3,14 +3,13 @@
 import math
 
 import numpy as np
-from triton import cdiv, next_power_of_2
 
 from cleave.ops.base import Attention, Batch, Floats, Ints, KVLayout, Rotary
 from cleave.ops.gpu import attention_plan as plans
 from cleave.ops.gpu.attention_plan import PARTIAL_QUERIES, Planner
 from cleave.ops.gpu.kernels import attention as kernels
 from cleave.ops.gpu.kernels.rotary import store, turn
-from cleave.ops.gpu.launch import Launch, Pointer
+from cleave.ops.gpu.launch import Launch, Pointer, cdiv, next_power_of_2
 from cleave.ops.gpu.tensors import KVCache, Rows, check, require, vector
 from cleave.ops.gpu.work import Work, padded
 
@@ -38,7 +37,9 @@ def full_attention(work: Work, qkv: Rows, attention: Attention, starts: Ints, an
     if angles is not None:
         require(angles.shape == (len(positions), attention.head_size // 2), "The angles do not fit the heads.")
         given = Pointer(work.device.upload(angles.astype(np.float32)), "fp32")
-        turns = _turns(work, *angles.shape, 1.0, angles=given, positions=None, axes=None, frequencies=None)
+        turns = _turns(
+            work, len(angles), angles.shape[1], 1.0, angles=given, positions=None, axes=None, frequencies=None
+        )
     return _attend(work, qkv, attention, cache, 0, batch, turns, interleaved=False, causal=False)
 
 

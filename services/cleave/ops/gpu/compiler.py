@@ -29,7 +29,7 @@ class Binary(NamedTuple):
     code: bytes
     threads: int
     shared_bytes: int
-    tensor_maps: list[dict[str, Any]]  # one for each `Tiles`, where the GPU copies tiles by itself (from sm_90)
+    tensor_maps: list[dict[str, Any]]  # one for each `Tiles`
 
 
 @cache

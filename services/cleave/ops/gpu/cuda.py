@@ -1,4 +1,4 @@
-"""A real GPU. The tensor library holds its memory and streams; the rest goes to the driver, the same for every library."""
+"""A real GPU. The tensor library holds its memory and streams; the rest goes to the driver, whatever the library."""
 
 import struct
 import weakref

@@ -44,7 +44,7 @@ class Buffer:
         """Of host memory only."""
         memory = (ctypes.c_byte * self.size).from_address(self.address)
         memory.owner = self.owner  # type: ignore[attr-defined]
-        return np.frombuffer(memory, dtype)
+        return np.frombuffer(memoryview(memory), dtype)
 
 
 class Library(ABC):
@@ -59,6 +59,10 @@ class Library(ABC):
     @abstractmethod
     def stream(self) -> tuple[int, object]:
         """A new CUDA stream's handle, and what keeps it alive."""
+
+    @abstractmethod
+    def release(self) -> None:
+        """Hands the GPU memory that it keeps for reuse back to the driver."""
 
 
 class Event(ABC):

@@ -1,13 +1,11 @@
 """Launches a mixture of experts: routing, two grouped products, and the weighted sum."""
 
-from triton import cdiv, next_power_of_2
-
 from cleave.ops.base import Activation, Routing
 from cleave.ops.gpu import tiling as tilings
 from cleave.ops.gpu.kernels.experts import group, mix, route
 from cleave.ops.gpu.kernels.linear import grouped_linear
 from cleave.ops.gpu.kernels.rows import clear
-from cleave.ops.gpu.launch import Launch, Pointer
+from cleave.ops.gpu.launch import Launch, Pointer, cdiv, next_power_of_2
 from cleave.ops.gpu.products import weight_arguments
 from cleave.ops.gpu.tensors import Rows, vector
 from cleave.ops.gpu.weights import Matrix

@@ -119,9 +119,9 @@ class _Graph:
     def __init__(self, recording: _Recording, result: Rows) -> None:
         self.sections, self.width, self.result = recording.sections, result.width, _unleased(result.exactly("fp32"))
         self.pieces: list[Callable[[], None]] = []
-        steps: Any
-        for launches, steps in groupby(recording.steps, lambda step: isinstance(step, Launch)):
-            self.pieces += [recording.device.main.graph(list(steps))] if launches else steps
+        for launches, run in groupby(recording.steps, lambda step: isinstance(step, Launch)):
+            steps: list[Any] = list(run)
+            self.pieces += [recording.device.main.graph(steps)] if launches else steps
 
 
 class Graphs:

@@ -1,4 +1,4 @@
-"""Runs the kernels in Triton's interpreter, on host memory: slow, but it needs no GPU. TRITON_INTERPRET=1 asks for it."""
+"""Runs the kernels in Triton's interpreter, on host memory, when TRITON_INTERPRET=1: slow, but it needs no GPU."""
 
 import ctypes
 import threading

@@ -22,7 +22,7 @@ class Pointer:
 
 @dataclass(frozen=True, slots=True)
 class Tiles:
-    """A matrix that a kernel loads a tile at a time, with zeros past its edges: a Triton tensor descriptor."""
+    """A matrix that the copy engine of sm_90 and later loads by tiles, with zeros past its edges."""
 
     pointer: Pointer
     shape: tuple[int, int]
@@ -39,3 +39,12 @@ class Launch:
     arguments: dict[str, Any]  # None is a constant too
     warps: int = 4
     stages: int = 3
+
+
+# Triton has these two as well, but a call of its own takes ten times as long.
+def cdiv(number: int, divisor: int) -> int:
+    return -(-number // divisor)
+
+
+def next_power_of_2(number: int) -> int:
+    return 1 << (number - 1).bit_length()

@@ -4,7 +4,7 @@ import ctypes
 import os
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from ctypes import addressof, byref, c_bool, c_float, c_int32, c_int64, c_uint32, c_uint64, c_void_p
+from ctypes import addressof, byref, c_float, c_int32, c_int64, c_uint32, c_uint64, c_void_p
 from typing import Any
 
 from cleave.ops.gpu import driver as cuda
@@ -52,7 +52,7 @@ class Launcher:
             if isinstance(value, Pointer):
                 values.append(c_uint64(value.buffer.address))
             elif isinstance(value, Tiles):
-                values += self._describe(value, next(maps, None))
+                values += self._describe(value, next(maps))
             else:
                 values.append(_NUMBERS[kind](value))
         values += c_uint64(), c_uint64()  # scratch memory for kernels and for profiles, which none of ours use
@@ -61,14 +61,11 @@ class Launcher:
         addresses = (c_void_p * len(values))(*map(addressof, values))
         self._driver("cuLaunchKernelEx", byref(config), function, addresses, None)
 
-    def _describe(self, tiles: Tiles, facts: dict[str, Any] | None) -> list[Any]:
-        address, strides = c_uint64(tiles.pointer.buffer.address), (c_int64(tiles.pitch), c_int64(1))
-        tail = [*map(c_int32, tiles.shape), *strides]
-        if facts is None:
-            return [address, *map(c_int64, tiles.shape), *strides, c_bool(False), *tail]
+    def _describe(self, tiles: Tiles, facts: dict[str, Any]) -> list[Any]:
         room, size = ctypes.create_string_buffer(256), BYTES[tiles.pointer.kind]
         tensor_map = (ctypes.c_char * 128).from_buffer(room, -addressof(room) % 128)
+        address = c_uint64(tiles.pointer.buffer.address)
         shape, box = (c_uint64 * 2)(*tiles.shape[::-1]), (c_uint32 * 2)(*facts["block_size"][::-1])
         layout = shape, byref(c_uint64(tiles.pitch * size)), box, (c_uint32 * 2)(1, 1), 0, facts["swizzle"]
         self._driver("cuTensorMapEncodeTiled", tensor_map, _MAP_TYPES[size], 2, address, *layout, _PROMOTE_128_BYTES, 0)
-        return [tensor_map, *tail]
+        return [tensor_map, *map(c_int32, tiles.shape), c_int64(tiles.pitch), c_int64(1)]

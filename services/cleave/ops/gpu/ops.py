@@ -45,6 +45,7 @@ class _Sum:
 
 
 class GpuOps(Ops):
+    device: Device
     tensors: GpuTensors
 
     def __init__(self, settings: Settings, device: Device, group: Group | None = None) -> None:

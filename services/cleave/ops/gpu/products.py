@@ -3,12 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-from triton import cdiv
-
 from cleave.ops.base import Activation
 from cleave.ops.gpu import tiling as tilings
 from cleave.ops.gpu.kernels.linear import linear
-from cleave.ops.gpu.launch import Launch, Pointer, Tiles
+from cleave.ops.gpu.launch import Launch, Pointer, Tiles, cdiv
 from cleave.ops.gpu.tensors import Rows
 from cleave.ops.gpu.tiling import Tiling
 from cleave.ops.gpu.weights import Matrix
@@ -28,43 +26,37 @@ class Product:
     share: float = 1.0
 
     def __call__(self, y: Pointer) -> None:
-        self.work.launch(self.launch(y, self.x.count.rows))
-
-    def launch(self, y: Pointer, rows: int) -> Launch:
-        matrix, device = self.matrix, self.work.device
+        matrix, device, rows = self.matrix, self.work.device, self.x.count.rows
         tiling = tilings.tiling(device, rows, matrix, gated=self.gate is not None)
-        x = Tiles(
-            self.x.exactly("bf16"), (rows, matrix.inputs), pitch(matrix.inputs, "bf16"), (tiling.rows, tiling.depth)
-        )
-        arguments = weight_arguments(matrix, tiling, self.gate)
-        arguments |= {"x": x, "bias": self.bias, "y": y, "rows": rows, "EXACT": matrix.exact}
-        arguments |= {"residual": self.residual and self.residual.stored(), "share": self.share}
+        x = self.x.exactly("bf16")
+        x_tiles = Tiles(x, (rows, matrix.inputs), pitch(matrix.inputs, "bf16"), (tiling.rows, tiling.depth))
+        arguments: dict[str, Any] = weight_arguments(matrix, tiling, self.gate)
         arguments |= {
-            "AHEAD": min(tiling.ahead, matrix.inputs) if matrix.inputs % 128 == 0 else 0,
+            "x": x,
+            "x_tiles": None if tiling.plain_x else x_tiles,
+            "bias": self.bias,
+            "residual": self.residual and self.residual.stored(),
+            "y": y,
+            "rows": rows,
+            "share": self.share,
+            "EXACT": matrix.exact,
+            "AHEAD": min(tiling.ahead, matrix.inputs) // 128 * 128,
             "FLATTEN": tiling.flatten,
-            "plain": None,
         }
-        if tiling.plain_x:
-            arguments |= {"x": None, "plain": x.pointer}
         tiles = cdiv(rows, tiling.rows) * cdiv(arguments["OUTPUTS"], tiling.columns)
-        return Launch(
-            linear,
-            (min(tiles, device.processors) if tiling.persistent else tiles,),
-            arguments,
-            tiling.warps,
-            tiling.stages,
-        )
+        programs = min(tiles, device.processors) if tiling.persistent else tiles
+        self.work.launch(Launch(linear, (programs,), arguments, tiling.warps, tiling.stages))
 
 
 def weight_arguments(matrix: Matrix, tiling: Tiling, gate: Activation | None) -> dict[str, Any]:
+    tiles = Tiles(matrix.memory, (matrix.lines, matrix.inputs), matrix.pitch, (tiling.columns, tiling.depth))
     return {
-        "weight": None
-        if tiling.plain_w
-        else Tiles(matrix.memory, (matrix.lines, matrix.inputs), matrix.pitch, (tiling.columns, tiling.depth)),
-        "memory": matrix.memory,
+        "weight": matrix.memory,
+        "weight_tiles": None if tiling.plain_w else tiles,
         "scales": matrix.scales,
         "OUTPUTS": matrix.outputs // 2 if gate else matrix.outputs,
         "INPUTS": matrix.inputs,
+        "PITCH": matrix.pitch,
         "GATE": gate,
         "ROWS": tiling.rows,
         "COLUMNS": tiling.columns,

@@ -22,8 +22,15 @@ class Tiling(NamedTuple):
 
 def tiling(device: Device, rows: int, matrix: Matrix, *, gated: bool) -> Tiling:
     """`rows` share one matrix."""
+    t = _tiling(device, rows, matrix, gated=gated)
+    return t._replace(plain_x=True, plain_w=True) if device.architecture.startswith("sm_8") else t
+
+
+def _tiling(device: Device, rows: int, matrix: Matrix, *, gated: bool) -> Tiling:
     if device.architecture == "interpreter":
-        return Tiling(16 if rows <= 16 else 128, 256, 256, 4, 1, turned=rows <= 16)
+        return Tiling(
+            16 if rows <= 16 else 128, 256, 256, 4, 1, turned=rows <= 16, plain_x=rows <= 16, plain_w=rows <= 16
+        )
     double = gated or matrix.exact
     turned = matrix.scales is not None
     if rows <= 16:

@@ -1,4 +1,7 @@
-"""Products. Each output is one tensor core's sum over the inputs in order, so no tile size changes its bits."""
+"""Products. Each output is one tensor core's sum over the inputs in order, so no tile size changes its bits.
+
+A matrix comes as a pointer, and also as tiles where the GPU has an engine that copies them.
+"""
 
 import triton.language as tl
 
@@ -6,100 +9,88 @@ from cleave.ops.gpu.kernels.prelude import activated, at, begin, jit, prefetch
 
 
 @jit
-def _add_product(sums: tl.tensor, x: tl.tensor, weights: tl.tensor, TURNED: tl.constexpr) -> tl.tensor:
-    """`sums` is [rows, outputs], or [outputs, rows] when TURNED, which gives the weights the tensor core's long side."""
-    high = weights.to(tl.bfloat16)
-    sums = tl.dot(high, x.T, sums) if TURNED else tl.dot(x, high.T, sums)
-    return sums
+def _load(
+    tiles: tl.tensor, first: tl.tensor, starts: tl.tensor, k: tl.tensor, INPUTS: tl.constexpr, DEPTH: tl.constexpr
+) -> tl.tensor:
+    """DEPTH inputs of the lines from `first` on, or without `tiles`, of those at the addresses `starts`."""
+    place = k + tl.arange(0, DEPTH)[None, :]
+    if tiles is not None:
+        tile = tiles.load([first, k])
+    elif INPUTS % DEPTH == 0:
+        tile = tl.load(starts[:, None] + place)
+    else:
+        tile = tl.load(starts[:, None] + place, place < INPUTS, 0)
+    return tile.to(tl.bfloat16)
 
 
 @jit
-def _finish(
-    sums: tl.tensor, scales: tl.tensor, bias: tl.tensor, lines: tl.tensor, inside: tl.tensor, TURNED: tl.constexpr
-) -> tl.tensor:
+def _add_product(sums: tl.tensor, x: tl.tensor, weights: tl.tensor, TURNED: tl.constexpr) -> tl.tensor:
+    """`sums` is [rows, outputs], or when TURNED [outputs, rows]: the weights take the tensor core's long side."""
+    return tl.dot(weights, x.T, sums) if TURNED else tl.dot(x, weights.T, sums)
+
+
+@jit
+def _finish(sums: tl.tensor, scales: tl.tensor, bias: tl.tensor, lines: tl.tensor, TURNED: tl.constexpr) -> tl.tensor:
     if TURNED:
         sums = sums.T
     if scales is not None:
-        sums *= tl.load(scales + lines, inside, 0.0)[None, :]
+        sums *= tl.load(scales + lines)[None, :]
     if bias is not None:
-        sums += tl.load(bias + lines, inside, 0.0)[None, :]
+        sums += tl.load(bias + lines)[None, :]
     return sums
-
-
-@jit
-def _weights(
-    weight: tl.tensor,
-    memory: tl.tensor,
-    line: tl.tensor,
-    k: tl.tensor,
-    INPUTS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
-) -> tl.tensor:
-    if weight is None:
-        tile = tl.load(
-            memory + (line + tl.arange(0, COLUMNS))[:, None].to(tl.int64) * INPUTS + (k + tl.arange(0, DEPTH))[None, :]
-        )
-    else:
-        tile = weight.load([line, k])
-    return tile
 
 
 @jit
 def _tile(
     x: tl.tensor,
-    sources: tl.tensor,
+    x_tiles: tl.tensor,
     row: tl.tensor,
+    sources: tl.tensor,
     weight: tl.tensor,
-    memory: tl.tensor,
+    weight_tiles: tl.tensor,
     scales: tl.tensor,
     bias: tl.tensor,
     first_line: tl.tensor,
     column: tl.tensor,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
+    PITCH: tl.constexpr,
     GATE: tl.constexpr,
     EXACT: tl.constexpr,
-    ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
     TURNED: tl.constexpr,
 ) -> tl.tensor:
-    """[ROWS, COLUMNS] of the product with the matrix that begins at `first_line` of the weights.
+    """The rows `sources` of x times COLUMNS lines of the matrix that begins at `first_line` of the weights.
 
-    `x` is tiles, read from `row` on, or memory, whose rows `sources` picks. With a GATE, the matrix has OUTPUTS lines of
-    gates and then as many of what they let through. An EXACT matrix has its lines and then what rounding left of them.
+    With a GATE, the matrix has OUTPUTS lines of gates and then as many of what they let through. An EXACT matrix has
+    its lines and then what rounding left of them.
     """
-    line = first_line + column
+    ROWS: tl.constexpr = sources.shape[0]
+    line, lines = first_line + column, first_line + tl.minimum(column + tl.arange(0, COLUMNS), OUTPUTS - 1)
+    x_starts, starts = at(x, sources, 0, INPUTS), weight + lines.to(tl.int64) * PITCH
     sums = tl.zeros((COLUMNS, ROWS) if TURNED else (ROWS, COLUMNS), tl.float32)
     others = sums
     for k in range(0, INPUTS, DEPTH):
-        if sources is None:
-            inputs = x.load([row, k])
-        else:
-            places = k + tl.arange(0, DEPTH)[None, :]
-            where = at(x, sources[:, None], places, INPUTS)
-            inputs = tl.load(where) if INPUTS % DEPTH == 0 else tl.load(where, places < INPUTS, 0.0)
-        sums = _add_product(sums, inputs, _weights(weight, memory, line, k, INPUTS, COLUMNS, DEPTH), TURNED)
+        inputs = _load(x_tiles, row, x_starts, k, INPUTS, DEPTH)
+        sums = _add_product(sums, inputs, _load(weight_tiles, line, starts, k, INPUTS, DEPTH), TURNED)
         if GATE is not None or EXACT:
-            others = _add_product(
-                others, inputs, _weights(weight, memory, line + OUTPUTS, k, INPUTS, COLUMNS, DEPTH), TURNED
-            )
+            further = _load(weight_tiles, line + OUTPUTS, starts + OUTPUTS * PITCH, k, INPUTS, DEPTH)
+            others = _add_product(others, inputs, further, TURNED)
     if EXACT:
         sums += others
-    lines, inside = line + tl.arange(0, COLUMNS), column + tl.arange(0, COLUMNS) < OUTPUTS
-    sums = _finish(sums, scales, bias, lines, inside, TURNED)
+    sums = _finish(sums, scales, bias, lines, TURNED)
     if GATE is not None:
-        sums = activated(sums, GATE) * _finish(others, scales, bias, lines + OUTPUTS, inside, TURNED)
+        sums = activated(sums, GATE) * _finish(others, scales, bias, lines + OUTPUTS, TURNED)
     return sums
 
 
 @jit
 def linear(
     x: tl.tensor,
-    plain: tl.tensor,
+    x_tiles: tl.tensor,
     weight: tl.tensor,
-    memory: tl.tensor,
+    weight_tiles: tl.tensor,
     scales: tl.tensor,
     bias: tl.tensor,
     residual: tl.tensor,
@@ -108,6 +99,7 @@ def linear(
     share: tl.tensor,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
+    PITCH: tl.constexpr,
     GATE: tl.constexpr,
     EXACT: tl.constexpr,
     ROWS: tl.constexpr,
@@ -117,14 +109,14 @@ def linear(
     AHEAD: tl.constexpr,
     FLATTEN: tl.constexpr,
 ) -> None:
-    """y = x times the weights, or `residual` plus `share` times that. `memory` is where the weights' tiles lie."""
-    if AHEAD:  # the first inputs of its first lines come from memory while the kernel before this one ends
-        lines = tl.minimum(tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS), OUTPUTS - 1)
+    """y = x times the weights, or `residual` plus `share` times that."""
+    if AHEAD:  # so many inputs of its first lines come from memory while the kernel before this one ends
         PIECE: tl.constexpr = AHEAD // 8
-        starts = memory + lines[:, None].to(tl.int64) * INPUTS + tl.arange(0, 8)[None, :] * PIECE
-        prefetch(starts, PIECE * memory.dtype.element_ty.primitive_bitwidth // 8)
+        lines = tl.minimum(tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS), OUTPUTS - 1)
+        starts = weight + lines[:, None].to(tl.int64) * PITCH + tl.arange(0, 8)[None, :] * PIECE
+        prefetch(starts, PIECE)
         if GATE is not None or EXACT:
-            prefetch(starts + OUTPUTS * INPUTS, PIECE * memory.dtype.element_ty.primitive_bitwidth // 8)
+            prefetch(starts + OUTPUTS * PITCH, PIECE)
     begin()
     ACROSS: tl.constexpr = (OUTPUTS + COLUMNS - 1) // COLUMNS
     BAND: tl.constexpr = 16  # tiles of rows that go together, so that the L2 cache holds what they share
@@ -133,46 +125,11 @@ def linear(
         top, within = tile // (BAND * ACROSS) * BAND, tile % (BAND * ACROSS)
         height = tl.minimum(down - top, BAND)
         row, column = (top + within % height) * ROWS, within // height * COLUMNS
-        if plain is None:
-            sums = _tile(
-                x,
-                None,
-                row,
-                weight,
-                memory,
-                scales,
-                bias,
-                0,
-                column,
-                OUTPUTS,
-                INPUTS,
-                GATE,
-                EXACT,
-                ROWS,
-                COLUMNS,
-                DEPTH,
-                TURNED,
-            )
-        else:
-            sums = _tile(
-                plain,
-                tl.minimum(row + tl.arange(0, ROWS), rows - 1),
-                row,
-                weight,
-                memory,
-                scales,
-                bias,
-                0,
-                column,
-                OUTPUTS,
-                INPUTS,
-                GATE,
-                EXACT,
-                ROWS,
-                COLUMNS,
-                DEPTH,
-                TURNED,
-            )
+        sources = tl.minimum(row + tl.arange(0, ROWS), rows - 1)
+        sums = _tile(
+            x, x_tiles, row, sources, weight, weight_tiles, scales, bias, 0, column,
+            OUTPUTS, INPUTS, PITCH, GATE, EXACT, COLUMNS, DEPTH, TURNED,
+        )  # fmt: skip
         row_of, column_of = row + tl.arange(0, ROWS)[:, None], column + tl.arange(0, COLUMNS)[None, :]
         inside = (row_of < rows) & (column_of < OUTPUTS)
         if residual is not None:
@@ -186,45 +143,30 @@ def grouped_linear(
     choices: tl.tensor,
     groups: tl.tensor,
     weight: tl.tensor,
-    memory: tl.tensor,
+    weight_tiles: tl.tensor,
     scales: tl.tensor,
     y: tl.tensor,
     PER_ROW: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
+    PITCH: tl.constexpr,
     GATE: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
     TURNED: tl.constexpr,
 ) -> None:
-    """Row c of y is row c // PER_ROW of x times the expert of choice c. `experts.group` makes `choices` and `groups`."""
+    """Row c of y is row c // PER_ROW of x times choice c's expert. `experts.group` makes `choices` and `groups`."""
     begin()
     group, column = tl.program_id(1), tl.program_id(0) * COLUMNS
     expert = tl.load(groups + group)
     mine = tl.load(choices + group * ROWS + tl.arange(0, ROWS))
     if expert >= 0:
-        first = expert * (OUTPUTS if GATE is None else 2 * OUTPUTS)
-        sources = tl.maximum(mine, 0) // PER_ROW
+        first, sources = expert * (OUTPUTS if GATE is None else 2 * OUTPUTS), tl.maximum(mine, 0) // PER_ROW
         sums = _tile(
-            x,
-            sources,
-            0,
-            weight,
-            memory,
-            scales,
-            None,
-            first,
-            column,
-            OUTPUTS,
-            INPUTS,
-            GATE,
-            False,
-            ROWS,
-            COLUMNS,
-            DEPTH,
-            TURNED,
-        )
+            x, None, 0, sources, weight, weight_tiles, scales, None, first, column,
+            OUTPUTS, INPUTS, PITCH, GATE, False, COLUMNS, DEPTH, TURNED,
+        )  # fmt: skip
         column_of = column + tl.arange(0, COLUMNS)[None, :]
         tl.store(at(y, mine[:, None], column_of, OUTPUTS), sums, (mine[:, None] >= 0) & (column_of < OUTPUTS))
 

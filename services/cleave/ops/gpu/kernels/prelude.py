@@ -34,10 +34,11 @@ def begin(_semantic: Any = None) -> None:
 
 
 @_intrinsic
-def prefetch(addresses: tl.tensor, size: tl.constexpr, _semantic: Any = None) -> None:
-    """Asks for `size` bytes at each address to be brought into the L2 cache. Allowed before `begin`."""
+def prefetch(addresses: tl.tensor, count: tl.constexpr, _semantic: Any = None) -> None:
+    """Asks for `count` numbers at each address to be brought into the L2 cache. Allowed before `begin`."""
     if _is_hopper_or_later(_semantic):
-        code = f"cp.async.bulk.prefetch.L2.global [$1], {size.value}; // $0"
+        size = count.value * addresses.dtype.element_ty.primitive_bitwidth // 8
+        code = f"cp.async.bulk.prefetch.L2.global [$1], {size}; // $0"
         tl.inline_asm_elementwise(code, "=r,l", [addresses], tl.int32, is_pure=False, pack=1, _semantic=_semantic)
 
 

@@ -1,0 +1,92 @@
+"""Compiles the kernels for one architecture with no GPU, as large models call them, and prints their names."""
+
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from unittest.mock import Mock
+
+import numpy as np
+import psutil
+
+from cleave.models.loading import load_model
+from cleave.ops.base import Attention, Routing
+from cleave.ops.gpu.compiler import compile_variant, variant_of
+from cleave.ops.gpu.device import Buffer, Device
+from cleave.ops.gpu.kv import Strided, move_blocks
+from cleave.ops.gpu.ops import GpuOps
+from cleave.settings import Settings
+from tests.bench.gpu.shapes import ERNIE, LLAMA, random_weights, shaped_checkpoint
+from tests.ops.maths import batch_of, ints
+
+SHARED_BYTES = {80: 163 << 10, 90: 227 << 10}  # the most for one program, on an A100 and on an H100
+
+
+class Collector(Device):
+    """Notes what is launched and runs nothing, so its memory need not exist."""
+
+    memory = stream = share = open = None
+
+    def __init__(self, capability):
+        self.name, self.architecture, self.processors, self.grain = "none", f"sm_{capability}", 132, 1 << 10
+        self.variants = set()
+        self.main = Mock(launch=lambda launch: self.prepare([launch]))
+
+    def allocate(self, size):
+        return Buffer(1 << 40, size, None)
+
+    def pinned(self, size):
+        memory = Buffer.of(np.empty(size + 16, np.uint8))
+        return memory.part(-memory.address % 16, size)
+
+    def prepare(self, launches):
+        self.variants.update(map(variant_of, launches))
+
+
+def call_models(device):
+    for name, layers, quantization in ((LLAMA, 1, "wint8"), (ERNIE, 2, None)):
+        settings = Settings(device="gpu", quantization=quantization)
+        ops = GpuOps(settings, device)
+        with random_weights():
+            checkpoint = shaped_checkpoint(name, settings, layers)
+            model = load_model(checkpoint, ops, settings)
+        cache = ops.tensors.kv_cache(device.allocate(1 << 30), model.layout)
+        ops.tensors.buffer(model.logits(model.forward(batch_of(([0], [0], 0, 1)), cache)))
+    ops.sampler(checkpoint.config.vocab_size)
+
+
+def call_the_rest(device):
+    """What only encoders, pictures, groups of ranks and hand-offs need."""
+    ops = GpuOps(Settings(device="gpu"), device, Mock(size=2))
+    x, head = ops.tensors.from_numpy(np.zeros((2, 240))), ops.tensors.from_numpy(np.zeros(80))
+    table = ops.load_matrix("table", lambda: np.zeros((9, 240), np.float16))
+    stacks = [ops.load_experts("experts", 2, lambda _, n=n: np.zeros((240, n), np.float32)) for n in (240, 120)]
+    batch = batch_of(([0, 0], [0], 0, 2), media_rows=ints([0]), media=np.zeros((1, 240)))
+    for y in (
+        ops.embed(table, batch),
+        ops.gather(ops.layer_norm(ops.tensors.from_numpy(np.zeros((2, 80))), head, head, 1e-5), 150),
+        ops.activate(x, "gelu"),
+        ops.gate(x, "gelu_tanh"),
+        ops.full_attention(x, Attention(1, 1, 80, 1.0, None, head, head), ints([0, 2]), np.zeros((2, 40))),
+        ops.experts(x, ops.linear(x, table), Routing(2, False, serves=head, held=range(2)), *stacks, batch),
+    ):
+        ops.tensors.buffer(y)
+    pool = Strided(device.allocate(8192), 8192)
+    device.prepare([move_blocks(pool, pool, pool.memory, 1, 1, 8192)])
+
+
+def unlike(variants):
+    """One of those that differ only in the size of their matrix."""
+    sizes = ("OUTPUTS", "INPUTS", "PITCH", "AHEAD")
+    return {
+        variant._replace(parameters=tuple(each for each in variant.parameters if each[0] not in sizes)): variant
+        for variant in sorted(variants, key=lambda variant: str(variant.parameters))
+    }.values()
+
+
+if __name__ == "__main__":
+    capability = int(sys.argv[1])
+    call_models(collector := Collector(capability))
+    call_the_rest(collector)
+    build = partial(compile_variant, capability=capability, shared_limit=SHARED_BYTES[capability])
+    with ThreadPoolExecutor(psutil.cpu_count()) as threads:
+        print(*{each.name for each in threads.map(build, unlike(collector.variants)) if each.code[:4] == b"\x7fELF"})
