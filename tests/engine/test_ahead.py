@@ -114,15 +114,13 @@ class LaggingPair(Pair):
         super().begin(fetch)
         self.fences[fetch] = self.device.fence()
 
-    def end(self, how):
-        index = len(self.fetches) // 2
+    def deliver(self, index=0):
         self.fences[self.fetches[index]]()
-        how(index)
+        super().deliver(index)
 
-    def finish(self):
-        for fence in self.fences.values():
-            fence()
-        super().finish()
+    def fail(self, index=0):
+        self.fences[self.fetches[index]]()
+        super().fail(index)
 
 
 SAMPLINGS = [{}, REPEATING, {"stop_token_ids": range(100, 160), "frequency_penalty": 1}]
@@ -152,7 +150,7 @@ def test_any_order_of_events_gives_the_undisturbed_tokens(plain, tight, events, 
             cancelled.add(len(expected) // 2)
             pair.streams.cancel(0, len(expected) // 2)
         elif pair.fetches:
-            pair.end(pair.deliver if event == "deliver" else pair.fail)
+            (pair.deliver if event == "deliver" else pair.fail)(len(pair.fetches) // 2)
     pair.finish()
     for stream, undisturbed in expected.items():
         result = pair.results[stream]
