@@ -66,9 +66,9 @@ class AheadEngine(PagedEngine):
         sampler: DeviceSampler,
     ) -> None:
         super().__init__(settings, checkpoint, fingerprint, model, ops.tensors, memory)
-        self.looks_ahead = True  # else each step is read before the next is scheduled
-        self._ops = ops
+        self.looks_ahead = True  # else each step is read before the next is scheduled, which is there to compare with
         self.scheduler.guesses_among = _GUESSES_AMONG
+        self._ops = ops
         self._sampler = sampler
         self._flying: _Step | None = None
         if checkpoint.config.generates:
