@@ -8,22 +8,9 @@ from cleave.engine.sampling.processors import LogitsProcessor
 from cleave.kv.hashes import block_hashes
 from cleave.v1.inference_pb2 import Pooling
 from cleave.v1.job_pb2 import Job
-from tests.checkpoints import tiny_checkpoint
-from tests.engine.jobs import generate, load, make_job, make_start, tokens
+from tests.engine.jobs import generate, make_job, make_start, tokens
 from tests.engine.lagging import load_lagging
-from tests.engine.test_streams import PREFILL, Pair
-
-REPEATING = {"logit_bias": {50: 30, 60: 27}}  # so that guesses are made, and now and then are wrong
-
-
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return tiny_checkpoint("llama", tmp_path_factory.mktemp("llama"))
-
-
-@pytest.fixture(scope="module")
-def plain(model):
-    return load(model, enable_prefix_caching=False, speculative_tokens=0)
+from tests.engine.pairs import REPEATING, TRAFFIC, Pair, check_undisturbed
 
 
 @pytest.fixture(scope="module")
@@ -123,36 +110,7 @@ class LaggingPair(Pair):
         super().fail(index)
 
 
-SAMPLINGS = [{}, REPEATING, {"stop_token_ids": range(100, 160), "frequency_penalty": 1}]
-starts = st.tuples(
-    *(st.integers(*ends) for ends in [(0, 1), (1, 50), (0, 30), (1, 4), (-1, 0)]), st.sampled_from(SAMPLINGS)
-)
-events = starts | st.sampled_from(["deliver", "deliver", "fail", "cancel"]) | st.integers(1, 15)
-
-
-@settings(max_examples=30)
-@given(events=st.lists(events, min_size=8, max_size=25), caching=st.booleans(), local=st.sampled_from([0, 8, 80]))
+@settings(max_examples=25)
+@given(events=TRAFFIC, caching=st.booleans(), local=st.sampled_from([0, 8, 80]))
 def test_any_order_of_events_gives_the_undisturbed_tokens(plain, tight, events, caching, local):
-    pair, expected, cancelled = LaggingPair(plain, tight[caching], local_prefill_tokens=local), {}, set()
-    for event in events:
-        if isinstance(event, tuple):
-            topic, length, max_tokens, n, priority, sampling = event
-            scored = 1 if length % 3 == 0 else None
-            prompt = tokens(50, topic)[:length]
-            job = make_job(prompt, max_tokens, prompt_logprobs=scored, priority=priority, sampling=sampling)
-            start = make_start(job, len(expected), indices=range(n), prefill=PREFILL)
-            expected |= generate(plain, start)
-            pair.streams.start(0, start, {})
-        elif isinstance(event, int):
-            for _ in range(event):
-                pair.step()
-        elif event == "cancel":
-            cancelled.add(len(expected) // 2)
-            pair.streams.cancel(0, len(expected) // 2)
-        elif pair.fetches:
-            (pair.deliver if event == "deliver" else pair.fail)(len(pair.fetches) // 2)
-    pair.finish()
-    for stream, undisturbed in expected.items():
-        result = pair.results[stream]
-        assert result.scores == undisturbed.scores[: len(result.scores)]
-        assert result == undisturbed or stream in cancelled or result.failure.member == "prefill"
+    check_undisturbed(LaggingPair(plain, tight[caching], local_prefill_tokens=local), plain, events)

@@ -9,7 +9,6 @@ from cleave.engine.sampling.processors import LogitsProcessor
 from cleave.kv.hashes import block_hashes
 from cleave.v1.inference_pb2 import LENGTH, STOP
 from cleave.v1.job_pb2 import Media
-from tests.checkpoints import tiny_checkpoint
 from tests.engine.jobs import Results, generate, load, make_job, make_start, tokens
 
 JOBS = [
@@ -17,17 +16,6 @@ JOBS = [
     for length, temperature, scored in [(1, 1, 1), (16, 0, None), (17, 1, None), (33, 0.7, 2), (80, 1, None)]
 ]
 STARTS = [make_start(job, stream) for stream, job in enumerate(JOBS)]
-
-
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return tiny_checkpoint("llama", tmp_path_factory.mktemp("llama"))
-
-
-@pytest.fixture(scope="module")
-def plain(model):
-    """Nothing is reused, cut or guessed."""
-    return load(model, enable_prefix_caching=False, speculative_tokens=0)
 
 
 @pytest.fixture(scope="module")

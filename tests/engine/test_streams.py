@@ -4,77 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cleave.engine.prompt import Prompt
-from cleave.engine.sampling.sampler import Sampler
-from cleave.engine.streams import Streams
-from cleave.errors import PeerLost
-from cleave.settings import Settings
-from cleave.text.tokenizer import load_tokenizer
-from cleave.v1.cluster_pb2 import Peer
-from cleave.v1.prefill_pb2 import Prefilled
-from tests.checkpoints import tiny_checkpoint
-from tests.engine.jobs import Results, generate, load, make_job, make_start, tokens
-
-PREFILL = Peer(id="prefill")
-
-
-class Pair:
-    """Two engines, with the moment and the outcome of each hand-off left to the test."""
-
-    def __init__(self, prefill, decode, **flags):
-        self.prefill, self.decode = prefill.engine, decode.engine
-        settings = Settings(**flags)
-        self.streams = Streams(settings, self.decode, Sampler(settings, load_tokenizer(self.decode.checkpoint)), self)
-        self.fetches, self.aborted, self.results = [], set(), Results()
-
-    def begin(self, fetch):
-        self.fetches.append(fetch)
-
-    def abort(self, fetch):
-        self.aborted.add(fetch)
-
-    def deliver(self, index=0):
-        fetch = self.fetches.pop(index)
-        request = fetch.request
-        prompt = Prompt(request.job, [*request.job.token_ids, *request.generated], lambda _: None, scored=request.score)
-        self.prefill.add(prompt)
-        while self.prefill.step():
-            pass
-        self.decode.memory.own[fetch.blocks] = self.prefill.memory.own[prompt.blocks[request.first_block :].tolist()]
-        self.prefill.remove(prompt)
-        self.streams.end_fetch(fetch, Prefilled(computed_tokens=prompt.work, scores=prompt.scores))
-
-    def fail(self, index=0):
-        fetch = self.fetches.pop(index)
-        self.decode.memory.own[fetch.blocks] = 0x3F
-        self.streams.end_fetch(fetch, PeerLost("lost", member="prefill"))
-
-    def step(self):
-        moved = self.decode.step()
-        self.results.take(self.streams.take_outputs().get(0, []))
-        return moved
-
-    def run(self):
-        """Until nothing moves without a hand-off."""
-        while self.step():
-            pass
-
-    def finish(self):
-        self.run()
-        while self.fetches:
-            self.deliver()
-            self.run()
-        assert len(self.streams) == 0 and self.decode.load().blocks_held == 0
-
-
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return tiny_checkpoint("llama", tmp_path_factory.mktemp("llama"))
-
-
-@pytest.fixture(scope="module")
-def plain(model):
-    return load(model, enable_prefix_caching=False, speculative_tokens=0)
+from tests.engine.jobs import generate, load, make_job, make_start, tokens
+from tests.engine.pairs import PREFILL, TRAFFIC, Pair, check_undisturbed
 
 
 @pytest.fixture(scope="module")
@@ -128,32 +59,7 @@ def test_a_preempted_stream_asks_prefill_again_and_does_without_when_it_is_gone(
     assert pair.results == generate(plain, *starts)
 
 
-starts = st.tuples(st.integers(0, 1), st.integers(1, 50), st.integers(0, 30), st.integers(1, 4), st.integers(-1, 0))
-events = starts | st.sampled_from(["deliver", "deliver", "fail", "cancel"]) | st.integers(1, 25)
-
-
 @settings(max_examples=30)
-@given(events=st.lists(events, min_size=8, max_size=25), caching=st.booleans(), local=st.sampled_from([0, 8]))
+@given(events=TRAFFIC, caching=st.booleans(), local=st.sampled_from([0, 8]))
 def test_any_order_of_events_gives_the_undisturbed_tokens(plain, tight, events, caching, local):
-    pair, expected, cancelled = Pair(plain, tight[caching], local_prefill_tokens=local), {}, set()
-    for event in events:
-        if isinstance(event, tuple):
-            topic, length, max_tokens, n, priority = event
-            scored = 1 if length % 3 == 0 else None
-            job = make_job(tokens(50, topic)[:length], max_tokens, prompt_logprobs=scored, priority=priority)
-            start = make_start(job, len(expected), indices=range(n), prefill=PREFILL)
-            expected |= generate(plain, start)
-            pair.streams.start(0, start, {})
-        elif isinstance(event, int):
-            for _ in range(event):
-                pair.step()
-        elif event == "cancel":
-            cancelled.add(len(expected) // 2)
-            pair.streams.cancel(0, len(expected) // 2)
-        elif pair.fetches:
-            (pair.deliver if event == "deliver" else pair.fail)(len(pair.fetches) // 2)
-    pair.finish()
-    for stream, undisturbed in expected.items():
-        result = pair.results[stream]
-        assert result.scores == undisturbed.scores[: len(result.scores)]
-        assert result == undisturbed or stream in cancelled or result.failure.member == "prefill"
+    check_undisturbed(Pair(plain, tight[caching], local_prefill_tokens=local), plain, events)

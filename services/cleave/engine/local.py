@@ -31,13 +31,14 @@ class LocalEngine:
         self._engine: Engine | None = engine
         self._streams: Streams | None = None
         self._grammar_ready = Event()
-        self._closing = ExitStack()
-        self._closing.callback(engine.close)
-        if isinstance(engine, PagedEngine):
-            sampler = Sampler(settings, load_tokenizer(checkpoint))
-            self._closing.callback(sampler.close)
-            sampler.on_ready = self._grammar_ready.set
-            self._streams = Streams(settings, engine, sampler, fetcher=None)
+        with ExitStack() as closing:
+            closing.callback(engine.close)
+            if isinstance(engine, PagedEngine):
+                sampler = Sampler(settings, load_tokenizer(checkpoint))
+                closing.callback(sampler.close)
+                sampler.on_ready = self._grammar_ready.set
+                self._streams = Streams(settings, engine, sampler, fetcher=None)
+            self._closing = closing.pop_all()
 
     @property
     def engine(self) -> Engine:
