@@ -1,6 +1,7 @@
 """Applies sampling rules on the GPU: one copy of orders goes up, and only tokens and scores come back."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -86,7 +87,8 @@ class GpuSampler(DeviceSampler):
         self._adjusted = device.allocate(self.rows * vocab_size * 4)
         self._orders = device.allocate(1 << 16)
         self._every: Mask = np.packbits(np.ones(vocab_size, bool), bitorder="little")
-        self._spare: list[Buffer] = []  # pinned
+        # Pinned memory, by size. None is given back, as that would wait for the whole GPU.
+        self._spare: defaultdict[int, list[Buffer]] = defaultdict(list)
         self._shared = {
             "VOCAB": vocab_size,
             "TILE": tile,
@@ -199,9 +201,8 @@ class GpuSampler(DeviceSampler):
         return address
 
     def _take_pinned(self, size: int) -> Buffer:
-        if self._spare and (pinned := self._spare.pop()).size >= size:
-            return pinned
-        return self._device.pinned(max(_power_of_two(size), 1 << 16))
+        size = max(_power_of_two(size), 1 << 16)
+        return self._spare[size].pop() if self._spare[size] else self._device.pinned(size)
 
     def _fill(self, table: Buffer, value: float) -> Launch:
         return self._launch(kernels.fill, self._tiles, table=Pointer(table, "fp32"), value=float(value))
@@ -233,7 +234,7 @@ class GpuSampler(DeviceSampler):
     ) -> list[Drawn | Exception]:
         done.wait()
         rows = results.view(np.float64).reshape(len(rules), -1).tolist()
-        self._spare.append(pinned)
+        self._spare[pinned.size].append(pinned)
         return [errors.get(index) or self._read(row, rules[index]) for index, row in enumerate(rows)]
 
     def _read(self, result: list[float], rules: Rules) -> Drawn | Exception:
