@@ -63,7 +63,7 @@ def test_a_segment_is_equal_alone_and_among_others(gpu_ops):
 def test_block_tables_may_outgrow_the_graphs(gpu_ops, at_once):
     model = GpuModel(gpu_ops(max_num_batched_tokens=4))
     model.logits(batch_of((TOKENS, BLOCKS, 0, 3)))
-    wide = batch_of((TOKENS, np.zeros(1 + (1 << 20), np.int32), 3, 4))
+    wide = batch_of((TOKENS, np.zeros(1 + (1 << 22), np.int32), 3, 4))
     assert_array_equal(model.logits(wide), at_once()[0][3:4])
 
 
@@ -77,6 +77,20 @@ def test_a_share_of_a_matrix_gives_the_bits_of_the_whole(gpu_ops, quantization, 
         for part in (matrix, matrix[875:])
     )
     assert_array_equal(share, whole[:, 875:])
+
+
+@pytest.mark.parametrize(("quantization", "exact"), [(None, False), (None, True), ("wint8", False)])
+@pytest.mark.parametrize("inputs", [128, 1000])
+def test_every_tiling_of_a_product_gives_the_same_bits(gpu_ops, quantization, exact, inputs):
+    ops, x = gpu_ops(quantization=quantization), normal(0, 1100, inputs)
+    weight = ops.load_matrix("w", lambda: normal(1, 200, inputs), exact=exact)
+    bias = ops.tensors.from_numpy(normal(2, 200))
+    most, *fewer = (
+        ops.tensors.to_numpy(ops.linear(ops.tensors.from_numpy(x[:rows]), weight, bias))
+        for rows in (1100, 300, 100, 40, 20, 1)
+    )
+    for y in fewer:
+        assert_array_equal(y, most[: len(y)])
 
 
 def test_a_share_of_the_heads_gives_the_bits_of_all(gpu_ops):

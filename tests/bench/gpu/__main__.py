@@ -1,37 +1,33 @@
 """Checks invariance and measures on a GPU, with no network and no weights. The peers need torch."""
 
 import argparse
-import gc
 import multiprocessing
 import os
 import sys
 import time
+from functools import partial
 from importlib.util import find_spec
 
 from cleave.errors import StartupError
 from cleave.ops.gpu.choose import open_device
 from cleave.settings import Settings
-from tests.bench.gpu import engines, handoff, timing
+from tests.bench.gpu import engines, handoff, sampling, timing
 from tests.bench.gpu.shapes import ERNIE, LLAMA
 from tests.bench.measure import table
 
 
-def steps(device):
+def steps(name, quantization, device):
     nominal, copied = timing.bandwidths(device)
     print(f"Memory: {nominal / 1e12:.2f} TB/s by its clock, and {copied / 1e12:.2f} TB/s in a copy.")
-    lines = []
-    for name, quantization in ((LLAMA, None), (LLAMA, "wint8"), (ERNIE, None)):
-        engine = engines.open_engine(name, quantization)
-        engines.check_invariance(engine, name)
-        print(f"{name} in {quantization or 'bfloat16'} is bit-equal alone, in batches and in a replay.", flush=True)
-        one, many = (engines.decode_seconds(engine, name, sequences) for sequences in (1, 64))
-        read, prefill = engines.step_bytes(name, quantization) / one, engines.prefill_seconds(engine, name)
-        shares = f"{read / nominal:.0%}", f"{read / copied:.0%}"
-        lines.append((name, quantization or "bfloat16", one * 1e3, *shares, many * 1e3, prefill * 1e3))
-        engine.close()
-        gc.collect()
+    engine = engines.open_engine(name, quantization)
+    fault = engines.variance(engine, name)
+    one, many = (engines.decode_seconds(engine, name, sequences) for sequences in (1, 64))
+    read, prefill = engines.step_bytes(name, quantization) / one, engines.prefill_seconds(engine, name)
     header = "Batch 1 (ms)", "Of nominal bandwidth", "Of a copy's", "Batch 64 (ms)", f"{engines.PROMPT} tokens (ms)"
-    table(("Model", "Weights", *header), *lines)
+    figures = one * 1e3, f"{read / nominal:.0%}", f"{read / copied:.0%}", many * 1e3, prefill * 1e3
+    table(("Model", "Weights", "Invariant", *header), (name, quantization or "bfloat16", not fault, *figures))
+    if fault:
+        sys.exit(f"{name} is not shown to be invariant: {fault}.")
 
 
 def kernels(device):
@@ -52,7 +48,14 @@ def handoffs(device):
     table(("Hand-off", "KV (MiB)", "Prefill alone (ms)", "With the hand-off (ms)", "Added"), *lines)
 
 
-PARTS = {"steps": steps, "kernels": kernels, "handoff": handoffs}
+PARTS = {
+    "llama": partial(steps, LLAMA, None),
+    "wint8": partial(steps, LLAMA, "wint8"),
+    "ernie": partial(steps, ERNIE, None),
+    "kernels": kernels,
+    "handoff": handoffs,
+    "sampling": sampling.measure,
+}
 
 
 def run(part):
@@ -72,14 +75,17 @@ def main():
         parser.error(f"there is no part {min(unknown)}")
     if os.environ.get("TRITON_INTERPRET") == "1":
         parser.error("the interpreter's speed means nothing: unset TRITON_INTERPRET")
+    failed = []
     for part in parts or PARTS:
         # Each in its own process, as tensor libraries keep the memory that they have had.
         process = multiprocessing.get_context("fork").Process(target=run, args=(part,))
         process.start()
         process.join()
         if process.exitcode:
-            sys.exit(1)
+            failed.append(part)
     print(f"That took {time.monotonic() - began:.0f} s.")
+    if failed:
+        sys.exit(f"Failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

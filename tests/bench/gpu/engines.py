@@ -26,20 +26,21 @@ def prompt(name, length, seed):
     return np.random.default_rng(seed).integers(0, SHAPES[name]["vocab_size"], length).tolist()
 
 
-def check_invariance(engine, name):
-    """Every bit of a sampled reply's logprobs: alone, among others that cut its prompt, and in a replay."""
+def variance(engine, name):
+    """What changes a bit of a sampled reply's logprobs, if anything: others that cut its prompt, or a replay."""
     job = make_job(prompt(name, 2030, 0), 40, sampling={"top_p": 0.9})
     alone = generate(engine, make_start(job))[0]
     if len(set(alone.token_ids)) < 20 or not all(-30 < each.logprob < 0 for each in alone.scores):
-        raise SystemExit(f"{name} gave a reply that shows nothing: {alone}")
+        return f"its reply shows nothing: {alone}"
     for others, longest in ((3, 20), (20, 900), (150, 200)):
         lengths = np.random.default_rng(others).integers(1, longest, others)
         starts = [make_start(make_job(prompt(name, n, at), 10 + at % 40), at) for at, n in enumerate(lengths, 1)]
         if generate(engine, *starts, make_start(job))[0] != alone:
-            raise SystemExit(f"{name} is not invariant: a reply changed beside {others} others.")
+            return f"a reply changed beside {others} others"
     replayed = generate(engine, make_start(job, replay=alone.token_ids[:25]))[0]
     if (replayed.token_ids, replayed.scores) != (alone.token_ids[25:], alone.scores[25:]):
-        raise SystemExit(f"{name} is not invariant: a replay changed its reply.")
+        return "a replay changed its reply"
+    return None
 
 
 def _plain(name, length, new, stream):

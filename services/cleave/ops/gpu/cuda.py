@@ -20,6 +20,8 @@ _UNIFIED_MEMORY = 4
 _PORTABLE_AND_MAPPED = 3
 _ENABLE_PEER_ACCESS = 1
 
+_main_streams: dict[tuple[str, int], Stream] = {}  # by library and GPU
+
 
 class _Owned:
     """A driver's object, given back when the last reference to this goes."""
@@ -111,7 +113,8 @@ class CudaDevice(Device):
         self.name, self.architecture = driver.device_name(), f"sm_{capability}"
         self.processors, self.grain = driver.attribute(cuda.PROCESSORS), 1 << 10
         self.library = library
-        self.main = self.stream()
+        # The library hands what one engine drops to the next, which is safe only if they queue on the same stream.
+        self.main = _main_streams.setdefault((library.name, index), self.stream())
 
     def pinned(self, size: int) -> Buffer:
         address = self._driver.make("cuMemHostAlloc", c_size_t(max(size, 1)), _PORTABLE_AND_MAPPED)

@@ -19,7 +19,7 @@ from cleave.ops.gpu.work import Count, Fill, Work
 _STEPS_AHEAD = 3  # that may be queued before the host waits
 _SECTION_WORDS = 1 << 16  # and `_WORDS_PER_ROW` more for each row
 _WORDS_PER_ROW = 64
-_TABLE_WORDS = 1 << 20  # at first
+_TABLE_WORDS = 1 << 22  # 256 sequences of 262,144 tokens; for more, the graphs are recorded again
 
 
 def ladder(most: int) -> list[int]:

@@ -33,6 +33,8 @@ def _tiling(device: Device, rows: int, matrix: Matrix, *, gated: bool) -> Tiling
         )
     double = gated or matrix.exact
     turned = matrix.scales is not None
+    if rows <= 16 and turned:
+        return Tiling(16, 64, 128 if double else 256, 4, 5, True)
     if rows <= 16:
         return Tiling(16, 32, 128 if double else 256, 2, 5, turned)
     if rows <= 64:

@@ -30,13 +30,19 @@ def _add_product(sums: tl.tensor, x: tl.tensor, weights: tl.tensor, TURNED: tl.c
 
 
 @jit
+def _plus(sums: tl.tensor, addend: tl.tensor) -> tl.tensor:
+    """Where one tile takes all the inputs, the compiler would start the product from what a plain + adds after it."""
+    return tl.fma(addend, 1.0, sums)
+
+
+@jit
 def _finish(sums: tl.tensor, scales: tl.tensor, bias: tl.tensor, lines: tl.tensor, TURNED: tl.constexpr) -> tl.tensor:
     if TURNED:
         sums = sums.T
     if scales is not None:
         sums *= tl.load(scales + lines)[None, :]
     if bias is not None:
-        sums += tl.load(bias + lines)[None, :]
+        sums = _plus(sums, tl.load(bias + lines)[None, :])
     return sums
 
 
@@ -78,7 +84,7 @@ def _tile(
             further = _load(weight_tiles, line + OUTPUTS, starts + OUTPUTS * PITCH, k, INPUTS, DEPTH)
             others = _add_product(others, inputs, further, TURNED)
     if EXACT:
-        sums += others
+        sums = _plus(sums, others)
     sums = _finish(sums, scales, bias, lines, TURNED)
     if GATE is not None:
         sums = activated(sums, GATE) * _finish(others, scales, bias, lines + OUTPUTS, TURNED)
