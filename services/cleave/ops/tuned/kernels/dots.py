@@ -136,7 +136,8 @@ def _tile(code: Code, form: int) -> None:
     dot = _x86_dot if code.target.architecture == "x86_64" else _arm_dot
     together = code.target.accumulators // (SLAB // QUAD + 4)  # registers of outputs in one pass over the rows
     room = cgutils.alloca_once(builder, code.floats, code.target.tile_rows * len(columns))
-    sums, stride = builder.ptrtoint(room, I64), code.each(slabs, ahead_bytes)
+    sums, cursor = builder.ptrtoint(room, I64), cgutils.alloca_once_value(builder, ahead)
+    stride = code.each(builder.mul(builder.mul(slabs, rows), I64(len(columns) // together)), ahead_bytes)
 
     def cell(row: Any, column: int) -> Any:
         return code.at(sums, 4 * column, row, 4 * PANEL)
@@ -154,8 +155,6 @@ def _tile(code: Code, form: int) -> None:
             code.at(panel, 0, number, SLAB_BYTES[form]),
             code.at(x, 0, builder.mul(number, rows), 4 * ROUNDED_WORDS),
         )
-        with code.loop(builder.udiv(code.at(stride, LINE - 1), I64(LINE))) as line:
-            code.prefetch(code.at(code.at(ahead, 0, number, stride), 0, line, LINE))
         for first in range(0, len(columns), together):
             held = {
                 column: (
@@ -165,6 +164,10 @@ def _tile(code: Code, form: int) -> None:
                 for column in columns[first : first + together]
             }
             with code.loop(rows) as row:
+                place = builder.load(cursor)
+                with code.loop(builder.udiv(code.at(stride, LINE - 1), I64(LINE))) as line:
+                    code.prefetch(code.at(place, 0, line, LINE))
+                builder.store(builder.add(place, stride), cursor)
                 own = code.at(inputs, 0, row, 4 * ROUNDED_WORDS)
                 scale, total = (
                     broadcast(builder, code.load(code.at(own, 4 * word), F32), lanes) for word in (SCALE, SUM)

@@ -13,7 +13,7 @@ from cleave.ops.tuned.kernels.tiles import product_tile, tile_rows
 BANDS, MOST_TILES, SPAN, FIRST_BAND = range(4)
 SLICE_SLABS = 64  # a band of many tiles takes its inputs in slices of at most this many slabs
 MAX_SPAN = 8  # panels in an item, where they share such a slice
-ITEM_BYTES = 1 << 16  # of weights, where a band is one tile and smaller items would not be worth taking
+ITEM_BYTES = 1 << 16  # of weights, when a band is one tile: larger items leave threads idle at the end
 FETCH_DISTANCE = 4096  # bytes
 
 read_arrange, read_multiply = reader(Arrange), reader(Multiply)

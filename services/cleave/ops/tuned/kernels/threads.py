@@ -56,8 +56,7 @@ MULTIPLY = OPERATIONS.index(Multiply)
 AHEAD_BYTES = 1 << 18  # fits in the second level of cache
 
 # Nanoseconds.
-LEADER_SPIN = 100_000  # then it sleeps, which frees its core for a helper that was put aside with an item
-HELPER_SPIN = 2_000_000  # outlasts the Python between two steps; past LEADER_SPIN, it yields to any other thread
+SPIN = 100_000
 LOOK_EVERY = 500_000  # at the board
 BUSY_LEASE = 100_000_000  # renewed all through a program, so a worker that dies or freezes gives its cores up
 LINGER = 15_000_000  # after a program, while the worker samples and makes up its next step
@@ -69,7 +68,6 @@ lock = native("pthread_mutex_lock", types.int32, WORDS)
 unlock = native("pthread_mutex_unlock", types.int32, WORDS)
 wait = native("pthread_cond_wait", types.int32, WORDS, WORDS)
 signal = native("pthread_cond_signal", types.int32, WORDS)
-give_way = native("sched_yield", types.int32)
 read_crew = reader(Crew)
 
 
@@ -121,16 +119,13 @@ def fetch_ahead(crew: Crew, thread: int) -> bool:
 def await_change(crew: Crew, thread: int, word: Pointer, seen: int, spin: int) -> None:
     """Returns once `word` has left `seen` and, if this thread fell asleep, someone has woken it."""
     own = words_of(crew, thread)
-    began, waited = now(crew, own), 0
-    while waited < spin:
-        if waited > LEADER_SPIN:
-            give_way()
+    deadline = now(crew, own) + spin
+    while now(crew, own) < deadline:
         for _ in range(16):
             if atomic_load(word) != seen:
                 return
             if not fetch_ahead(crew, thread):
                 relax()
-        waited = now(crew, own) - began
     lock(own + MUTEX)
     exchange(own + ASLEEP, 1)
     while atomic_load(own + ASLEEP) and atomic_load(word) == seen:
@@ -210,7 +205,7 @@ def lead(crew: Crew, instruction: int) -> None:
         undone = atomic_load(common + UNDONE)
         if undone == 0:
             return
-        await_change(crew, 0, common + UNDONE, undone, LEADER_SPIN)
+        await_change(crew, 0, common + UNDONE, undone, SPIN)
 
 
 @kernel
@@ -221,7 +216,7 @@ def assist(crew: Crew, thread: int) -> None:
         if atomic_load(common + STOPPED):
             return
         take_items(crew, thread)
-        spin = HELPER_SPIN if thread < atomic_load(common + ACTIVE) else 0
+        spin = SPIN if thread < atomic_load(common + ACTIVE) else 0
         await_change(crew, thread, common + PHASE, phase, spin)
 
 
