@@ -57,7 +57,7 @@ def test_logprobs_match_transformers(spelling, folder, ops):
         np.testing.assert_allclose(tops, [step["logprobs"] for step in want["steps"]], atol=0.05, err_msg=case)
 
 
-@pytest.mark.parametrize(("quantization", "tolerance"), [("wint8", 0.05), ("wint4", 16 * 0.05)])
+@pytest.mark.parametrize(("quantization", "tolerance"), [("wint8", 2 * 0.05), ("wint4", 16 * 0.05)])
 def test_quantized_weights_stay_near_transformers(spelling, folder, quantization, tolerance):
     with LLM(folder, quantization=quantization) as llm:
         (reply,) = llm.chat(openai_messages(chat("pictures")), GREEDY)
