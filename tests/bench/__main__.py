@@ -10,6 +10,7 @@ PARTS = {
     "wint8": f"peer --eight-bits {_QUICK}",
     "360m": f"peer --model HuggingFaceTB/SmolLM2-360M-Instruct --rounds 1 --batches 2048 {_QUICK}",
     "3b": "peer --model HuggingFaceTB/SmolLM3-3B --rounds 1 --batches 2048 --workloads single",
+    "profile": "token_time",
     **{
         name: name
         for name in (

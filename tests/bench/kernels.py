@@ -1,6 +1,6 @@
 """Times steps of a model shaped like SmolLM2-135M on the tuned kernels, beside the plain Paddle `Ops`.
 
-python -m tests.bench.kernels [--threads N] [--variants reference 16-bit wint8 wint4] [--cases ...]
+python -m tests.bench.kernels [--threads N] [--target avx2] [--variants reference 16-bit wint8 wint4] [--cases ...]
 
 With one thread it counts that thread's CPU time, which other processes disturb least.
 """
@@ -16,8 +16,10 @@ import paddle
 from ml_dtypes import bfloat16
 
 from cleave.ops.base import Attention, KVLayout, Rotary
-from cleave.ops.choose import make_ops
+from cleave.ops.reference import ReferenceOps
 from cleave.ops.tuned.cores import usable_cores
+from cleave.ops.tuned.ops import TunedOps
+from cleave.ops.tuned.targets import host_targets
 from cleave.settings import Settings
 from tests.ops.maths import batch_of, normal
 
@@ -85,6 +87,8 @@ def best_seconds(step, batch, clock, budget):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--threads", type=int, default=usable_cores()[0])
+    targets = {target.name: target for target in host_targets()}
+    parser.add_argument("--target", choices=targets, default=next(iter(targets)))
     parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=list(VARIANTS))
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--seconds", type=float, default=1.0, help="for each figure")
@@ -92,7 +96,7 @@ def main():
     paddle.base.core.set_num_threads(flags.threads)
     clock = time.thread_time if flags.threads == 1 else time.perf_counter
 
-    print(f"Tokens a second on {flags.threads} thread(s), and the ratio to {flags.variants[0]}")
+    print(f"Tokens a second on {flags.threads} thread(s) with {flags.target}, and the ratio to {flags.variants[0]}")
     print(" " * 10 + "".join(f"{case:>16}" for case in flags.cases))
     first = {}
     with tempfile.TemporaryDirectory() as folder:
@@ -101,7 +105,10 @@ def main():
         os.symlink(kernels, Path(folder) / "kernels")
         for variant in flags.variants:
             settings = Settings(cache_dir=folder, threads=flags.threads, **VARIANTS[variant])
-            step = make_step(make_ops(settings, "bench", role="offline"))
+            tuned = settings.ops == "tuned"
+            step = make_step(
+                TunedOps(settings, "bench", targets[flags.target], decodes=True) if tuned else ReferenceOps()
+            )
             print(f"{variant:10}", end="")
             for case in flags.cases:
                 batch = make_batch(*CASES[case])

@@ -104,11 +104,12 @@ def _describe_vocabulary(writer, checkpoint, splitter):
 
 
 class LlamaServer(Process):
-    def __init__(self, checkpoint, kind, batch):
+    """Each slot gets an equal part of the context."""
+
+    def __init__(self, checkpoint, kind, batch, slots=16):
         port = free_port()
         self.url = f"http://127.0.0.1:{port}"
-        # With --kv-unified the slots share the context, so one of them can take a prompt of 4,096 tokens.
-        flags = ["-t", cores(), "-np", 16, "-c", 32768, "--kv-unified", "-b", batch, "--port", port]
+        flags = ["-t", cores(), "-np", slots, "-c", 32768, "-b", batch, "--port", port]
         super().__init__([programs() / "llama-server", "-m", weights(checkpoint, kind), *flags])
 
         def ready():

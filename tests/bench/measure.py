@@ -1,16 +1,39 @@
 """What the serving benchmarks share: playing workloads, and printing tables."""
 
+import functools
 import random
 import statistics
+import time
+from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import uvloop
 
 from cleave.bench.client import Endpoint, play
 from cleave.bench.figures import Targets, summarize
 from cleave.bench.workloads import WORKLOADS, Arrival
+from cleave.ops.tuned.cores import usable_cores
 
 # Greedy text after a random prompt soon repeats itself, which guessing from the context would turn into a false lead.
 NO_GUESSING = ("--speculative-tokens", 0)
+
+
+@functools.cache
+def _gibibyte():
+    """Kept, because a virtual machine stalls for a while after so much is freed."""
+    return np.ones(1 << 28, np.uint32)
+
+
+def bandwidth():
+    """Bytes a second that all cores read together from memory: the best of several passes."""
+    cores, _ = usable_cores()
+    parts, best = np.array_split(_gibibyte(), cores), float("inf")
+    with ThreadPoolExecutor(cores) as threads:
+        for _ in range(12):
+            began = time.perf_counter()
+            list(threads.map(np.max, parts))
+            best = min(best, time.perf_counter() - began)
+    return _gibibyte().nbytes / best
 
 
 def traces(server, arrivals):

@@ -2,15 +2,12 @@
 
 import argparse
 import contextlib
-import time
-from concurrent.futures import ThreadPoolExecutor
-
-import numpy as np
+import functools
 
 from cleave.checkpoint.source import open_checkpoint
 from cleave.settings import Settings
-from tests.bench.llama import LlamaServer, cores
-from tests.bench.measure import NO_GUESSING, median, table, take_turns, warm
+from tests.bench.llama import LlamaServer
+from tests.bench.measure import NO_GUESSING, bandwidth, figures, median, table, take_turns, warm
 from tests.cluster.launch import SMOL, Cluster
 
 # For each workload: a label, the figure, and whether more is better.
@@ -26,15 +23,12 @@ FIGURES = {
 }
 
 
-def bandwidth():
-    """Bytes a second that all cores read together from memory: the best of several passes over 1 GiB."""
-    parts, best = np.array_split(np.ones(1 << 28, np.uint32), cores()), float("inf")
-    with ThreadPoolExecutor(cores()) as threads:
-        for _ in range(12):
-            began = time.perf_counter()
-            list(threads.map(np.max, parts))
-            best = min(best, time.perf_counter() - began)
-    return (1 << 30) / best
+def share_of_bandwidth(cleave, weight_bytes, rounds):
+    """The limit drifts, so it is measured before and after each reply, and the higher counts."""
+    for _ in range(rounds):
+        before, read = bandwidth(), figures(cleave, "single").decode_tokens_per_second * weight_bytes
+        limit = max(before, bandwidth())
+        print(f"`single` reads weights at {read / 1e9:.1f} GB/s, {read / limit:.0%} of {limit / 1e9:.1f} GB/s.")
 
 
 def compare(model, workloads, rounds, batches, *, eight_bits=False):
@@ -42,15 +36,18 @@ def compare(model, workloads, rounds, batches, *, eight_bits=False):
     flags = ("--max-model-len", 8192, *NO_GUESSING, *(("--quantization", "wint8") if eight_bits else ()))
     rows = []
     with contextlib.ExitStack() as stack:
-        servers = {"Cleave": warm(stack.enter_context(Cluster(*flags, model=model)))}
-        for batch in batches:
-            peer = LlamaServer(checkpoint, "Q8_0" if eight_bits else "f16", batch)
-            servers[f"llama-server -b {batch}"] = warm(stack.enter_context(peer))
+        cleave = warm(stack.enter_context(Cluster(*flags, model=model)))
+
+        @functools.cache
+        def peer(batch, slots):
+            return warm(stack.enter_context(LlamaServer(checkpoint, "Q8_0" if eight_bits else "f16", batch, slots)))
+
         for workload in workloads:
+            slots = 4 if workload == "long" else 16  # a sixteenth of the context would not hold its prompt
+            servers = {"Cleave": cleave} | {f"llama-server -b {batch}": peer(batch, slots) for batch in batches}
             runs = take_turns(servers, workload, rounds if workload in ("single", "batch") else 1)
             if workload == "single" and not eight_bits:
-                read, limit = median(runs["Cleave"], "decode_tokens_per_second") * checkpoint.weight_bytes, bandwidth()
-                print(f"`single` reads weights at {read / 1e9:.1f} GB/s, {read / limit:.0%} of {limit / 1e9:.1f} GB/s.")
+                share_of_bandwidth(cleave, checkpoint.weight_bytes, rounds)
             for label, figure, more_is_better in FIGURES[workload]:
                 ours, *theirs = (median(each, figure) for each in runs.values())
                 lead = ours / max(theirs) if more_is_better else min(theirs) / ours

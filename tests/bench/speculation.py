@@ -1,20 +1,17 @@
 """What n-gram speculation gains on a reply that copies its prompt, and loses on one that does not.
 
-    python -m tests.bench.speculation [--rounds 5]
+    python -m tests.bench.speculation [--rounds 7]
 
 Each figure is the median, over the rounds, of decode speed with guessing over that without in the same round.
 """
 
 import argparse
+import json
 import statistics
 import time
 
-from cleave.checkpoint.source import open_checkpoint
-from cleave.engine.local import LocalEngine
-from cleave.settings import Settings
-from cleave.text.tokenizer import load_tokenizer
-from tests.cluster.launch import SMOL
-from tests.engine.jobs import Results, make_job, make_start
+from tests.bench.measure import NO_GUESSING, table, warm
+from tests.cluster.launch import Cluster
 
 TOKENS = 80
 PASSAGE = (
@@ -23,41 +20,41 @@ PASSAGE = (
     "knots, and passengers are put up at the harbour inn until morning. Tea, soup and newspapers are sold on the "
     "upper deck, where the captain's daughter also answers questions about the seals."
 )
+# A prompt and a temperature. Told to copy in the second way, the model rewords half of the passage.
 WORKLOADS = {
-    "copying": (f"Original:\n{PASSAGE}\n\nExact copy:\nThe ferry", 0),
+    "copying a passage": (
+        f"<|im_start|>user\nRepeat this text word for word:\n\n{PASSAGE}<|im_end|>\n<|im_start|>assistant\n",
+        0,
+    ),
+    "rewording it": (f"Original:\n{PASSAGE}\n\nExact copy:\nThe ferry", 0),
     "free text": ("Here is a story about a lighthouse keeper and her brother.\n\n", 0.8),
 }
 
 
-def decode(engine, job):
-    """The tokens, and the seconds from the first of them to the last."""
-    job.reporting.ClearField("logprobs")
-    results = Results()
-    engine.start(make_start(job), {})
-    while not results:
-        results.take(engine.step())
-    began = time.perf_counter()
-    while engine.busy:
-        results.take(engine.step())
-    return results[0].token_ids, time.perf_counter() - began
+def decode(cluster, request):
+    """The text, and the seconds from its first token to its last."""
+    with cluster.http.stream("POST", "/v1/completions", json=request | {"model": cluster.model}) as response:
+        events = [(time.perf_counter(), line[6:]) for line in response.iter_lines() if line.startswith("data: {")]
+    return "".join(json.loads(data)["choices"][0]["text"] for _, data in events), events[-1][0] - events[0][0]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
-    rounds = parser.parse_args().rounds
-    checkpoint = open_checkpoint(Settings(model=SMOL), weights=True)
-    tokenizer = load_tokenizer(checkpoint)
-    plain = LocalEngine(Settings(model=SMOL, speculative_tokens=0), checkpoint)
-    guessing = LocalEngine(Settings(model=SMOL), checkpoint)
-    for name, (prompt, temperature) in WORKLOADS.items():
-        ratios = []
-        for seed in range(rounds):
-            job = make_job(tokenizer.encode(prompt), TOKENS, sampling={"temperature": temperature, "seed": seed})
-            (expected, without), (token_ids, seconds) = decode(plain, job), decode(guessing, job)
-            assert token_ids == expected
-            ratios.append(without / seconds)
-        print(f"{name}: {statistics.median(ratios):.2f} times ({min(ratios):.2f} to {max(ratios):.2f})")
+    parser.add_argument("--rounds", type=int, default=7)
+    rounds, rows = parser.parse_args().rounds, []
+    with Cluster(*NO_GUESSING) as plain, Cluster() as guessing:
+        clusters = warm(plain), warm(guessing)
+        for name, (prompt, temperature) in WORKLOADS.items():
+            request = {"prompt": prompt, "temperature": temperature, "max_tokens": TOKENS, "ignore_eos": True}
+            ratios = []
+            for seed in range(rounds):
+                (expected, without), (text, seconds) = (
+                    decode(cluster, request | {"seed": seed, "stream": True}) for cluster in clusters
+                )
+                assert text == expected
+                ratios.append(without / seconds)
+            rows.append((name, statistics.median(ratios), min(ratios), max(ratios)))
+    table(("decode speed with guessing over that without", "median", "least", "most"), *rows)
 
 
 if __name__ == "__main__":
