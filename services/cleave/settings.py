@@ -11,7 +11,8 @@ WORKERS = ("prefill", "decode")
 MODEL_SERVICES = ("preprocessor", "postprocessor", *WORKERS)
 SERVICES = ("gateway", *MODEL_SERVICES)
 # The fields' own defaults suit CPUs. A GPU needs more rows in a step to be kept busy, and hardly notices a few more.
-GPU_DEFAULTS = {"max_num_seqs": 256, "max_num_batched_tokens": 4096, "local_prefill_tokens": 128}
+# Its steps are short, while a few cores may rightly spend many minutes on a long chunk or a large picture.
+GPU_DEFAULTS = {"max_num_seqs": 256, "max_num_batched_tokens": 4096, "local_prefill_tokens": 128, "step_timeout": 300}
 
 
 @dataclass(frozen=True)
@@ -115,6 +116,7 @@ class Settings(BaseModel):
     ] = ()
     gpu_memory_utilization: Annotated[
         Fraction,
+        Field(json_schema_extra={"type": ["number", "null"]}),  # None stands for the default
         _workers("The share of a GPU's memory for weights and KV. `serve` divides it among a GPU's workers.", "gpu"),
     ] = 0.9
     tensor_parallel_size: Annotated[
@@ -129,7 +131,9 @@ class Settings(BaseModel):
     quantization: Annotated[
         Literal["wint8", "wint4"] | None, _workers("Store the weights in 8 bits, or on CPUs in 4.")
     ] = None
-    threads: Annotated[Positive | None, _workers("Threads per worker. Default: the cores it may use.", "cpu")] = None
+    threads: Annotated[
+        Positive | None, _workers("Threads per worker, or per rank of a group. Default: the cores it may use.", "cpu")
+    ] = None
     max_num_seqs: Annotated[Positive, _workers("The most sequences that one worker runs at once.")] = 64
     max_num_batched_tokens: Annotated[Positive, _workers("The most tokens in one step; prompts go in chunks.")] = 256
     block_size: Annotated[Literal[16, 32, 64, 128], Flag("Tokens per KV block.", ("preprocessor", *WORKERS))] = 16
@@ -148,7 +152,7 @@ class Settings(BaseModel):
     ] = 7
     step_timeout: Annotated[
         Seconds, _workers("Seconds that one step may take before the worker exits. 0 sets no limit.")
-    ] = 300
+    ] = 7200
     cache_dir: Annotated[
         Path | None, _workers("Where compiled kernels and packed weights are kept. Default: ~/.cache/cleave.")
     ] = None
@@ -222,7 +226,8 @@ class Settings(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _suit_device(cls, given: dict[str, Any]) -> dict[str, Any]:
+    def _apply_defaults(cls, given: dict[str, Any]) -> dict[str, Any]:
+        given = {name: value for name, value in given.items() if value is not None or name != "gpu_memory_utilization"}
         return GPU_DEFAULTS | given if given.get("device") == "gpu" else given
 
     def changed(self, **changes: Any) -> Self:

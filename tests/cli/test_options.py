@@ -36,7 +36,8 @@ def test_vllms_spellings_are_taken():
 
 def test_gpus_are_listed_with_commas_or_spaces():
     assert parse("--gpu-ids", "2,0", "3").gpu_ids == parse(CLEAVE_GPU_IDS="2, 0,3").gpu_ids == (2, 0, 3)
-    assert "--gpu-ids" in parse("--gpu-ids", "first")
+    for nonsense in ("first", "", ",", "0-3"):
+        assert "--gpu-ids" in parse("--gpu-ids", nonsense)
 
 
 @pytest.mark.parametrize(

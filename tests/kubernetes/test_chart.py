@@ -149,6 +149,11 @@ def test_a_group_on_gpus_gets_shared_memory_and_host_namespaces_are_given_only_o
         assert spec.get("hostIPC", False) == spec.get("hostPID", False) == grouped
 
 
+def test_a_share_of_null_is_left_to_the_default():
+    deployments = render("Deployment", settings={"gpu-memory-utilization": None})
+    assert "CLEAVE_GPU_MEMORY_UTILIZATION" not in variables(deployments["decode"])
+
+
 def test_an_outside_redis_replaces_the_charts():
     deployments = render("Deployment", redis={"existingSecret": "mine"})
     assert "redis" not in deployments

@@ -70,6 +70,15 @@ def test_workers_spread_over_gpus_and_take_a_gpus_defaults(allot):
     assert {(w.device, w.max_num_seqs, w.max_num_batched_tokens) for w in workers} == {("gpu", 7, 4096)}
 
 
+def test_a_step_on_cpus_has_time_for_a_chunk_of_vllms_size(allot):
+    seconds = 8192 * 2 * 8e9 / 50e9  # 8 billion weights on a few cores
+    assert allot([gpu(0)])[0].step_timeout < seconds < allot([])[0].step_timeout
+
+
+def test_a_share_of_none_is_the_default(allot):
+    assert places(allot([gpu(0, free=60)], gpu_memory_utilization=None)) == [((0,), 30 / 80)] * 2
+
+
 def test_workers_on_one_gpu_divide_its_share(allot):
     assert places(allot([gpu(0)], gpu_memory_utilization=0.6)) == [((0,), 0.3)] * 2
     assert places(allot([gpu(0), gpu(1)], (1, 1, 1))) == [((0,), 0.45), ((1,), 0.9), ((0,), 0.45)]
@@ -155,9 +164,10 @@ def test_flags_without_effect_depend_on_the_device():
 
 
 DRIVER = """
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-int cuInit(int flags) { return atoi(getenv("STATUS")); }
+int cuInit(int flags) { printf("a shim says hello"); return atoi(getenv("STATUS")); }
 int cuGetErrorString(int status, char **text) { *text = status == 2 ? "out of memory" : "a mismatch"; return 0; }
 int cuDriverGetVersion(int *version) { *version = 12040; return 0; }
 int cuDeviceGetCount(int *count) { *count = 2; return 0; }
@@ -170,20 +180,35 @@ int cuMemGetInfo_v2(size_t *free, size_t *total) { *free = 39UL << 30; *total = 
 """
 
 
-@pytest.mark.skipif(sys.platform != "linux" or not shutil.which("cc"), reason="builds a stand-in for the driver")
-def test_the_inventory_is_the_drivers_answer(tmp_path, monkeypatch):
+@pytest.fixture
+def answer(tmp_path, monkeypatch):
+    """The inventory from a stand-in for the driver, whose start gives this status."""
+    if sys.platform != "linux" or not shutil.which("cc"):
+        pytest.skip("builds a stand-in for the driver")
     library = tmp_path / "libcuda.so.1"
     subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-o", library, "-"], input=DRIVER, text=True, check=True)
     monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path))
     monkeypatch.setattr("cleave.ops.gpu.inventory._DRIVER", str(library))
 
-    def answer(status):
+    def take(status, wanted=(), visible=""):
         monkeypatch.setenv("STATUS", str(status))
-        return allotment.take_inventory(())
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+        return allotment.take_inventory(wanted)
 
+    return take
+
+
+def test_the_inventory_is_the_drivers_answer(answer):
     found = answer(0)
     assert found.cuda == (12, 4)
     assert found.gpus[0] == Gpu(index=0, name="A100", capability=(8, 0), free=39 * GIB, total=40 * GIB)
     assert "out of memory" in found.gpus[1].fault
-    assert answer(100) == Inventory()
+    assert answer(100) == answer(100, visible="-1") == Inventory()
     assert "a mismatch (error 803)" in answer(803).fault
+
+
+def test_gpus_that_are_named_wrongly_are_not_passed_over_in_silence(answer):
+    assert "CUDA_VISIBLE_DEVICES='7'" in answer(100, visible="7").fault
+    assert "CUDA_VISIBLE_DEVICES='0,0'" in answer(101, visible="0,0").fault
+    beyond = answer(0, wanted=[2, 1 << 32]).gpus  # as a C int, the second would be GPU 0
+    assert [each.fault for each in beyond] == ["--gpu-ids counts from 0, and this process sees 2"] * 2

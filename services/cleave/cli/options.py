@@ -78,8 +78,8 @@ class SettingsCommand(click.Command):
             value = values.pop(setting)
             if value in (None, ()) and (text := os.environ.get(variable_name(setting), "").strip()):
                 value = re.findall(r"[^,\s]+", text) if field.default == () else text
-            if setting == "gpu_ids":  # also as CUDA_VISIBLE_DEVICES has them
-                value = tuple(re.findall(r"[^,\s]+", ",".join(value)))
+            if setting == "gpu_ids" and value:  # also as CUDA_VISIBLE_DEVICES has them; an empty list is not "any"
+                value = re.findall(r"[^,\s]+", ",".join(value)) or value
             if value not in (None, ()):
                 spellings = {str(choice): choice for choice in choices(field.annotation)}
                 given[setting] = spellings.get(str(value).lower(), value)
