@@ -29,6 +29,17 @@ def refusal(*flags):
     return line
 
 
+def test_a_service_ends_when_its_launchers_socket_closes(tiny):
+    ours, theirs = socket.socketpair()
+    command = [*CLEAVE, "preprocessor", "--launcher-socket", str(theirs.fileno())]
+    with socket.create_server(("127.0.0.1", 0)) as silent_redis, theirs:
+        settings = {"model": str(tiny), "redis_url": f"redis://127.0.0.1:{silent_redis.getsockname()[1]}"}
+        with ours:
+            ours.sendall(json.dumps(settings).encode() + b"\n")
+        ended = subprocess.run(command, pass_fds=[theirs.fileno()], capture_output=True, text=True, timeout=60)
+    assert (ended.returncode, ended.stderr) == (1, "")
+
+
 def test_a_taken_port_is_one_line(tiny):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]

@@ -21,7 +21,7 @@ _LONGEST_DELAY = 10.0
 
 
 def _die_with_launcher() -> None:
-    """The kernel's kill also ends a process that is stopped or stuck. Off Linux, services watch their socket."""
+    """The kernel's kill also ends a process that is stopped or stuck. Services watch their socket as well."""
     if _prctl is not None:
         _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 

@@ -39,8 +39,7 @@ def _run(role: str, settings: Settings, launcher_socket: int | None) -> None:
     launcher = None if launcher_socket is None else socket.socket(fileno=launcher_socket).makefile("rwb", 0)
     if launcher is not None:
         settings = Settings.model_validate_json(launcher.readline())
-        if sys.platform != "linux":  # there the kernel ends the launcher's children
-            threading.Thread(target=_end_with, args=[launcher], name="launcher", daemon=True).start()
+        threading.Thread(target=_end_with, args=[launcher], name="launcher", daemon=True).start()
     start_logging(role, settings)
     _allow_many_files()
     try:
@@ -74,6 +73,7 @@ def _allot(role: str, given: Settings) -> Settings:
 
 
 def _end_with(launcher: socket.SocketIO) -> None:
+    """The kernel does this only on Linux, and not for a Python that has capabilities, such as to listen on port 80."""
     with contextlib.suppress(OSError):
         launcher.read()
     os._exit(1)
