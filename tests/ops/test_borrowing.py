@@ -5,6 +5,7 @@ import sys
 import weakref
 
 import numpy as np
+import pytest
 
 from cleave.ops.paddle_tensors import borrow
 
@@ -28,6 +29,7 @@ with ThreadPoolExecutor(4) as pool:
 """
 
 
+@pytest.mark.chaos
 def test_threads_load_and_drop_weights_and_pools_at_once(tmp_path):
     assert subprocess.run([sys.executable, "-c", PROGRAM, tmp_path], timeout=120).returncode == 0
 

@@ -3,6 +3,7 @@
 import gc
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -73,6 +74,25 @@ def test_ranks_end_when_their_model_is_dropped(tmp_path):
     del llm
     gc.collect()
     until(lambda: not follower.is_running(), 10)
+
+
+@pytest.mark.chaos
+def test_groups_are_made_in_two_threads_at_once(tmp_path):
+    def reply(_):
+        with LLM(folder, tensor_parallel_size=2) as llm:
+            return llm.generate(TEXT, SAMPLED)[0].outputs
+
+    folder = tiny_checkpoint("llama", tmp_path)
+    with ThreadPoolExecutor() as threads:
+        first, second = threads.map(reply, range(2))
+    assert first == second and "GLOO_SOCKET_IFNAME" not in os.environ
+
+
+@pytest.mark.chaos
+def test_start_that_fails_after_the_ranks_have_loaded_leaves_none(tmp_path):
+    with pytest.raises(StartupError) as kept:  # as a notebook keeps it, with all that its frames refer to
+        LLM(tiny_checkpoint("llama", tmp_path), tensor_parallel_size=2, logits_processors=["nowhere:Nothing"])
+    assert "nowhere" in kept.value.message and not ranks()
 
 
 def test_rank_that_dies_before_the_group_forms_fails_the_start(tmp_path, monkeypatch):

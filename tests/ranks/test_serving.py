@@ -17,10 +17,6 @@ SAMPLED = {"temperature": 1, "seed": 7, "max_tokens": 2 * HELD_AT, "logprobs": 0
 KILL, STOP = signal.SIGKILL, signal.SIGSTOP
 
 
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.chaos)
-
-
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     return tiny_checkpoint("ernie4_5_moe", tmp_path_factory.mktemp("model"))
@@ -94,6 +90,7 @@ def test_prefill_of_two_ranks_hands_off_to_decode_of_one(wide_prefill, alone):
     assert_hands_off(wide_prefill, alone, [2, 1])
 
 
+@pytest.mark.chaos
 def test_prefill_of_one_rank_hands_off_to_decode_of_two(wide_decode, alone):
     assert_hands_off(wide_decode, alone, [1, 2])
 
@@ -108,7 +105,8 @@ def test_hand_off_regroups_replicated_heads_and_a_stop_leaves_no_rank(folder, al
     assert all(map(gone, processes))
 
 
-@pytest.mark.parametrize(("rank", "number"), [(1, KILL), slow(0, KILL), slow(1, STOP), slow(0, STOP)])
+@pytest.mark.chaos
+@pytest.mark.parametrize(("rank", "number"), [(1, KILL), (0, KILL), (1, STOP), (0, STOP)])
 def test_stream_resumes_with_the_same_bits_when_a_rank_is_lost(wide_decode, alone, rank, number, tmp_path):
     prompt, gate, received = tokens(50, seed=rank + number), tmp_path / "gate", []
     processes = ranks(wide_decode, "decode")

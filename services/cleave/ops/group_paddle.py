@@ -4,6 +4,7 @@ import os
 import socket
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from threading import Lock
 from typing import Any
 
 import paddle
@@ -12,6 +13,8 @@ from paddle.base import core
 from cleave.errors import StartupError
 from cleave.ops.group import Group, Span
 from cleave.ops.group_store import HOST
+
+_ENVIRONMENT = Lock()  # threads may load models at once
 
 
 class PaddleGroup(Group):
@@ -73,11 +76,12 @@ def _tensor(span: Span) -> Any:
 @contextmanager
 def _variables(**values: str) -> Iterator[None]:
     """For the while only: with `cleave.LLM`, the process is the user's."""
-    before = {name: os.environ[name] for name in values if name in os.environ}
-    os.environ.update(values)
-    try:
-        yield
-    finally:
-        for name in values:
-            del os.environ[name]
-        os.environ.update(before)
+    with _ENVIRONMENT:
+        before = {name: os.environ[name] for name in values if name in os.environ}
+        os.environ.update(values)
+        try:
+            yield
+        finally:
+            for name in values:
+                del os.environ[name]
+            os.environ.update(before)
