@@ -24,12 +24,13 @@ from cleave.gateway.http.replies.completions import CompletionStream, text_compl
 from cleave.gateway.http.replies.pooling import embedding_list, pooling_list
 from cleave.gateway.http.replies.responses import ResponseBuilder, ResponseStream
 from cleave.gateway.http.replies.whole import WholeReply
-from cleave.gateway.http.sending import EventStream, json_response
+from cleave.gateway.http.sending import Events, EventStream, json_response
 from cleave.gateway.images import with_images
 from cleave.settings import Settings
 from cleave.v1 import inference_pb2 as api
 
 Prompted = TypeVar("Prompted", bound=PromptedBody)
+Completing = TypeVar("Completing", bound=ChatBody | CompletionBody)
 Result = TypeVar("Result")
 
 # Bodies and replies past about this many bytes are worked on in a thread, so that others' streams keep flowing.
@@ -45,21 +46,11 @@ class Routes:
 
     async def chat(self, http: Request) -> Response:
         """Answers a conversation."""
-        body, request = await _read(http, ChatBody)
-        responses = self._generate(request, http.state.id)
-        if body.stream:
-            return EventStream(responses, ChatStream(body, http.state.id), http.state.id)
-        whole, size = await _gather(responses)
-        return await _aside(size, lambda: json_response(chat_completion(body, http.state.id, whole)))
+        return await self._complete(http, ChatBody, ChatStream, chat_completion)
 
     async def completions(self, http: Request) -> Response:
         """Continues one or more texts."""
-        body, request = await _read(http, CompletionBody)
-        responses = self._generate(request, http.state.id)
-        if body.stream:
-            return EventStream(responses, CompletionStream(body, http.state.id), http.state.id)
-        whole, size = await _gather(responses)
-        return await _aside(size, lambda: json_response(text_completion(body, http.state.id, whole)))
+        return await self._complete(http, CompletionBody, CompletionStream, text_completion)
 
     async def responses(self, http: Request) -> Response:
         """Answers a conversation in the form of the Responses API. Nothing is stored."""
@@ -134,6 +125,20 @@ class Routes:
     async def live(self) -> Response:
         """Answers 200 while this process runs."""
         return json_response(shapes.Health(status="ok"))
+
+    async def _complete(
+        self,
+        http: Request,
+        kind: type[Completing],
+        events: Callable[[Completing, str], Events],
+        render: Callable[[Completing, str, WholeReply], object],
+    ) -> Response:
+        body, request = await _read(http, kind)
+        responses = self._generate(request, http.state.id)
+        if body.stream:
+            return EventStream(responses, events(body, http.state.id), http.state.id)
+        whole, size = await _gather(responses)
+        return await _aside(size, lambda: json_response(render(body, http.state.id, whole)))
 
     def _generate(self, request: api.Request, request_id: str) -> AsyncGenerator[api.GenerateResponse, None]:
         responses = self._dispatcher.generate(request, request_id)
