@@ -1,12 +1,15 @@
-"""Compiles the kernels for one architecture with no GPU, as large models call them, and prints their names."""
+"""Compiles the kernels for one architecture with no GPU, as large models call them, and prints what came of it."""
 
+import json
+import re
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
-from unittest.mock import Mock
+from unittest.mock import Mock, patch
 
 import numpy as np
 import psutil
+import triton
 
 from cleave.models.loading import load_model
 from cleave.ops.base import Attention, Routing
@@ -76,17 +79,36 @@ def call_the_rest(device):
 
 def unlike(variants):
     """One of those that differ only in the size of their matrix."""
-    sizes = ("OUTPUTS", "INPUTS", "PITCH", "AHEAD")
+    sizes = ("OUTPUTS", "INPUTS", "PITCH")
     return {
         variant._replace(parameters=tuple(each for each in variant.parameters if each[0] not in sizes)): variant
         for variant in sorted(variants, key=lambda variant: str(variant.parameters))
     }.values()
 
 
-if __name__ == "__main__":
-    capability = int(sys.argv[1])
+def instruction(variant, text):
+    """What decides how a product rounds: its weights' type, the instruction, and the inputs that go to one lane."""
+    weights = next(kind for name, kind, _ in variant.parameters if name == "weight")
+    return weights, "warp_group_dot" in text, *sorted(set(re.findall(r"kWidth = \d+", text)))
+
+
+def main(capability):
     call_models(collector := Collector(capability))
     call_the_rest(collector)
-    build = partial(compile_variant, capability=capability, shared_limit=SHARED_BYTES[capability])
-    with ThreadPoolExecutor(psutil.cpu_count()) as threads:
-        print(*{each.name for each in threads.map(build, unlike(collector.variants)) if each.code[:4] == b"\x7fELF"})
+    compile_source, last = triton.compile, threading.local()
+
+    def keeping(*arguments):
+        last.compiled = compile_source(*arguments)
+        return last.compiled
+
+    def build(variant):
+        binary = compile_variant(variant, capability, SHARED_BYTES[capability])
+        assert binary.code.startswith(b"\x7fELF")
+        return binary.name, instruction(variant, last.compiled.asm["ttgir"]) if "linear" in binary.name else None
+
+    with patch("triton.compile", keeping), ThreadPoolExecutor(psutil.cpu_count()) as threads:
+        print(json.dumps(list(set(threads.map(build, unlike(collector.variants))))))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

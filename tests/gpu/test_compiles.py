@@ -1,5 +1,6 @@
 """Every kernel compiles to machine code for Ampere and for Hopper."""
 
+import json
 import os
 import re
 import subprocess
@@ -18,9 +19,18 @@ def kernel_names():
     return {function.partition("(")[0] for function in functions if re.search(r"^    begin\(\)$", function, re.M)}
 
 
-@pytest.mark.parametrize("capability", [80, 90])
-def test_every_kernel_compiles(capability):
-    command = [sys.executable, "-m", "tests.gpu.compiling", str(capability)]
+@pytest.fixture(scope="module", params=[80, 90], ids="sm_{}".format)
+def compiled(request):
+    command = [sys.executable, "-m", "tests.gpu.compiling", str(request.param)]
     ran = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True)
     assert ran.returncode == 0, ran.stderr
-    assert {"linear", "attend", "route"} <= kernel_names() <= set(ran.stdout.split())
+    return json.loads(ran.stdout)
+
+
+def test_every_kernel_compiles(compiled):
+    assert {"linear", "attend", "route"} <= kernel_names() <= {name for name, _ in compiled}
+
+
+def test_all_tilings_of_a_product_use_one_instruction(compiled):
+    instructions = {tuple(instruction) for _, instruction in compiled if instruction}
+    assert sorted(weights for weights, *_ in instructions) == ["*bf16", "*i8"], instructions

@@ -5,8 +5,7 @@ import math
 import numpy as np
 
 from cleave.ops.base import Attention, Batch, Floats, Ints, KVLayout, Rotary
-from cleave.ops.gpu import attention_plan as plans
-from cleave.ops.gpu.attention_plan import PARTIAL_QUERIES, Planner
+from cleave.ops.gpu.attention_plan import KEYS, PARTIAL_QUERIES, QUERIES, RANGE, Planner
 from cleave.ops.gpu.kernels import attention as kernels
 from cleave.ops.gpu.kernels.rotary import store, turn
 from cleave.ops.gpu.launch import Launch, Pointer, cdiv, next_power_of_2
@@ -14,7 +13,8 @@ from cleave.ops.gpu.tensors import KVCache, Rows, check, require, vector
 from cleave.ops.gpu.work import Work, padded
 
 _PAGE = 16  # tokens in a block of an encoder's passing cache
-TUNE = {"tile": 64, "warps": 4, "stages": 3, "nested": False, "waves": 2, "share": 8}
+_PROGRAMS_AT_ONCE = 2  # on one processor, for their registers
+_ITEMS_PER_PROGRAM = 4  # aimed at, so that all end at about the same time
 
 
 def paged_attention(work: Work, qkv: Rows, attention: Attention, cache: KVCache, layer: int, batch: Batch) -> Rows:
@@ -85,8 +85,8 @@ def _attend(
     }
     work.launch(Launch(store, (cdiv(rows * heads, lines) + 2 * cdiv(rows * kv_heads, lines),), shared | storing))
 
-    tile, programs = TUNE["tile"], cdiv(TUNE["waves"] * device.processors, kv_heads)
-    planner = Planner(group, tile, cdiv(TUNE["share"] * device.processors, kv_heads), causal)
+    programs = cdiv(_PROGRAMS_AT_ONCE * device.processors, kv_heads)
+    planner = Planner(group, _ITEMS_PER_PROGRAM * programs, causal)
     plan = work.once(batch, planner, lambda: _LastPlan(planner))
     attending = {
         "tables": work.numbers(batch, "tables", None, lambda batch: batch.block_tables),
@@ -94,18 +94,17 @@ def _attend(
         "merges": work.numbers(batch, (planner, "merges"), 4 * (1 + rows), lambda batch: plan(batch)[1]),
         "scale": attention.scale * math.log2(math.e),
         "CAUSAL": causal,
-        "QUERIES": tile,
-        "KEYS": plans.KEYS,
-        "RANGE": plans.RANGE,
+        "QUERIES": QUERIES,
+        "KEYS": KEYS,
+        "RANGE": RANGE,
         "PADDED_GROUP": next_power_of_2(group),
-        "NESTED": TUNE["nested"],
     }
 
     def recipe(y: Pointer) -> None:
         partials = work.allocate(PARTIAL_QUERIES * kv_heads, width + 4, "fp32")
         arguments = shared | attending | {"partials": partials, "y": y}
-        grid = kv_heads, max(programs, cdiv(rows * group, tile))
-        work.launch(Launch(kernels.attend, grid, arguments, TUNE["warps"], TUNE["stages"]))
+        grid = kv_heads, max(programs, cdiv(rows * group, QUERIES))
+        work.launch(Launch(kernels.attend, grid, arguments))
         work.launch(Launch(kernels.merge, (kv_heads, min(rows, 2 * programs)), arguments))
 
     return Rows(work, count, heads * size, recipe, "bf16")

@@ -1,13 +1,15 @@
 """Launches a mixture of experts: routing, two grouped products, and the weighted sum."""
 
+from typing import Any
+
 from cleave.ops.base import Activation, Routing
-from cleave.ops.gpu import tiling as tilings
 from cleave.ops.gpu.kernels.experts import group, mix, route
 from cleave.ops.gpu.kernels.linear import grouped_linear
 from cleave.ops.gpu.kernels.rows import clear
 from cleave.ops.gpu.launch import Launch, Pointer, cdiv, next_power_of_2
 from cleave.ops.gpu.products import weight_arguments
 from cleave.ops.gpu.tensors import Rows, vector
+from cleave.ops.gpu.tiling import choose_tiling
 from cleave.ops.gpu.weights import Matrix
 from cleave.ops.gpu.work import Count, Work
 
@@ -41,7 +43,7 @@ class Choices:
         )
         self._count = count = rows * top_k
         self._usual = cdiv(count, logits.width)  # choices for one expert
-        self._size = size = tilings.tiling(work.device, self._usual, gate_up, gated=True).rows
+        size = choose_tiling(work.device, self._usual, gate_up, gated=True).rows
         self._group_count = groups = min(count, len(held) + count // size)
         self._sorted, self._groups = work.allocate(groups, size, "i32"), work.allocate(groups, 1, "i32")
         arguments = {"chosen": self._chosen, "choices": self._sorted, "groups": self._groups, "count": count}
@@ -52,7 +54,7 @@ class Choices:
     def product(self, x: Rows, matrix: Matrix, gate: Activation | None, *, zeroed: bool = False) -> Rows:
         """A row for each choice. With a `gate`, `x` is the routed rows, and without, the result of such a product."""
         work = self._work
-        tiling = tilings.tiling(work.device, self._usual, matrix, gated=gate is not None)._replace(rows=self._size)
+        tiling = choose_tiling(work.device, self._usual, matrix, gated=gate is not None)
         arguments = weight_arguments(matrix, tiling, gate)
         width = arguments["OUTPUTS"]
         arguments |= {"x": x.exactly("bf16"), "choices": self._sorted, "groups": self._groups}
@@ -65,7 +67,7 @@ class Choices:
 
     def mix(self, outputs: Rows) -> Rows:
         def recipe(y: Pointer) -> None:
-            arguments = {"outputs": outputs.stored(), "chosen": self._chosen, "shares": self._shares, "y": y}
-            self._work.each_row(mix, self._rows.rows, outputs.width, whole=False, TOP_K=self._top_k, **arguments)
+            arguments: dict[str, Any] = {"outputs": outputs.stored(), "chosen": self._chosen, "shares": self._shares}
+            self._work.each_row(mix, self._rows.rows, outputs.width, y=y, TOP_K=self._top_k, **arguments)
 
         return Rows(self._work, self._rows, outputs.width, recipe)

@@ -4,11 +4,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from cleave.ops.base import Activation
-from cleave.ops.gpu import tiling as tilings
 from cleave.ops.gpu.kernels.linear import linear
 from cleave.ops.gpu.launch import Launch, Pointer, Tiles, cdiv
 from cleave.ops.gpu.tensors import Rows
-from cleave.ops.gpu.tiling import Tiling
+from cleave.ops.gpu.tiling import Tiling, choose_tiling
 from cleave.ops.gpu.weights import Matrix
 from cleave.ops.gpu.work import Work, pitch
 
@@ -27,32 +26,29 @@ class Product:
 
     def __call__(self, y: Pointer) -> None:
         matrix, device, rows = self.matrix, self.work.device, self.x.count.rows
-        tiling = tilings.tiling(device, rows, matrix, gated=self.gate is not None)
+        tiling = choose_tiling(device, rows, matrix, gated=self.gate is not None)
         x = self.x.exactly("bf16")
         x_tiles = Tiles(x, (rows, matrix.inputs), pitch(matrix.inputs, "bf16"), (tiling.rows, tiling.depth))
         arguments: dict[str, Any] = weight_arguments(matrix, tiling, self.gate)
         arguments |= {
             "x": x,
-            "x_tiles": None if tiling.plain_x else x_tiles,
+            "x_tiles": x_tiles if tiling.copied else None,
             "bias": self.bias,
             "residual": self.residual and self.residual.stored(),
             "y": y,
             "rows": rows,
             "share": self.share,
             "EXACT": matrix.exact,
-            "AHEAD": min(tiling.ahead, matrix.inputs) // 128 * 128,
-            "FLATTEN": tiling.flatten,
         }
         tiles = cdiv(rows, tiling.rows) * cdiv(arguments["OUTPUTS"], tiling.columns)
-        programs = min(tiles, device.processors) if tiling.persistent else tiles
-        self.work.launch(Launch(linear, (programs,), arguments, tiling.warps, tiling.stages))
+        self.work.launch(Launch(linear, (tiles,), arguments, tiling.warps, tiling.stages))
 
 
 def weight_arguments(matrix: Matrix, tiling: Tiling, gate: Activation | None) -> dict[str, Any]:
     tiles = Tiles(matrix.memory, (matrix.lines, matrix.inputs), matrix.pitch, (tiling.columns, tiling.depth))
     return {
         "weight": matrix.memory,
-        "weight_tiles": None if tiling.plain_w else tiles,
+        "weight_tiles": tiles if tiling.copied else None,
         "scales": matrix.scales,
         "OUTPUTS": matrix.outputs // 2 if gate else matrix.outputs,
         "INPUTS": matrix.inputs,

@@ -1,4 +1,8 @@
-"""How a product is cut into tiles. It changes the speed, never the bits. Tuned on an H100."""
+"""How a product is cut into tiles. It changes the speed, and must never change the bits.
+
+So every tiling has at least 64 lines on the tensor cores' long side, and whole groups of four warps. With fewer, Triton
+picks another instruction, which takes 8-bit weights in another order.
+"""
 
 from typing import NamedTuple
 
@@ -12,33 +16,20 @@ class Tiling(NamedTuple):
     depth: int
     warps: int
     stages: int
-    turned: bool = False
-    ahead: int = 0  # inputs of each line to prefetch
-    persistent: bool = False
-    flatten: bool = False
-    plain_x: bool = False
-    plain_w: bool = False
+    turned: bool  # the weights take the long side, which is also the one that can be widened in registers
+    copied: bool = False  # by the GPU's tile engine, not through pointers
 
 
-def tiling(device: Device, rows: int, matrix: Matrix, *, gated: bool) -> Tiling:
-    """`rows` share one matrix."""
-    t = _tiling(device, rows, matrix, gated=gated)
-    return t._replace(plain_x=True, plain_w=True) if device.architecture.startswith("sm_8") else t
-
-
-def _tiling(device: Device, rows: int, matrix: Matrix, *, gated: bool) -> Tiling:
+def choose_tiling(device: Device, rows: int, matrix: Matrix, *, gated: bool) -> Tiling:
+    """For `rows` that share one matrix. They alone decide the tile's rows, which experts' products rely on."""
     if device.architecture == "interpreter":
-        return Tiling(
-            16 if rows <= 16 else 128, 256, 256, 4, 1, turned=rows <= 16, plain_x=rows <= 16, plain_w=rows <= 16
-        )
-    double = gated or matrix.exact
-    turned = matrix.scales is not None
-    if rows <= 16 and turned:
-        return Tiling(16, 64, 128 if double else 256, 4, 5, True)
-    if rows <= 16:
-        return Tiling(16, 32, 128 if double else 256, 2, 5, turned)
+        return Tiling(16 if rows <= 16 else 128, 256, 256, 4, 1, turned=rows <= 16, copied=rows > 16)
+    has_tile_engine = int(device.architecture.removeprefix("sm_")) >= 90
+    pair, quantized = 2 if gated or matrix.exact else 1, matrix.scales is not None
+    if rows <= 16:  # many weights on their way, in little enough shared memory for two programs to a processor
+        return Tiling(16, 64, 128 // pair, 4, 5, True, has_tile_engine)
     if rows <= 64:
-        return Tiling(32 if rows <= 32 else 64, 64, 128, 4, 4, True)
+        return Tiling(32 if rows <= 32 else 64, 64, 128, 4, 4, True, has_tile_engine)
     if rows <= 512 or matrix.exact:
-        return Tiling(128, 64, 64, 4, 4, turned)
-    return Tiling(128, 128 if double else 256, 64, 8, 3, turned)
+        return Tiling(128, 64, 64, 4, 4, quantized, has_tile_engine)
+    return Tiling(128, 256 // pair, 64, 8, 3, quantized, has_tile_engine)

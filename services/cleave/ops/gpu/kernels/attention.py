@@ -87,7 +87,6 @@ def attend(
     KEYS: tl.constexpr,
     RANGE: tl.constexpr,
     PADDED: tl.constexpr,
-    NESTED: tl.constexpr,
 ) -> None:
     """An item is a tile of one sequence's queries, counted over its rows and a KV head's group, and a span of keys.
 
@@ -99,18 +98,10 @@ def attend(
     keys_at = cache + kv_head * (2 * BLOCK * SIZE)
     for index in range(tl.program_id(1), tl.load(items), tl.num_programs(1)):
         item = items + 8 * (index + 1)
-        first_row, first_position, first_query, count = (
-            tl.load(item),
-            tl.load(item + 1),
-            tl.load(item + 2),
-            tl.load(item + 3),
-        )
-        table, first_key, stop, partial = (
-            tables + tl.load(item + 4),
-            tl.load(item + 5),
-            tl.load(item + 6),
-            tl.load(item + 7),
-        )
+        first_row, first_position = tl.load(item), tl.load(item + 1)  # of the sequence, in this step
+        first_query, count = tl.load(item + 2), tl.load(item + 3)  # of the tile, and all that the sequence has
+        table, first_key, stop = tables + tl.load(item + 4), tl.load(item + 5), tl.load(item + 6)
+        partial = tl.load(item + 7)  # where its sums go in `partials`; -1 if it has all the keys
         query = first_query + tl.arange(0, QUERIES)
         row, column = first_row + query[:, None] // GROUP, (kv_head * GROUP + query[:, None] % GROUP) * SIZE + place
         inside = (query[:, None] < count) & (place < SIZE)
@@ -121,54 +112,16 @@ def attend(
             last_seen, clear = tl.zeros_like(query) + stop - 1, stop
 
         top, mass, mix = _nothing(QUERIES, PADDED)
-        if NESTED:
-            for edge in range(first_key, stop, RANGE):
-                part_top, part_mass, part_mix = _nothing(QUERIES, PADDED)
-                for start in range(edge, tl.minimum(edge + RANGE, stop), KEYS):
-                    part_top, part_mass, part_mix = _add_keys(
-                        part_top,
-                        part_mass,
-                        part_mix,
-                        tile,
-                        last_seen,
-                        keys_at,
-                        table,
-                        start,
-                        stop,
-                        clear,
-                        scale,
-                        SIZE,
-                        BLOCK,
-                        BLOCK_PITCH,
-                        KEYS,
-                        PADDED,
-                    )
+        part_top, part_mass, part_mix = _nothing(QUERIES, PADDED)
+        for start in range(first_key, stop, KEYS):  # one loop over all the ranges, so that loads run ahead across them
+            if start % RANGE == 0 and start > first_key:
                 top, mass, mix = _fold(top, mass, mix, part_top, part_mass, part_mix)
-        else:
-            part_top, part_mass, part_mix = _nothing(QUERIES, PADDED)
-            for start in range(first_key, stop, KEYS):
-                if start % RANGE == 0 and start > first_key:
-                    top, mass, mix = _fold(top, mass, mix, part_top, part_mass, part_mix)
-                    part_top, part_mass, part_mix = _nothing(QUERIES, PADDED)
-                part_top, part_mass, part_mix = _add_keys(
-                    part_top,
-                    part_mass,
-                    part_mix,
-                    tile,
-                    last_seen,
-                    keys_at,
-                    table,
-                    start,
-                    stop,
-                    clear,
-                    scale,
-                    SIZE,
-                    BLOCK,
-                    BLOCK_PITCH,
-                    KEYS,
-                    PADDED,
-                )
-            top, mass, mix = _fold(top, mass, mix, part_top, part_mass, part_mix)
+                part_top, part_mass, part_mix = _nothing(QUERIES, PADDED)
+            part_top, part_mass, part_mix = _add_keys(
+                part_top, part_mass, part_mix, tile, last_seen, keys_at, table, start, stop, clear, scale,
+                SIZE, BLOCK, BLOCK_PITCH, KEYS, PADDED,
+            )  # fmt: skip
+        top, mass, mix = _fold(top, mass, mix, part_top, part_mass, part_mix)
 
         if partial < 0:
             tl.store(at(y, row, column, HEADS * SIZE), mix * (1 / mass)[:, None], inside)

@@ -5,7 +5,7 @@ A matrix comes as a pointer, and also as tiles where the GPU has an engine that 
 
 import triton.language as tl
 
-from cleave.ops.gpu.kernels.prelude import activated, at, begin, jit, prefetch
+from cleave.ops.gpu.kernels.prelude import activated, at, begin, jit
 
 
 @jit
@@ -112,35 +112,25 @@ def linear(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
     TURNED: tl.constexpr,
-    AHEAD: tl.constexpr,
-    FLATTEN: tl.constexpr,
 ) -> None:
     """y = x times the weights, or `residual` plus `share` times that."""
-    if AHEAD:  # so many inputs of its first lines come from memory while the kernel before this one ends
-        PIECE: tl.constexpr = AHEAD // 8
-        lines = tl.minimum(tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS), OUTPUTS - 1)
-        starts = weight + lines[:, None].to(tl.int64) * PITCH + tl.arange(0, 8)[None, :] * PIECE
-        prefetch(starts, PIECE)
-        if GATE is not None or EXACT:
-            prefetch(starts + OUTPUTS * PITCH, PIECE)
     begin()
     ACROSS: tl.constexpr = (OUTPUTS + COLUMNS - 1) // COLUMNS
     BAND: tl.constexpr = 16  # tiles of rows that go together, so that the L2 cache holds what they share
-    down = tl.cdiv(rows, ROWS)
-    for tile in tl.range(tl.program_id(0), down * ACROSS, tl.num_programs(0), flatten=FLATTEN):
-        top, within = tile // (BAND * ACROSS) * BAND, tile % (BAND * ACROSS)
-        height = tl.minimum(down - top, BAND)
-        row, column = (top + within % height) * ROWS, within // height * COLUMNS
-        sources = tl.minimum(row + tl.arange(0, ROWS), rows - 1)
-        sums = _tile(
-            x, x_tiles, row, sources, weight, weight_tiles, scales, bias, 0, column,
-            OUTPUTS, INPUTS, PITCH, GATE, EXACT, COLUMNS, DEPTH, TURNED,
-        )  # fmt: skip
-        row_of, column_of = row + tl.arange(0, ROWS)[:, None], column + tl.arange(0, COLUMNS)[None, :]
-        inside = (row_of < rows) & (column_of < OUTPUTS)
-        if residual is not None:
-            sums = tl.fma(sums, share, tl.load(at(residual, row_of, column_of, OUTPUTS), inside).to(tl.float32))
-        tl.store(at(y, row_of, column_of, OUTPUTS), sums, inside)
+    tile, down = tl.program_id(0), tl.cdiv(rows, ROWS)
+    top, within = tile // (BAND * ACROSS) * BAND, tile % (BAND * ACROSS)
+    height = tl.minimum(down - top, BAND)
+    row, column = (top + within % height) * ROWS, within // height * COLUMNS
+    sources = tl.minimum(row + tl.arange(0, ROWS), rows - 1)
+    sums = _tile(
+        x, x_tiles, row, sources, weight, weight_tiles, scales, bias, 0, column,
+        OUTPUTS, INPUTS, PITCH, GATE, EXACT, COLUMNS, DEPTH, TURNED,
+    )  # fmt: skip
+    row_of, column_of = row + tl.arange(0, ROWS)[:, None], column + tl.arange(0, COLUMNS)[None, :]
+    inside = (row_of < rows) & (column_of < OUTPUTS)
+    if residual is not None:
+        sums = tl.fma(sums, share, tl.load(at(residual, row_of, column_of, OUTPUTS), inside).to(tl.float32))
+    tl.store(at(y, row_of, column_of, OUTPUTS), sums, inside)
 
 
 @jit

@@ -15,31 +15,17 @@ def jit(function: Function) -> Function:
     return kernel
 
 
-def _intrinsic(function: Function) -> Function:
-    """Python that runs while a kernel compiles. In the interpreter it gets no `_semantic`."""
-    setattr(function, tl.core.TRITON_BUILTIN, True)
-    return function
-
-
-def _is_hopper_or_later(semantic: Any) -> bool:
-    return semantic is not None and int(semantic.builder.options.arch.removeprefix("sm")) >= 90
-
-
-@_intrinsic
 def begin(_semantic: Any = None) -> None:
-    """Waits for the kernel before this one, and lets the next one start up. Nothing is read or written before it."""
-    if _is_hopper_or_later(_semantic):
+    """Waits for the kernel before this one, and lets the next one start up. Nothing is read or written before it.
+
+    This runs while a kernel compiles. In the interpreter it gets no `_semantic`.
+    """
+    if _semantic is not None and int(_semantic.builder.options.arch.removeprefix("sm")) >= 90:
         cuda.gdc_wait(_semantic=_semantic)
         cuda.gdc_launch_dependents(_semantic=_semantic)
 
 
-@_intrinsic
-def prefetch(addresses: tl.tensor, count: tl.constexpr, _semantic: Any = None) -> None:
-    """Asks for `count` numbers at each address to be brought into the L2 cache. Allowed before `begin`."""
-    if _is_hopper_or_later(_semantic):
-        size = count.value * addresses.dtype.element_ty.primitive_bitwidth // 8
-        code = f"cp.async.bulk.prefetch.L2.global [$1], {size}; // $0"
-        tl.inline_asm_elementwise(code, "=r,l", [addresses], tl.int32, is_pure=False, pack=1, _semantic=_semantic)
+setattr(begin, tl.core.TRITON_BUILTIN, True)
 
 
 @jit
