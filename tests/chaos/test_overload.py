@@ -66,6 +66,7 @@ async def _read_all(stream):
         pass
 
 
+@pytest.mark.chaos
 def test_a_reader_that_stalls_gives_up_its_slot_and_later_gets_every_token(narrow):
     body = {"prompt": "Go", "max_tokens": 12000, "ignore_eos": True, "seed": 1, "return_token_ids": True}
     expected = narrow.cluster.http.post("/v1/completions", json=body).json()["choices"][0]["completion_token_ids"]

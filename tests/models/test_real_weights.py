@@ -11,7 +11,7 @@ from tests.models.running import BOTH_OPS, Runner
 @pytest.mark.parametrize(
     ("name", "ops"),
     [
-        ("smollm2", "reference"),
+        pytest.param("smollm2", "reference", marks=pytest.mark.models),
         ("smollm2", "tuned"),
         pytest.param("granite", "reference", marks=pytest.mark.models),
         pytest.param("granite", "tuned", marks=pytest.mark.models),

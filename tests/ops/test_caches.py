@@ -107,6 +107,7 @@ def test_a_change_to_any_kernel_source_changes_the_digest(tmp_path, monkeypatch)
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="on Arm, every other test runs these kernels")
+@pytest.mark.models
 def test_the_neon_kernels_compile(cache_dir):
     code = library.object_code(cache_dir, NEON)
     assert (code[:4], int.from_bytes(code[18:20], "little")) == (b"\x7fELF", 183)  # EM_AARCH64
