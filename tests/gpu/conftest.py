@@ -24,12 +24,12 @@ def has_gpu():
 
 
 def pytest_ignore_collect(config):
-    """Importing them would put the whole run, and every server that it starts, into the interpreter."""
+    """Other suites run without Triton, and their servers must not start in its interpreter."""
     return None if wanted(config) else True
 
 
 def wanted(config):
-    return "not gpu" not in config.getoption("markexpr")
+    return "gpu" in config.getoption("markexpr").replace("not gpu", "")
 
 
 def pytest_configure(config):
