@@ -56,6 +56,21 @@ class Batch:
     media: Floats | None = None  # [media rows, hidden]
 
 
+def segments(starts: Ints, block_size: int) -> tuple[Batch, int]:
+    """An encoder's segments as sequences with blocks of their own, and the number of those blocks."""
+    sizes = np.diff(starts)
+    blocks = -(-sizes // block_size)
+    positions = np.arange(starts[-1], dtype=np.int32) - np.repeat(starts[:-1], sizes)
+    tables = np.minimum((np.cumsum(blocks) - blocks)[:, None] + np.arange(blocks.max(initial=0)), blocks.sum() - 1)
+    return Batch(positions, positions, starts, tables.astype(np.int32), positions[:0]), int(blocks.sum())
+
+
+def require(condition: object, message: str) -> None:
+    """Kernels check nothing, and a stray address ends the whole process."""
+    if not condition:
+        raise ValueError(message)
+
+
 @dataclass(frozen=True, eq=False)
 class Rotary:
     """Pair i of a head turns by position * frequencies[i]; cosine and sine are then multiplied by `scale`."""

@@ -4,12 +4,12 @@ import math
 
 import numpy as np
 
-from cleave.ops.base import Attention, Batch, Floats, Ints, KVLayout, Rotary
+from cleave.ops.base import Attention, Batch, Floats, Ints, KVLayout, Rotary, require, segments
 from cleave.ops.gpu.attention_plan import KEYS, PARTIAL_QUERIES, QUERIES, RANGE, Planner
 from cleave.ops.gpu.kernels import attention as kernels
 from cleave.ops.gpu.kernels.rotary import store, turn
 from cleave.ops.gpu.launch import Launch, Pointer, cdiv, next_power_of_2
-from cleave.ops.gpu.tensors import KVCache, Rows, check, require, vector
+from cleave.ops.gpu.tensors import KVCache, Rows, check, vector
 from cleave.ops.gpu.work import Work, padded
 
 _PAGE = 16  # tokens in a block of an encoder's passing cache
@@ -27,15 +27,11 @@ def paged_attention(work: Work, qkv: Rows, attention: Attention, cache: KVCache,
 
 def full_attention(work: Work, qkv: Rows, attention: Attention, starts: Ints, angles: Floats | None) -> Rows:
     """Paged attention without a mask, over a cache that lasts for this call."""
-    sizes = np.diff(starts)
-    pages = -(-sizes // _PAGE)
-    positions = np.arange(starts[-1], dtype=np.int32) - np.repeat(starts[:-1], sizes)
-    tables = np.minimum((np.cumsum(pages) - pages)[:, None] + np.arange(pages.max(initial=0)), pages.sum() - 1)
-    batch = Batch(positions, positions, starts, tables.astype(np.int32), positions[:0])
+    batch, blocks = segments(starts, _PAGE)
     layout = KVLayout(1, attention.kv_heads, attention.head_size, _PAGE)
-    cache, turns = KVCache(work.device.allocate(int(pages.sum()) * layout.block_bytes), layout), None
+    cache, turns = KVCache(work.device.allocate(blocks * layout.block_bytes), layout), None
     if angles is not None:
-        require(angles.shape == (len(positions), attention.head_size // 2), "The angles do not fit the heads.")
+        require(angles.shape == (len(batch.positions), attention.head_size // 2), "The angles do not fit the heads.")
         given = Pointer(work.device.upload(angles.astype(np.float32)), "fp32")
         turns = _turns(
             work, len(angles), angles.shape[1], 1.0, angles=given, positions=None, axes=None, frequencies=None

@@ -10,7 +10,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from cleave.ops.base import Activation, Attention, Batch, Floats, Forward, Ints, Ops, Read, Routing, Tensor
+from cleave.ops.base import Activation, Attention, Batch, Floats, Forward, Ints, Ops, Read, Routing, Tensor, require
 from cleave.ops.gpu import attention as attending
 from cleave.ops.gpu.cuda import CudaStream
 from cleave.ops.gpu.device import Device
@@ -20,7 +20,7 @@ from cleave.ops.gpu.kernels import rows as kernels
 from cleave.ops.gpu.launch import Pointer
 from cleave.ops.gpu.products import Product
 from cleave.ops.gpu.sampling import GpuSampler
-from cleave.ops.gpu.tensors import GpuTensors, Rows, check, require, vector
+from cleave.ops.gpu.tensors import GpuTensors, Rows, check, vector
 from cleave.ops.gpu.weights import Matrix, load_matrices
 from cleave.ops.gpu.work import Work, padded
 from cleave.ops.group import Group

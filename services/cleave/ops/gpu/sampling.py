@@ -14,7 +14,7 @@ from cleave.ops.base import Floats, Tensor
 from cleave.ops.gpu.compiler import annotations
 from cleave.ops.gpu.device import Buffer, Device, Event
 from cleave.ops.gpu.kernels import sampling as kernels
-from cleave.ops.gpu.launch import Launch, Pointer
+from cleave.ops.gpu.launch import Launch, Pointer, next_power_of_2
 from cleave.ops.sampling import NEGLIGIBLE, Ask, DeviceSampler, Drawn, Mask, Rules, Table, certain
 from cleave.v1.decode_pb2 import Scores
 
@@ -81,9 +81,9 @@ class GpuSampler(DeviceSampler):
             raise StartupError(f"A vocabulary on a GPU may have {_LAST_ID} tokens, and this one has {vocab_size}.")
         self.slots = drawn.size // 4
         self._device, self._buffer, self._vocab_size = device, buffer, vocab_size
-        self._tile = tile = min(_TILE, max(_power_of_two(vocab_size), 64))
+        self._tile = tile = min(_TILE, max(next_power_of_2(vocab_size), 64))
         self._tiles = -(-vocab_size // tile)
-        tiles = _power_of_two(self._tiles)
+        tiles = next_power_of_2(self._tiles)
         self._adjusted = device.allocate(self.rows * vocab_size * 4)
         self._orders = device.allocate(1 << 16)
         self._every: Mask = np.packbits(np.ones(vocab_size, bool), bitorder="little")
@@ -125,7 +125,7 @@ class GpuSampler(DeviceSampler):
         pinned = self._take_pinned(sent + len(asks) * pitch * _WORD)
         letter.write(pinned.view())
         if self._orders.size < sent:
-            self._orders = self._device.allocate(_power_of_two(sent))
+            self._orders = self._device.allocate(next_power_of_2(sent))
         main.copy(self._orders, pinned.part(0, sent))
         if letter.addresses:
             main.launch(self._edit(edits, len(letter.addresses)))
@@ -201,7 +201,7 @@ class GpuSampler(DeviceSampler):
         return address
 
     def _take_pinned(self, size: int) -> Buffer:
-        size = max(_power_of_two(size), 1 << 16)
+        size = max(next_power_of_2(size), 1 << 16)
         return self._spare[size].pop() if self._spare[size] else self._device.pinned(size)
 
     def _fill(self, table: Buffer, value: float) -> Launch:
@@ -258,7 +258,3 @@ def _without(mask: Mask, token_ids: Sequence[int]) -> Mask:
     ids, mask = np.array(token_ids), mask.copy()
     np.bitwise_and.at(mask, ids >> 3, ~(1 << (ids & 7)).astype(np.uint8))
     return mask
-
-
-def _power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cleave.ops.base import Floats, KVLayout, Tensors
+from cleave.ops.base import Floats, KVLayout, Tensors, require
 from cleave.ops.gpu.device import Buffer, Device
 from cleave.ops.gpu.kernels.rows import select
 from cleave.ops.gpu.launch import Kind, Pointer
@@ -98,12 +98,6 @@ def vector(tensor: Any, width: int) -> Pointer | None:
     require(tensor.shape == (width,), f"A vector of {width} numbers is needed.")
     pointer: Pointer = tensor.exactly("fp32")
     return pointer
-
-
-def require(condition: object, message: str) -> None:
-    """Kernels check nothing, and a stray address ends the whole process."""
-    if not condition:
-        raise ValueError(message)
 
 
 def check(x: Rows, count: Count, width: int) -> None:

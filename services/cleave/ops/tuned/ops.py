@@ -10,14 +10,27 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cleave.errors import StartupError
-from cleave.ops.base import Activation, Attention, Batch, Floats, Forward, Ints, Ops, Read, Rotary, Routing, Tensor
+from cleave.ops.base import (
+    Activation,
+    Attention,
+    Batch,
+    Floats,
+    Forward,
+    Ints,
+    Ops,
+    Read,
+    Rotary,
+    Routing,
+    Tensor,
+    require,
+    segments,
+)
 from cleave.ops.group import Group
 from cleave.ops.tuned import exchanges
 from cleave.ops.tuned import instructions as op
 from cleave.ops.tuned.library import load_kernels, source_digest
 from cleave.ops.tuned.memory import Count, Memory, Rows, TunedTensors
 from cleave.ops.tuned.program import Program
-from cleave.ops.tuned.step import require
 from cleave.ops.tuned.targets import Target
 from cleave.ops.tuned.team import Team
 from cleave.ops.tuned.weights import LAYOUT, Packed, WeightStore
@@ -129,7 +142,7 @@ class TunedOps(Ops):
         with self._program() as program:
             if program.capacity is not None:
                 raise TypeError("Full attention cannot be captured.")
-            batch, blocks = _segments(starts)
+            batch, blocks = segments(starts, op.PAGE)
             program.bounds.blocks, program.bounds.block_size = blocks, op.PAGE
             rows, pairs, turns = program.rows(batch), attention.head_size // 2, None
             if angles is not None:
@@ -282,15 +295,6 @@ def _turns(program: Program, rotary: Rotary, batch: Batch) -> Rows:
         frequencies = Memory.holding(rotary.frequencies, np.float32)
         program.emit(op.Turn(program.step(batch), pairs, None, frequencies, axes, rotary.scale, y.memory))
     return program.turns[rotary]
-
-
-def _segments(starts: Ints) -> tuple[Batch, int]:
-    """Segments as sequences with blocks of one page, and the number of blocks."""
-    sizes = np.diff(starts)
-    pages = -(-sizes // op.PAGE)
-    positions = np.arange(starts[-1], dtype=np.int32) - np.repeat(starts[:-1], sizes)
-    tables = (np.cumsum(pages) - pages)[:, None] + np.arange(pages.max(initial=0))
-    return Batch(positions, positions, starts, tables.astype(np.int32), positions[:0]), int(pages.sum())
 
 
 def _attend(

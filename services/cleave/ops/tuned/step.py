@@ -8,7 +8,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from cleave.ops.base import Batch, Ints
+from cleave.ops.base import Batch, Ints, require
 from cleave.ops.tuned.instructions import Step
 from cleave.ops.tuned.memory import Memory
 
@@ -21,11 +21,6 @@ class Bounds:
     embedding_width: int | None = None
     blocks: int | None = None
     block_size: int = 1
-
-
-def require(condition: object, message: str) -> None:
-    if not condition:
-        raise ValueError(message)
 
 
 def _within(values: Sequence[int], end: float) -> bool:
