@@ -156,6 +156,9 @@ class Settings(BaseModel):
     cache_dir: Annotated[
         Path | None, _workers("Where compiled kernels and packed weights are kept. Default: ~/.cache/cleave.")
     ] = None
+    max_cache_dir_bytes: Annotated[
+        ByteSize, _workers("Past this size, the packed weights that were used longest ago leave --cache-dir.", "cpu")
+    ] = ByteSize(32 << 30)
 
     # Taken so that FastDeploy's and vLLM's command lines run; the start-up log says what each one does here.
     kv_cache_ratio: Annotated[Fraction | None, _workers("No effect: blocks are paged on demand.")] = None

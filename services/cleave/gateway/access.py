@@ -5,9 +5,21 @@ import hmac
 import math
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from cleave.errors import RateLimited, StartupError, Unauthenticated
 from cleave.settings import Settings
+
+
+@dataclass(frozen=True)
+class Caller:
+    """The holder of one API key."""
+
+    name: str = "anonymous"  # one word, the same at every gateway, that does not give the key away
+
+    def salted(self, cache_salt: str) -> str:
+        """The salt that the workers' caches see."""
+        return cache_salt
 
 
 class Access:

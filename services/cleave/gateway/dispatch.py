@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 import grpc
 
 from cleave.errors import CleaveError, DeadlineExceeded, ModelNotFound, Overloaded, Unavailable
+from cleave.gateway.call import Call
 from cleave.gateway.generation import Generation, ReplyStreams
 from cleave.gateway.history import History
 from cleave.gateway.preparation import Preparation
@@ -41,7 +42,7 @@ _PREPARING = 64
 
 class Dispatcher:
     def __init__(self, settings: Settings) -> None:
-        self.history = History(settings)
+        self.history = History()
         self.leaving = False  # load balancers are told so, while requests are still taken
         self._settings = settings
         self._member = new_member("gateway")
@@ -107,20 +108,20 @@ class Dispatcher:
             if not deadline.expired():
                 deadline.reschedule(0)
 
-    async def generate(self, request: api.Request, request_id: str) -> AsyncGenerator[api.GenerateResponse, None]:
+    async def generate(self, request: api.Request, call: Call) -> AsyncGenerator[api.GenerateResponse, None]:
         with (
-            self.history.begin(request_id, "generate") as timeline,
+            self._begin(request, call, "generate") as timeline,
             self._enter(timeline) as recovery,
             self._prepare(request, timeline, pooling=False) as preparation,
         ):
-            model = await self._model_name(request.model, recovery)
+            model = timeline.model = await self._model_name(request.model, recovery)
             generation = Generation(preparation, recovery, self._scheduler, self._streams, timeline)
             work = asyncio.create_task(self._in_time(generation.run))
             work.add_done_callback(lambda _: generation.readable.set())
             try:
                 while True:
                     if (response := generation.take()) is not None:
-                        response.id, response.model = request_id, model
+                        response.id, response.model = call.id, model
                         yield response
                     elif work.done():
                         work.result()
@@ -132,13 +133,13 @@ class Dispatcher:
                 if not work.cancel() and not work.cancelled():
                     work.exception()  # marks it as seen: the client has it, or has left
 
-    async def embed(self, request: api.Request, request_id: str) -> api.EmbedResponse:
+    async def embed(self, request: api.Request, call: Call) -> api.EmbedResponse:
         with (
-            self.history.begin(request_id, "embed") as timeline,
+            self._begin(request, call, "embed") as timeline,
             self._enter(timeline) as recovery,
             self._prepare(request, timeline, pooling=True) as preparation,
         ):
-            response = api.EmbedResponse(id=request_id, model=await self._model_name(request.model, recovery))
+            response = api.EmbedResponse(id=call.id, model=await self._model_name(request.model, recovery))
 
             async def attempt(ticket: Ticket) -> None:
                 await preparation.ensure()
@@ -162,13 +163,13 @@ class Dispatcher:
             await self._in_time(run)
             return response
 
-    async def tokenize(self, request: api.Request) -> api.TokenizeResponse:
+    async def tokenize(self, request: api.Request, call: Call) -> api.TokenizeResponse:
         return await self._ask_preprocessor(request.model, lambda stub: stub.Tokenize(request))
 
-    async def detokenize(self, request: api.DetokenizeRequest) -> api.DetokenizeResponse:
+    async def detokenize(self, request: api.DetokenizeRequest, call: Call) -> api.DetokenizeResponse:
         return await self._ask_preprocessor(request.model, lambda stub: stub.Detokenize(request))
 
-    async def tokenizer_info(self) -> api.TokenizerInfo:
+    async def tokenizer_info(self, call: Call) -> api.TokenizerInfo:
         return await self._ask_preprocessor("", lambda stub: stub.GetTokenizerInfo(api.TokenizerInfoRequest()))
 
     async def _ask_preprocessor(
@@ -182,6 +183,11 @@ class Dispatcher:
         with self._enter(None) as recovery:
             await self._model_name(model, recovery)
             return await self._in_time(lambda: recovery.persist(attempt))
+
+    def _begin(self, request: api.Request, call: Call, kind: str) -> Timeline:
+        request.cache_salt = call.caller.salted(request.cache_salt)
+        call.timeline = self.history.begin(call.id, kind, call.caller.name)
+        return call.timeline
 
     @contextlib.contextmanager
     def _enter(self, timeline: Timeline | None) -> Iterator[Recovery]:

@@ -12,10 +12,11 @@ from grpc_reflection.v1alpha import reflection
 
 from cleave.errors import CleaveError, Overloaded
 from cleave.gateway import limits
-from cleave.gateway.access import Access
+from cleave.gateway.access import Access, Caller
+from cleave.gateway.call import Call
 from cleave.gateway.dispatch import Dispatcher
 from cleave.gateway.faults import fit_to_show
-from cleave.gateway.images import with_images
+from cleave.gateway.grpc_replies import public_responses
 from cleave.settings import Settings
 from cleave.telemetry.tracing import CALLER
 from cleave.v1 import inference_pb2 as api
@@ -55,33 +56,31 @@ class _Inference(InferenceServicer):
 
     async def Generate(self, request: api.Request, context: Context) -> None:  # type: ignore[override]
         # Writing, unlike yielding, lets a cancelled call close the dispatcher's generator at once.
-        async with _call(context) as request_id:
+        async with _call(context) as call:
             limits.check_request(request)
-            responses = self._dispatcher.generate(request, request_id)
-            if self._settings.enable_mm_output:
-                responses = with_images(self._settings, responses)
+            responses = public_responses(self._settings, self._dispatcher.generate(request, call))
             async with aclosing(responses):
                 async for response in responses:
                     await context.write(response)
 
     async def Embed(self, request: api.Request, context: Context) -> api.EmbedResponse:
-        async with _call(context) as request_id:
+        async with _call(context) as call:
             limits.check_request(request)
-            return await self._dispatcher.embed(request, request_id)
+            return await self._dispatcher.embed(request, call)
 
     async def Tokenize(self, request: api.Request, context: Context) -> api.TokenizeResponse:
-        async with _call(context):
+        async with _call(context) as call:
             limits.check_request(request)
-            return await self._dispatcher.tokenize(request)
+            return await self._dispatcher.tokenize(request, call)
 
     async def Detokenize(self, request: api.DetokenizeRequest, context: Context) -> api.DetokenizeResponse:
-        async with _call(context):
+        async with _call(context) as call:
             limits.check_tokens(len(request.tokens), "tokens")
-            return await self._dispatcher.detokenize(request)
+            return await self._dispatcher.detokenize(request, call)
 
     async def GetTokenizerInfo(self, request: api.TokenizerInfoRequest, context: Context) -> api.TokenizerInfo:
-        async with _call(context):
-            return await self._dispatcher.tokenizer_info()
+        async with _call(context) as call:
+            return await self._dispatcher.tokenizer_info(call)
 
     async def ListModels(self, request: api.ListModelsRequest, context: Context) -> api.ListModelsResponse:
         return api.ListModelsResponse(models=self._dispatcher.models())
@@ -142,12 +141,12 @@ def _refusal(error: CleaveError) -> Any:
 
 
 @asynccontextmanager
-async def _call(context: Context) -> AsyncIterator[str]:
+async def _call(context: Context) -> AsyncIterator[Call]:
     """Gives the call its id, and ends it with the status of any error."""
     request_id = secrets.token_hex(16)
     CALLER.set(next((str(value) for key, value in context.invocation_metadata() or () if key == "traceparent"), ""))
     try:
-        yield request_id
+        yield Call(request_id, Caller())
     except Exception as error:
         if context.done():  # a write failed because the client has left
             return

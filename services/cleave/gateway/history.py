@@ -1,13 +1,11 @@
 """What a gateway remembers of its last minutes: for its heartbeat, and for its page."""
 
 import asyncio
-import logging
 import time
 from collections import deque
 from dataclasses import dataclass
 
 from cleave.gateway.timeline import Timeline
-from cleave.settings import Settings
 from cleave.telemetry import metrics
 from cleave.telemetry.latency import Window, percentile
 from cleave.v1.cluster_pb2 import Load
@@ -28,14 +26,12 @@ class Sample:
 
 
 class History:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self) -> None:
         self.samples: deque[Sample] = deque(maxlen=_SAMPLES)
         self.timelines: deque[Timeline] = deque(maxlen=_TIMELINES)
-        # A line for each request is for a log store, and would drown a terminal.
-        self._log_level = logging.INFO if settings.log_format == "json" else logging.DEBUG
 
-    def begin(self, request_id: str, kind: str) -> Timeline:
-        self.timelines.append(timeline := Timeline(request_id, kind, self._log_level))
+    def begin(self, request_id: str, kind: str, caller: str) -> Timeline:
+        self.timelines.append(timeline := Timeline(request_id, kind, caller))
         return timeline
 
     async def keep(self, load: Load) -> None:

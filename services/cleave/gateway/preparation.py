@@ -82,6 +82,10 @@ class Preparation:
             raise from_rpc(error, member.peer) from error
         if not isinstance(prepared, Prepared):
             raise lost(member.peer)
+        for job in prepared.jobs:
+            own = job.SerializeToString()
+            job.CopyFrom(prepared.shared)
+            job.MergeFromString(own)
         return list(prepared.jobs)
 
     def _hang_up(self) -> None:

@@ -1,4 +1,4 @@
-"""One request's way through the cluster, from which its metrics, its spans and its line in the log all come."""
+"""One request's way through the cluster, from which its metrics, its spans and the facts for the log come."""
 
 import logging
 import time
@@ -9,6 +9,7 @@ from typing import Self
 
 from cleave.errors import PeerUnavailable
 from cleave.scheduler.ticket import Placement
+from cleave.settings import WORKERS
 from cleave.telemetry import metrics
 from cleave.telemetry.tracing import CALLER, Span, outcome_of
 from cleave.v1.job_pb2 import Job, Timing
@@ -31,9 +32,13 @@ class Step:
 class Timeline:
     """Holds no text of the request or its reply."""
 
-    def __init__(self, request_id: str, kind: str, log_level: int) -> None:
+    def __init__(self, request_id: str, kind: str, caller: str) -> None:
         self.id = request_id
         self.kind = kind
+        self.caller = caller
+        self.model = ""
+        self.workers: list[str] = []  # the ids of all that worked on it
+        self.stages: dict[str, float] = {}  # seconds: those up to the first token, and then "decode"
         self.arrived = time.time()
         self.steps = [Step("prepare", 0.0)]
         self.outcome = ""
@@ -43,7 +48,6 @@ class Timeline:
         self.complete = False  # all of the reply is out, so a client that leaves now has not cancelled it
         self._began = time.monotonic()
         self._ended: float | None = None
-        self._log_level = log_level
         self._span = Span(kind, CALLER.get(), request_id, root=True)
         self._prepared = self._placed = 0.0
         self._placement = Placement()
@@ -59,9 +63,8 @@ class Timeline:
             metrics.REQUEST_TIME.observe(self.seconds)
         self._span.note(**self._counts())
         self._span.end(self.outcome)
-        if log.isEnabledFor(self._log_level):
-            message = "Request %s ended after %.2f s: %s"
-            log.log(self._log_level, message, self.id, self.seconds, self.outcome, extra=self.facts())
+        if self.first_token is not None:
+            self.stages["decode"] = self.seconds - self.first_token
 
     @property
     def seconds(self) -> float:
@@ -76,6 +79,10 @@ class Timeline:
             "request_id": self.id,
             "trace_id": self._span.trace_id,
             "kind": self.kind,
+            "model": self.model,
+            "caller": self.caller,
+            "workers": self.workers,
+            "stages": self.stages,
             "outcome": self.outcome,
             "seconds": self.seconds,
             "first_token_seconds": self.first_token,
@@ -95,6 +102,7 @@ class Timeline:
     def attempt(self, placement: Placement, jobs: Iterable[Job]) -> Iterator[None]:
         self._placement, self._placed = placement, self.seconds
         members = {role: member.peer.id for role, member in vars(placement).items() if member}
+        self.workers += [members[role] for role in WORKERS if role in members and members[role] not in self.workers]
         self._step("prefill", self._placed, members.get("prefill") or members["decode"])
         with Span("resume" if self.resumes else "attempt", self.traceparent, self.id) as span:
             span.note(replayed_tokens=self.generated_tokens, **members)
@@ -128,6 +136,7 @@ class Timeline:
             self.first_token = now
             metrics.FIRST_TOKEN.observe(now)
             stages |= {"prepare": self._prepared, "queue": self._placed - self._prepared + timing.queue}
+            self.stages = stages
             for name, seconds in stages.items():
                 metrics.FIRST_TOKEN_STAGES[name].observe(seconds)
             self._span.note(first_token_seconds=now, **{f"{name}_seconds": value for name, value in stages.items()})

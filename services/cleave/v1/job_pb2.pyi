@@ -49,6 +49,7 @@ class Job(_message.Message):
     MEDIA_SOURCE_FIELD_NUMBER: _builtins.int
     ROTARY_POSITIONS_FIELD_NUMBER: _builtins.int
     TRACEPARENT_FIELD_NUMBER: _builtins.int
+    CALLER_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     prompt_index: _builtins.int
     """The prompt's place in its request."""
@@ -65,6 +66,8 @@ class Job(_message.Message):
     """The limit on the tokens after the thought."""
     traceparent: _builtins.str
     """The sender's span, in W3C form. Empty: the request is not traced."""
+    caller: _builtins.str
+    """Names the API key. Workers share their time among callers."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -132,10 +135,11 @@ class Job(_message.Message):
         media_source: _cluster_pb2.Peer | None = ...,
         rotary_positions: _abc.Iterable[_builtins.int] | None = ...,
         traceparent: _builtins.str = ...,
+        caller: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_response_max_tokens", b"_response_max_tokens", "media_source", b"media_source", "pooling", b"pooling", "reporting", b"reporting", "response_max_tokens", b"response_max_tokens", "sampling", b"sampling", "thought", b"thought", "tool_use", b"tool_use"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_response_max_tokens", b"_response_max_tokens", "banned", b"banned", "block_hashes", b"block_hashes", "cache_salt", b"cache_salt", "continues_text", b"continues_text", "end_token_ids", b"end_token_ids", "grammar", b"grammar", "media", b"media", "media_source", b"media_source", "model_key", b"model_key", "pooling", b"pooling", "priority", b"priority", "prompt_index", b"prompt_index", "prompt_text", b"prompt_text", "reporting", b"reporting", "request_id", b"request_id", "response_max_tokens", b"response_max_tokens", "rotary_positions", b"rotary_positions", "sampling", b"sampling", "thought", b"thought", "token_ids", b"token_ids", "tool_use", b"tool_use", "traceparent", b"traceparent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_response_max_tokens", b"_response_max_tokens", "banned", b"banned", "block_hashes", b"block_hashes", "cache_salt", b"cache_salt", "caller", b"caller", "continues_text", b"continues_text", "end_token_ids", b"end_token_ids", "grammar", b"grammar", "media", b"media", "media_source", b"media_source", "model_key", b"model_key", "pooling", b"pooling", "priority", b"priority", "prompt_index", b"prompt_index", "prompt_text", b"prompt_text", "reporting", b"reporting", "request_id", b"request_id", "response_max_tokens", b"response_max_tokens", "rotary_positions", b"rotary_positions", "sampling", b"sampling", "thought", b"thought", "token_ids", b"token_ids", "tool_use", b"tool_use", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__response_max_tokens: _TypeAlias = _typing.Literal["response_max_tokens"]  # noqa: Y015
     _WhichOneofArgType__response_max_tokens: _TypeAlias = _typing.Literal["_response_max_tokens", b"_response_max_tokens"]  # noqa: Y015

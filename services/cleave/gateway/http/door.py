@@ -11,7 +11,8 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from cleave.errors import RequestTooLarge, Unauthenticated
-from cleave.gateway.access import Access
+from cleave.gateway.access import Access, Caller
+from cleave.gateway.call import Call
 from cleave.gateway.faults import fit_to_show
 from cleave.gateway.http.sending import error_response
 from cleave.gateway.page.document import page_response
@@ -33,6 +34,7 @@ class Door:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
         request.state.id = request_id = secrets.token_hex(16)
+        request.state.call = Call(request_id, Caller())
         request.state.spellings = {}
         CALLER.set(request.headers.get("traceparent", ""))
         started = False

@@ -9,6 +9,7 @@ from fastapi import Request, Response
 
 from cleave.errors import ModelNotFound, Unavailable
 from cleave.gateway import limits
+from cleave.gateway.call import Call
 from cleave.gateway.dispatch import Dispatcher
 from cleave.gateway.http.bodies.chat import ChatBody
 from cleave.gateway.http.bodies.completions import CompletionBody
@@ -55,7 +56,7 @@ class Routes:
     async def responses(self, http: Request) -> Response:
         """Answers a conversation in the form of the Responses API. Nothing is stored."""
         body, request = await _read(http, ResponseBody)
-        responses = self._generate(request, http.state.id)
+        responses = self._generate(request, http.state.call)
         if body.stream:
             return EventStream(responses, ResponseStream(body, http.state.id), http.state.id)
         builder = ResponseBuilder(body, http.state.id)
@@ -68,19 +69,19 @@ class Routes:
     async def embeddings(self, http: Request) -> Response:
         """Gives one vector for each input."""
         body, request = await _read(http, EmbeddingBody)
-        response = await self._dispatcher.embed(request, http.state.id)
+        response = await self._dispatcher.embed(request, http.state.call)
         return await _aside(response.ByteSize(), lambda: json_response(embedding_list(body, response)))
 
     async def pooling(self, http: Request) -> Response:
         """Pools each input's hidden states by a chosen method, or gives them all."""
         body, request = await _read(http, PoolingBody)
-        response = await self._dispatcher.embed(request, http.state.id)
+        response = await self._dispatcher.embed(request, http.state.call)
         return await _aside(response.ByteSize(), lambda: json_response(pooling_list(body, response)))
 
     async def tokenize(self, http: Request) -> Response:
         """Gives the token ids of a text, or of a conversation after the chat template."""
         body, request = await _read(http, TokenizeBody)
-        response = await self._dispatcher.tokenize(request)
+        response = await self._dispatcher.tokenize(request, http.state.call)
         tokens = response.prompts[0]
         return json_response(
             shapes.Tokenized(
@@ -95,11 +96,13 @@ class Routes:
         """Gives the text of token ids."""
         data = http.state.body
         request = await _aside(len(data), lambda: DetokenizeBody.parse(decode_json(data)).to_request())
-        return json_response(shapes.Detokenized(prompt=(await self._dispatcher.detokenize(request)).text))
+        return json_response(
+            shapes.Detokenized(prompt=(await self._dispatcher.detokenize(request, http.state.call)).text)
+        )
 
-    async def tokenizer_info(self) -> Response:
+    async def tokenizer_info(self, http: Request) -> Response:
         """Describes the tokenizer: its class, special tokens and chat template."""
-        return json_response(tokenizer_facts(await self._dispatcher.tokenizer_info()))
+        return json_response(tokenizer_facts(await self._dispatcher.tokenizer_info(http.state.call)))
 
     async def models(self) -> Response:
         """Lists the names that the model answers to."""
@@ -134,14 +137,14 @@ class Routes:
         render: Callable[[Completing, str, WholeReply], object],
     ) -> Response:
         body, request = await _read(http, kind)
-        responses = self._generate(request, http.state.id)
+        responses = self._generate(request, http.state.call)
         if body.stream:
             return EventStream(responses, events(body, http.state.id), http.state.id)
         whole, size = await _gather(responses)
         return await _aside(size, lambda: json_response(render(body, http.state.id, whole)))
 
-    def _generate(self, request: api.Request, request_id: str) -> AsyncGenerator[api.GenerateResponse, None]:
-        responses = self._dispatcher.generate(request, request_id)
+    def _generate(self, request: api.Request, call: Call) -> AsyncGenerator[api.GenerateResponse, None]:
+        responses = self._dispatcher.generate(request, call)
         return with_images(self._settings, responses) if self._settings.enable_mm_output else responses
 
 
