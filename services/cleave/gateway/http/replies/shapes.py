@@ -303,7 +303,9 @@ class ClusterMember(TypedDict):
     role: str
     host: str
     pid: int
-    state: Literal["ready", "draining"]
+    state: Literal["ready", "draining", "limited", "unusable"]
+    # Why it is limited or unusable.
+    problem: NotRequired[str]
     started: int
     requests: int
     fingerprint: NotRequired[str]
