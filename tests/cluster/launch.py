@@ -115,7 +115,10 @@ class Cluster(Process, Door):
     def __init__(self, *flags, model=SMOL, env=None, cwd=None, command=CLEAVE):
         self.model = str(model)
         self._flags = list(map(str, flags))
-        super().__init__([*command, "serve", "--model", model, "--port", 0, "--grace-period", 2, *flags], env, cwd)
+        super().__init__(self.command_line(command, model, ["--port", 0, "--grace-period", 2, *flags]), env, cwd)
+
+    def command_line(self, command, model, flags):
+        return [*command, "serve", "--model", model, *flags]
 
     def __enter__(self):
         try:

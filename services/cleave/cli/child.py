@@ -72,12 +72,13 @@ class Child:
         """Hands over the settings and waits for the end. Gives what the process said of a failed start, if anything."""
         assert self._line is not None
         loop, said = asyncio.get_running_loop(), b""
-        with self._line, contextlib.suppress(ConnectionError):
+        with contextlib.suppress(ConnectionError):
             if not self._command:
                 await loop.sock_sendall(self._line, self.settings.model_dump_json(exclude_unset=True).encode() + b"\n")
             while chunk := await loop.sock_recv(self._line, 4096):
                 said += chunk
         await self.wait()
+        self._line.close()  # not when this is cancelled: a service takes that for the launcher's death, and exits
         return said.decode()
 
     async def wait(self) -> None:

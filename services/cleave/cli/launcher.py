@@ -3,13 +3,13 @@
 import asyncio
 import contextlib
 import logging
+import math
 import shutil
 import signal
 import sys
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 from urllib.parse import quote, urlsplit
 
 from cleave.cli.child import Child
@@ -24,6 +24,7 @@ _CHECK_EVERY = 1.0  # seconds
 _FROZEN_AFTER = 8  # checks in a row; counted, not timed, so that a laptop's sleep kills nothing
 _REDIS_WAIT = 15.0  # seconds
 _STOP_MARGIN = 5.0  # seconds past the grace period
+_ECHO = 0.1  # seconds within which a second Ctrl-C is the first, passed on by a parent such as `timeout`
 _STILL_STARTING_EVERY = 15.0  # seconds
 
 
@@ -42,13 +43,14 @@ class Launcher:
         self._stop = asyncio.Event()
         self._hurry = asyncio.Event()
         self._failure: StartupError | None = None
-        self._keepers: list[asyncio.Task[None]] = []
+        self._signalled_at = math.inf
+        self._keepers: dict[Child, asyncio.Task[None]] = {}
 
     async def run(self, announce: Callable[[Member], None]) -> None:
         """Returns after a signal. `announce` gets the gateway once every service has joined."""
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
-                asyncio.get_running_loop().add_signal_handler(number, self._signalled)
+                asyncio.get_running_loop().add_signal_handler(number, self._signalled, number)
         supervision = asyncio.create_task(self._supervise(announce))
         supervision.add_done_callback(lambda _: self._stop.set())
         try:
@@ -58,22 +60,34 @@ class Launcher:
             if self._failure is not None:
                 raise self._failure
         finally:
-            for task in (supervision, *self._keepers):
+            if self._ready:
+                await self._drain()
+            for task in (supervision, *self._keepers.values()):
                 task.cancel()
-            await self._shut_down()
+            for child in (*self._services, *self._redis):
+                child.send(signal.SIGKILL)
+                await child.wait()
+            await self._store.close()
 
-    def _signalled(self) -> None:
-        (self._hurry if self._stop.is_set() else self._stop).set()
+    def _signalled(self, number: int) -> None:
+        """Only Ctrl-C hurries. SIGTERM to a process group comes twice under make, which passes it on."""
+        self._signalled_at = min(self._signalled_at, time.monotonic())
+        if number == signal.SIGINT and time.monotonic() > self._signalled_at + _ECHO:
+            self._hurry.set()
+        self._stop.set()
 
     async def _supervise(self, announce: Callable[[Member], None]) -> None:
-        self._keepers += [asyncio.create_task(self._keep(child)) for child in self._redis]
+        self._start(self._redis)
         await self._wait_for_redis()
-        self._keepers += [asyncio.create_task(self._keep(child)) for child in self._services]
+        self._start(self._services)
         announce(await self._wait_for_services())
         self._ready = True
         while True:
             await asyncio.sleep(_CHECK_EVERY)
             await self._check()
+
+    def _start(self, children: Sequence[Child]) -> None:
+        self._keepers |= {child: asyncio.create_task(self._keep(child)) for child in children}
 
     async def _keep(self, child: Child) -> None:
         while True:
@@ -138,23 +152,25 @@ class Launcher:
                 log.warning("The %s (pid %s) is frozen; killing it", child.role, child.pid)
                 child.send(signal.SIGKILL)
 
-    async def _shut_down(self) -> None:
-        if self._ready:
-            log.info("Stopping: requests get %g s to finish. Ctrl-C again stops at once.", self._settings.grace_period)
-            hurry: asyncio.Future[Any] = asyncio.create_task(self._hurry.wait())
-            gateways = [child for child in self._services if child.role == "gateway"]
-            others = [child for child in self._services if child not in gateways]
-            drain = self._settings.shutdown_delay + self._settings.grace_period
-            for children, patience in ((gateways, drain + _STOP_MARGIN), (others, _STOP_MARGIN)):
+    async def _drain(self) -> None:
+        """The gateway goes first. Until it has gone, its requests need the others, restarts included."""
+        log.info("Stopping: requests get %g s to finish. Ctrl-C again stops at once.", self._settings.grace_period)
+        gateways = [child for child in self._services if child.role == "gateway"]
+        await self._retire(gateways, self._settings.shutdown_delay + self._settings.grace_period + _STOP_MARGIN)
+        await self._retire([child for child in self._services if child not in gateways], _STOP_MARGIN)
+
+    async def _retire(self, children: Sequence[Child], patience: float) -> None:
+        """Asks them to end, and kills those that have not in time."""
+        for child in children:
+            self._keepers[child].cancel()
+            child.send(signal.SIGTERM)
+            child.send(signal.SIGCONT)
+        deadline = time.monotonic() + patience
+        while any(child.running for child in children):
+            if self._hurry.is_set() or time.monotonic() > deadline:
                 for child in children:
-                    child.send(signal.SIGTERM)
-                    child.send(signal.SIGCONT)
-                ended = asyncio.gather(*(child.wait() for child in children))
-                await asyncio.wait([ended, hurry], timeout=patience, return_when=asyncio.FIRST_COMPLETED)
-        for child in (*self._services, *self._redis):
-            child.send(signal.SIGKILL)
-            await child.wait()
-        await self._store.close()
+                    child.send(signal.SIGKILL)
+            await asyncio.sleep(0.02)
 
 
 def _redis_command(socket: Path) -> list[str]:
