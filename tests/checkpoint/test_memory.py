@@ -11,7 +11,7 @@ from cleave.checkpoint.source import open_checkpoint
 from cleave.errors import StartupError
 from cleave.ops.base import KVLayout
 from cleave.settings import Settings
-from tests.checkpoints import tiny_checkpoint
+from tests.checkpoints import decoder_tensors, save_tensors, tiny_checkpoint, tiny_config
 
 GIB = 1 << 30
 BLOCK = KVLayout(layers=32, kv_heads=8, head_size=128, block_size=16).block_bytes  # 2 MiB
@@ -71,6 +71,21 @@ def test_each_size_of_group_packs_weights_of_its_own(large):
     memory.check_fit(replace(large, max_model_len=4096), sizes[:1] * 2)
     with pytest.raises(StartupError, match=r"30.0 GiB of weights"):
         memory.check_fit(replace(large, max_model_len=4096), sizes)
+
+
+def test_a_tied_head_counts_only_when_it_differs_or_is_split(tmp_path):
+    tensors = decoder_tensors(tiny_config("qwen3"))
+    table = tensors["model.embed_tokens.weight"]
+
+    def estimates(extra):
+        save_tensors(tensors | extra, tiny_checkpoint("qwen3", tmp_path))
+        checkpoint = open_checkpoint(Settings(model=str(tmp_path)), weights=True)
+        return [memory._rank_weight_bytes(checkpoint, Settings(), size) for size in (1, 2)]
+
+    layers = sum(tensor.nbytes for tensor in tensors.values()) - table.nbytes
+    halved, headers = table.nbytes + (layers + table.nbytes) / 2, table.nbytes / 8
+    for extra, tables in (({}, 1), ({"lm_head.weight": table}, 1), ({"lm_head.weight": -table}, 2)):
+        assert estimates(extra) == pytest.approx([layers + tables * table.nbytes, halved], abs=headers)
 
 
 @pytest.mark.parametrize(

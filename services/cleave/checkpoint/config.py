@@ -128,7 +128,7 @@ class ModelConfig:
     positions: int  # max_position_embeddings
     context: int  # the longest sequence: `positions`, stretched by rotary scaling and cut to a sliding window
     rope: Rope
-    tied: bool | None  # the output head is the embedding table; None when only the weights can tell
+    tied: bool | None  # the embedding table may stand for a head that is not stored; None when it does not say
     raw: dict[str, Any] = field(repr=False)  # all of config.json
     text: dict[str, Any] = field(repr=False)  # the text model's fields, whether nested or flat, with defaults
 

@@ -7,7 +7,9 @@ from pathlib import Path
 
 import psutil
 
+from cleave.checkpoint.head import HEAD, TABLE, head_is_table
 from cleave.checkpoint.progress import readable
+from cleave.checkpoint.shards import list_tensors
 from cleave.checkpoint.source import Checkpoint
 from cleave.checkpoint.split import heads_of
 from cleave.errors import StartupError
@@ -126,7 +128,22 @@ def _rank_weight_bytes(checkpoint: Checkpoint, settings: Settings, size: int) ->
         bits = 16 if settings.device == "gpu" else stored
     parameters = checkpoint.weight_bytes * 8 // stored
     table = min(parameters, config.vocab_size * config.hidden_size)  # every rank has the whole of the embeddings
-    return int((table + (parameters - table) / size) * bits / 8)
+    tied, copies = _tying(checkpoint)
+    rest = parameters - copies * table
+    if tied and size > 1:  # and its share of them again, as the head
+        rest += table
+    return int((table + rest / size) * bits / 8)
+
+
+def _tying(checkpoint: Checkpoint) -> tuple[bool, int]:
+    """Whether the embeddings are the head too, and how many times they are stored."""
+    config = checkpoint.config
+    if not config.generates or not all(shard.exists() for shard in checkpoint.shards):  # not downloaded yet
+        return config.generates and bool(config.tied), 1
+    stored = list_tensors(checkpoint.shards)
+    if not head_is_table(stored):
+        return False, 1
+    return True, sum(name.endswith((HEAD, TABLE)) for name in stored)
 
 
 def _advice(checkpoint: Checkpoint, settings: Settings, pool_room: int) -> str:

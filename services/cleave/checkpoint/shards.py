@@ -69,7 +69,10 @@ class Stored:
     def read(self) -> NDArray[Any]:
         """Copied, not mapped: the pages of a mapped shard would count against the process until the shard closed."""
         dtype, count = self.float_type(), math.prod(self.shape)
-        array = np.fromfile(self.path, dtype, count, offset=self.offset)
+        try:
+            array = np.fromfile(self.path, dtype, count, offset=self.offset)
+        except OSError as error:
+            raise StartupError(f"Cannot read {self.path}: {error.strerror}.") from None
         if array.size != count:
             raise StartupError(f"{self.path} was cut short while {self.name} was read.")
         return array.reshape(self.shape)

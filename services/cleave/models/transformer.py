@@ -1,9 +1,10 @@
 """The pre-norm causal transformer that every generating family is. A `Design` says how a family differs from Llama."""
 
 from collections.abc import Callable, Container
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from cleave.checkpoint.config import ModelConfig
+from cleave.checkpoint.head import HEAD, TABLE, head_is_table
 from cleave.errors import InvalidRequest
 from cleave.models.base import Decoder
 from cleave.models.layers import GatedMlp, Mlp, RMSNorm, SelfAttention
@@ -57,12 +58,15 @@ class Transformer(Decoder):
         self._ops, self._design = weights.ops, design
         text = weights.under_any(*design.prefixes)
         rotary = design.rotary or make_rotary(config)
-        self._embedding = text.table("embed_tokens", config.vocab_size, config.hidden_size)
+        # Of two tied tensors, a checkpoint may keep either.
+        only_head = config.tied is not False and TABLE not in text and HEAD in weights
+        table = "lm_head" if only_head else f"{text.prefix}embed_tokens"
+        self._embedding = weights.table(table, config.vocab_size, config.hidden_size)
         self._layers = [
             _Layer(config, text.under(f"layers.{index}"), design, rotary, index) for index in range(config.layers)
         ]
         self._norm = RMSNorm(text.under("norm"), config.hidden_size, config.norm_eps)
-        self._head = _head(config, weights, text, self._embedding)
+        self._head = _head(config, weights, table, self._embedding)
         self._captured: tuple[Tensor, Forward] | None = None
 
     def forward(self, batch: Batch, cache: Tensor) -> Tensor:
@@ -87,10 +91,12 @@ class Transformer(Decoder):
         return self._head(hidden)
 
 
-def _head(config: ModelConfig, weights: Weights, text: Weights, embedding: Weight) -> Linear | None:
+def _head(config: ModelConfig, weights: Weights, table: str, embedding: Weight) -> Linear | None:
     if not config.generates:
         return None
-    if config.tied or (config.tied is None and "lm_head.weight" not in weights):
-        alone = weights.split.size == 1
-        return Linear(weights.ops, embedding) if alone else text.table_share("embed_tokens", config.vocab_size)
-    return weights.spread("lm_head", config.vocab_size, config.hidden_size)
+    shape = config.vocab_size, config.hidden_size
+    if (HEAD in weights or config.tied is not False) and head_is_table(weights.stored):
+        return Linear(weights.ops, embedding) if weights.split.size == 1 else weights.table_share(table, shape[0])
+    if config.tied and weights.stored[HEAD].shape == shape:  # a tied head may lie as the table does, in Paddle too
+        weights = replace(weights, transposed=False)
+    return weights.spread("lm_head", *shape)
