@@ -1,5 +1,7 @@
 """When tokens are guessed, and which."""
 
+import tracemalloc
+
 import numpy as np
 
 from cleave.engine.drafts import Drafter
@@ -37,3 +39,26 @@ def test_text_full_of_false_repeats_is_soon_left_alone():
         rows += len(drafter.propose(7))
         token_ids.append(token)
     assert 0 < rows < 100
+
+
+def test_a_long_prompt_is_taken_in_over_many_steps_in_bounded_memory():
+    token_ids = [*range(200_000), 180_000, 180_001, 180_002]
+    drafter, guesses = Drafter(token_ids), []
+    tracemalloc.start()
+    for token_id in range(180_003, 180_043):
+        guesses.append(drafter.propose(1) == [token_id])
+        token_ids.append(token_id)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert not any(guesses[:10]) and all(guesses[-10:])
+    assert peak < 1 << 20
+
+
+def test_guesses_stay_right_as_the_window_slides():
+    token_ids = list(range(1000))
+    drafter = Drafter(token_ids)
+    while len(token_ids) < 50_000:
+        token_ids += range(len(token_ids), len(token_ids) + 700)
+        assert drafter.propose(7) == []
+    token_ids += range(30_000, 30_020)
+    assert drafter.propose(3) == [30_020, 30_021, 30_022]

@@ -4,8 +4,12 @@ A guess only adds rows to a step. Each token is still sampled from its own row, 
 thrown away, so the reply is the same with or without.
 """
 
+import sys
+
 _GRAM = 3
-_RECENT = 32  # of a long run of new tokens, such as a prompt, only the last are followed; the others are just indexed
+_RECENT = 32  # of a long run of new tokens, such as a prompt, only the last are followed; the others are just searched
+_WINDOW = 32_768  # tokens that are searched, back from the last
+_PIECE = 1024  # tokens by which the window reaches further back in one step
 # How often a passage predicts the next token in ordinary text, by the number of tokens that it has matched so far.
 _USUAL_ODDS = (0.0, 0.15, 0.3, 0.45, 0.6, 0.7, 0.8, 0.85, 0.9)
 _LEARNING_RATE = 0.1
@@ -18,12 +22,14 @@ class Drafter:
     def __init__(self, token_ids: list[int]) -> None:
         self._token_ids = token_ids  # the sequence's own list, which grows
         self._read = _GRAM - 1
-        self._follows: dict[tuple[int, ...], int] = {}  # the position after each n-gram's latest occurrence
+        # A character for each token from `_first` on. Searching a string is so fast that it needs no index.
+        self._window, self._first = "", 0
         self._source = 0  # the position whose token is predicted to come next
         self._matched = 0  # as an index into the odds; 0 for no passage
         self._odds = list(_USUAL_ODDS)
 
     def propose(self, limit: int) -> list[int]:
+        self._slide()
         self._catch_up()
         count, chance, last = 0, self._odds[self._matched], len(self._odds) - 1
         while count < limit and chance >= _WORTH_A_ROW:
@@ -32,20 +38,34 @@ class Drafter:
         passage = self._token_ids[self._source : self._source + count]
         return (passage * count)[:count]  # a passage that runs into the present is a loop
 
+    def _slide(self) -> None:
+        tokens, window, first = self._token_ids, self._window, self._first
+        if len(tokens) - first - len(window) > _PIECE:
+            window, first = "", len(tokens)
+        self._first = start = max(0, first - _PIECE, len(tokens) - _WINDOW)
+        earlier, later = _spell(tokens[start:first]), _spell(tokens[first + len(window) :])
+        self._window = earlier + window[max(0, start - first) :] + later
+
     def _catch_up(self) -> None:
-        tokens, follows, odds = self._token_ids, self._follows, self._odds
+        tokens, odds = self._token_ids, self._odds
         if (recent := len(tokens) - _RECENT) > self._read:
-            for size in range(1, _GRAM + 1):
-                ends = range(self._read + 1, recent + 1)
-                grams = zip(*(tokens[ends.start - back : ends.stop - back] for back in range(size, 0, -1)), strict=True)
-                follows.update(zip(grams, ends, strict=True))
             self._read, self._matched = recent, 0
         for end in range(self._read + 1, len(tokens) + 1):
             right = self._matched > 0 and tokens[self._source] == tokens[end - 1]
             odds[self._matched] += _LEARNING_RATE * (right - odds[self._matched])
             self._source, self._matched = (self._source + 1, min(self._matched + 1, len(odds) - 1)) if right else (0, 0)
-            for size in range(1, _GRAM + 1):
-                gram = tuple(tokens[end - size : end])
-                if size > self._matched and gram in follows:
-                    self._source, self._matched = follows[gram], size
-                follows[gram] = self._read = end
+            self._search(end - self._first)
+            self._read = end
+
+    def _search(self, end: int) -> None:
+        """Turns to the latest passage that matches more of the tokens before `end` than the present one does."""
+        window, before = self._window, end - 1
+        for size in range(self._matched + 1, _GRAM + 1):
+            if (found := window.rfind(window[end - size : end], 0, before)) < 0:
+                return
+            before = found + size  # a longer match ends no later
+            self._source, self._matched = self._first + before, size
+
+
+def _spell(token_ids: list[int]) -> str:
+    return "".join([chr(token_id % sys.maxunicode) for token_id in token_ids])
