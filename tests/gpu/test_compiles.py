@@ -34,3 +34,28 @@ def test_every_kernel_compiles(compiled):
 def test_all_tilings_of_a_product_use_one_instruction(compiled):
     instructions = {tuple(instruction) for _, instruction in compiled if instruction}
     assert sorted(weights for weights, *_ in instructions) == ["*bf16", "*i8"], instructions
+
+
+CACHED = """
+import pathlib, sys
+from cleave.ops.gpu.compiler import compile_variant
+from cleave.ops.gpu.sampling import GpuSampler
+from tests.gpu.compiling import SHARED_BYTES, Collector
+
+device = Collector(80)
+GpuSampler(device, None, device.allocate(64), 512)
+variant = next(each for each in device.variants if each.kernel.fn.__name__ == "fill")
+first = compile_variant(variant, 80, SHARED_BYTES[80])
+(code,) = pathlib.Path(sys.argv[1]).glob("*/*.cubin")
+made = code.stat().st_ino
+assert compile_variant(variant, 80, SHARED_BYTES[80]) == first and code.stat().st_ino == made
+for path in (code, code.with_suffix(".json"), code.with_name("__grp__fill.json")):
+    path.write_bytes(bytes(path.stat().st_size))
+    assert compile_variant(variant, 80, SHARED_BYTES[80]) == first
+"""
+
+
+def test_a_kernel_is_compiled_again_only_when_its_files_are_damaged(tmp_path):
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    ran = subprocess.run([sys.executable, "-c", CACHED, tmp_path], env=environment, capture_output=True, text=True)
+    assert ran.returncode == 0, ran.stderr

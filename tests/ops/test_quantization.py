@@ -74,10 +74,6 @@ def test_exact_matrices_stay_exact_and_vocabularies_keep_8_bits(tuned):
     assert_array_equal(*(as_stored(ops, ops.load_matrix("lm_head", lambda: matrix), 40) for ops in (four, eight)))
 
 
-def test_each_quantization_is_a_variant_of_its_own(tuned):
-    assert len({tuned(quantization=name).variant for name in (None, "wint8", "wint4")}) == 3
-
-
 def test_the_reference_refuses_quantization():
     with pytest.raises(StartupError, match="--quantization wint8 needs --ops tuned"):
         make_ops(Settings(ops="reference", quantization="wint8"), "model", role="decode")

@@ -14,7 +14,7 @@ class Generation(Sequence):
     def __init__(
         self, job: Job, choice: Choice, sampler: SamplerState, listener: Callable[["Generation"], None]
     ) -> None:
-        super().__init__(job, [*job.token_ids, *choice.token_ids], listener)
+        super().__init__(sampler.shared.job, [*sampler.shared.token_ids, *choice.token_ids], listener)
         self.stream = choice.stream
         self._output: Output | None = None
         self._held = False

@@ -53,4 +53,6 @@ def load_model(checkpoint: Checkpoint, ops: Ops, settings: Settings, *, progress
     split = Split(ops.group.rank, ops.group.size, settings.enable_expert_parallel) if ops.group else Split()
     with show_progress("Loading weights", checkpoint.weight_bytes, bar=progress) as advance:
         weights = Weights(ops, stored, advance, split, transposed=paddle)
-        return FAMILIES[checkpoint.config.model_type](checkpoint, weights, settings)
+        model = FAMILIES[checkpoint.config.model_type](checkpoint, weights, settings)
+    ops.finish_loading()
+    return model

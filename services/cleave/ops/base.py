@@ -132,7 +132,7 @@ Forward = Callable[[Batch], Tensor]
 class Ops(ABC):
     """In a batch-invariant implementation, no row's result depends on the other rows."""
 
-    variant: str  # part of a worker's fingerprint: equal variants give equal bits
+    variant: str  # part of a worker's fingerprint: what decides its bits, beside Cleave's own code
     tensors: Tensors
     group: Group | None = None  # the ranks that share the model, if there are several
     device: "Device | None" = None  # where the KV cache lies, if not in host memory
@@ -148,6 +148,9 @@ class Ops(ABC):
     @abstractmethod
     def load_experts(self, name: str, count: int, read: Callable[[int], NDArray[Any]]) -> Weight:
         """`count` matrices [out, in] for `experts`."""
+
+    def finish_loading(self) -> None:  # noqa: B027
+        """The model has all its weights."""
 
     @abstractmethod
     def capture(self, forward: Forward) -> Forward:

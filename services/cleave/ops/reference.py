@@ -1,5 +1,6 @@
 """`Ops` in plain Paddle operations: float32, with a float16 KV cache. Not batch-invariant."""
 
+import platform
 from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
@@ -26,7 +27,7 @@ ACTIVATIONS: dict[Activation, Callable[[Any], Any]] = {
 
 class ReferenceOps(Ops):
     def __init__(self, group: Group | None = None) -> None:
-        self.variant = "reference-2"  # the number is raised with any change to the order inside a KV block
+        self.variant = f"reference-{paddle.__version__}-{platform.machine()}-{paddle.get_device().partition(':')[0]}"
         self.group = group
         self.tensors = PaddleTensors()
 

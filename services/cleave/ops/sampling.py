@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from cleave.ops.base import Floats, Tensor
 
 Mask = NDArray[np.uint8]  # a bit for each token, lowest first
+TokenIds = Sequence[int] | NDArray[np.intp]  # may be shared among choices: never changed in place
 # A whole vocabulary of weights this far below the best is lost in the rounding of a float32 sum.
 NEGLIGIBLE = 1e-13
 _NONE: Iterator[float] = iter(())
@@ -46,9 +47,9 @@ class Rules:
     repetition: float = 1.0
     factors: Table | None = None  # 1 or `repetition`, which divides a positive logit and multiplies a negative one
     penalties: Table | None = None  # subtracted
-    banned: Sequence[int] = ()
+    banned: TokenIds = ()
     allowed: Mask | None = None
-    put_off: Sequence[int] = ()  # banned too, unless nothing else is left
+    put_off: TokenIds = ()  # banned too, unless nothing else is left
     blamed: str = ""  # the request's field at fault when nothing is left at all
     scale: float = 0.0  # 1 / temperature; 0 takes the likeliest token, and of equal ones the lowest
     min_p: float = 0.0
@@ -59,6 +60,11 @@ class Rules:
     replacement: int = 0
     top_logprobs: int | None = None  # None: no scores
     raw_logprobs: bool = True  # else those after `scale`, which a forced or replaced token does not have
+
+    def ban(self, *groups: TokenIds) -> None:
+        some = [ids for ids in (self.banned, *groups) if len(ids)]
+        if some:
+            self.banned = np.concatenate(some) if len(some) > 1 else some[0]
 
     def fault(self, peak: float) -> CleaveError:
         """The error for a row whose largest logit, after the bans, is not finite."""

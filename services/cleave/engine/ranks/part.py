@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from cleave.checkpoint.source import Checkpoint
 from cleave.checkpoint.split import heads_of
+from cleave.engine.fingerprint import worker_fingerprint
 from cleave.kv.allocation import allocate_memory
 from cleave.kv.memory import KVMemory
 from cleave.models.base import Decoder, Encoder
@@ -20,7 +21,7 @@ from cleave.v1.ranks_pb2 import RankStart
 class Part:
     ops: Ops
     model: Decoder | Encoder
-    fingerprint: str  # without the group's size, since every size gives the same bits
+    fingerprint: str
     first_head: int
 
     def allocate(self, blocks: int, *, shared: bool) -> KVMemory:
@@ -32,9 +33,7 @@ def load_part(settings: Settings, checkpoint: Checkpoint, role: str, group: Grou
     config, (rank, size) = checkpoint.config, (group.rank, group.size) if group else (0, 1)
     ops = make_ops(settings, checkpoint.key, role=role, group=group)
     model = load_model(checkpoint, ops, settings, progress=role == "offline" and rank == 0)
-    fingerprint = f"{checkpoint.key}/{settings.quantization or 'unquantized'}/{ops.variant}"
-    if isinstance(model, Decoder):
-        fingerprint += f"/kv{config.layers}x{config.kv_heads}x{config.head_size}x{settings.block_size}"
+    fingerprint = worker_fingerprint(settings, checkpoint, ops.variant)
     return Part(ops, model, fingerprint, heads_of(config.kv_heads, rank, size).start)
 
 

@@ -1,10 +1,12 @@
 """The request's own changes to the logits: biases, penalties and banned words."""
 
-from collections import Counter, defaultdict, deque
+import sys
+from collections import Counter
 from typing import Protocol
 
 import numpy as np
 
+from cleave.engine.sampling.shared import ID_BYTES, TokenLists
 from cleave.ops.sampling import Rules, Table
 from cleave.v1.job_pb2 import Job
 
@@ -17,10 +19,8 @@ class Adjustment(Protocol):
 
 
 class LogitBias:
-    def __init__(self, job: Job, vocab_size: int) -> None:
-        ids, biases = zip(*job.sampling.logit_bias.items(), strict=True)
-        self._biases = Table(vocab_size, 0)
-        self._biases.values[list(ids)] = biases
+    def __init__(self, biases: Table) -> None:
+        self._biases = biases
 
     def describe(self, rules: Rules) -> None:
         rules.bias = self._biases
@@ -64,35 +64,30 @@ class CountPenalties:
 class BannedRuns:
     """Bans each token that would complete one of the job's runs within the reply."""
 
-    def __init__(self, job: Job) -> None:
-        endings = defaultdict(list)
-        for run in job.banned:
-            if run.ids:
-                endings[tuple(run.ids[:-1])].append(run.ids[-1])
-        self._endings = dict(endings)
-        self._lengths = {len(beginning) for beginning in endings}
-        self._recent: deque[int] = deque(maxlen=max(self._lengths, default=0))
+    def __init__(self, lists: TokenLists) -> None:
+        self._lists = lists
+        self._recent, self._last = b"", -1
 
     def describe(self, rules: Rules) -> None:
-        recent = tuple(self._recent)
-        for length in self._lengths:
-            if length <= len(recent) and (ids := self._endings.get(recent[len(recent) - length :])):
-                rules.banned = [*rules.banned, *ids]
+        endings = self._lists.endings_after(self._last)
+        rules.ban(self._lists.always_banned, *(ids.get(self._recent[-size:], ()) for size, ids in endings.items()))
 
     def observe(self, token_id: int) -> None:
-        self._recent.append(token_id)
+        if longest := self._lists.longest_run:
+            self._recent = (self._recent + token_id.to_bytes(ID_BYTES, sys.byteorder))[-longest * ID_BYTES :]
+            self._last = token_id
 
 
-def adjustments_for(job: Job, vocab_size: int) -> list[Adjustment]:
+def adjustments_for(job: Job, lists: TokenLists, vocab_size: int) -> list[Adjustment]:
     """Only those that the job asks for."""
     sampling = job.sampling
     adjustments: list[Adjustment] = []
-    if sampling.logit_bias:
-        adjustments.append(LogitBias(job, vocab_size))
+    if lists.biased:
+        adjustments.append(LogitBias(lists.bias(vocab_size)))
     if sampling.HasField("repetition_penalty") and sampling.repetition_penalty != 1:
         adjustments.append(RepetitionPenalty(job, vocab_size))
     if sampling.presence_penalty or sampling.frequency_penalty:
         adjustments.append(CountPenalties(job, vocab_size))
-    if job.banned:
-        adjustments.append(BannedRuns(job))
+    if lists.bans:
+        adjustments.append(BannedRuns(lists))
     return adjustments

@@ -136,7 +136,7 @@ class AnswerAfterThought(AnswerGrammar):
     def describe(self, rules: Rules) -> None:
         tracker = self._tracker
         if tracker.thinking:
-            rules.banned = [*rules.banned, *self._marker_tokens.overrunning[tracker.closing_bytes]]
+            rules.ban(self._marker_tokens.overrunning[tracker.closing_bytes])
         elif tracker.may_open_first:
             rules.allowed = np.zeros(self._mask_bytes, np.uint8) if self._only_a_marker else self._mask()
             _set_bits(rules.allowed.data, self._marker_tokens.opening[len(tracker.held)], True)

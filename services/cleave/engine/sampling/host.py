@@ -1,14 +1,13 @@
 """Applies a row's rules to logits in host memory."""
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
 from cleave.engine.sampling.draw import draw
 from cleave.engine.sampling.scores import score
 from cleave.ops.base import Floats
-from cleave.ops.sampling import Drawn, Rules, certain
+from cleave.ops.sampling import Drawn, Rules, TokenIds, certain
 
 # [256, 8] for each byte of a bit mask, the most that its tokens' logits may be.
 _CEILINGS = np.where(
@@ -44,15 +43,15 @@ def _adjust(logits: Floats, rules: Rules) -> None:
         (np.minimum if rules.repetition > 1 else np.maximum)(logits * factors, logits / factors, out=logits)
     if rules.penalties is not None:
         logits -= rules.penalties.values
-    if rules.banned:
+    if len(rules.banned):
         logits[rules.banned] = -np.inf
     if rules.allowed is not None:
         np.minimum(logits, _CEILINGS.take(rules.allowed, axis=0).ravel()[: len(logits)], out=logits)
-    if rules.put_off:
+    if len(rules.put_off):
         _put_off(logits, rules.put_off)
 
 
-def _put_off(logits: Floats, ending_ids: Sequence[int]) -> None:
+def _put_off(logits: Floats, ending_ids: TokenIds) -> None:
     kept = logits[ending_ids]
     logits[ending_ids] = -np.inf
     if logits.max() == -np.inf:

@@ -61,11 +61,11 @@ def _load(path: str) -> type[LogitsProcessor]:
 class GuardedProcessor:
     """A user's processor whose faults fail its own request and no other."""
 
-    def __init__(self, kind: type[LogitsProcessor], job: Job) -> None:
+    def __init__(self, kind: type[LogitsProcessor], job: Job, prompt: Sequence[int]) -> None:
         self._name = kind.__name__
         with self._guard():
             try:
-                self._processor = kind(json.loads(job.sampling.logits_processors_args or "{}"), tuple(job.token_ids))
+                self._processor = kind(json.loads(job.sampling.logits_processors_args or "{}"), prompt)
             except ValueError as error:
                 raise InvalidRequest(
                     f"{self._name} refuses logits_processors_args: {error}", param="logits_processors_args"

@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from llguidance import LLMatcher
 
+from cleave.engine.fingerprint import sampling_suffix
 from cleave.engine.sampling.adjustments import Adjustment, adjustments_for
 from cleave.engine.sampling.draw import uniforms
 from cleave.engine.sampling.grammar import AnswerAfterThought, AnswerGrammar, Grammars
 from cleave.engine.sampling.processors import GuardedProcessor, load_processors
+from cleave.engine.sampling.shared import SharedJobs, detached
 from cleave.ops.sampling import Drawn, Rules
 from cleave.reasoning.tracker import ThoughtTracker
 from cleave.settings import Settings
@@ -43,7 +45,9 @@ class Sampler:
         self.token_bytes: Sequence[bytes] = tokenizer.token_bytes
         self.raw_logprobs = settings.logprobs_mode == "raw_logprobs"
         self.processors = load_processors(settings.logits_processors)
+        self.fingerprint_suffix = sampling_suffix(self.raw_logprobs, self.processors)
         self.grammars = Grammars(tokenizer, lambda: self.on_ready())
+        self.jobs = SharedJobs()
 
     def open(self, job: Job, plan: Plan | None, choice: Choice) -> "SamplerState":
         return SamplerState(self, job, plan, choice)
@@ -57,22 +61,24 @@ class SamplerState:
 
     def __init__(self, sampler: Sampler, job: Job, plan: Plan | None, choice: Choice) -> None:
         self._sampler = sampler
-        self._job = job
-        self._plan = plan
-        self._choice = choice
+        # Nothing that was given is kept: the message that it came in may be megabytes, for each choice.
+        self.shared = sampler.jobs.of(job)
+        self._job = job = self.shared.job
+        self._lists = self.shared.lists
+        self._plan = plan = None if plan is None else detached(plan)
+        self._choice = detached(choice)
         self._sampling = sampling = job.sampling
         self._response_max_tokens = job.response_max_tokens if job.HasField("response_max_tokens") else None
-        self._end_ids = list(job.end_token_ids)
-        self._ending_ids = [*self._end_ids, *sampling.stop_token_ids]
+        self._end_ids = self._lists.end_ids
         # A finished grammar allows nothing but an end token, which must then end the reply.
-        self._stop_ids = set(sampling.stop_token_ids if sampling.ignore_eos and not job.grammar else self._ending_ids)
+        self._ignores_end = sampling.ignore_eos and not job.grammar
         self._answer_must_follow = plan is not None and (plan.HasField("free_tokens") or plan.constrained)
         self._tracker = ThoughtTracker(plan, sampler.token_bytes) if plan is not None else None
         self._grammar: Future[LLMatcher] | None = sampler.grammars.compile(job.grammar) if job.grammar else None
         self._adjustments: list[Adjustment] = []
         self._closing: deque[int] = deque()  # the rest of a marker that stands for an end token
         self._rules = Rules(
-            blamed="bad_words" if job.banned else "",
+            blamed="bad_words" if self._lists.bans else "",
             scale=1 / min(sampling.temperature, _HOTTEST) if sampling.temperature >= _GREEDY_BELOW else 0,
             min_p=sampling.min_p,
             top_k=sampling.top_k,
@@ -101,7 +107,7 @@ class SamplerState:
         for adjustment in self._adjustments:
             adjustment.describe(rules)
         if self._generated < sampling.min_tokens:
-            rules.put_off = self._ending_ids
+            rules.put_off = self._lists.ending_ids
         elif self._grammar is not None and sampling.ignore_eos:
             rules.put_off = self._end_ids
         if rules.scale:
@@ -124,8 +130,11 @@ class SamplerState:
     def _replay(self, vocab_size: int) -> None:
         """Waits for the first logits: by then the grammar is compiled, and a choice still in the queue stays small."""
         self._replayed = True
-        self._adjustments += [GuardedProcessor(kind, self._job) for kind in self._sampler.processors]
-        self._adjustments += adjustments_for(self._job, vocab_size)
+        self._sampler.jobs.release()
+        self._adjustments += [
+            GuardedProcessor(kind, self._job, self.shared.token_ids) for kind in self._sampler.processors
+        ]
+        self._adjustments += adjustments_for(self._job, self._lists, vocab_size)
         if self._grammar is not None:
             start = self._grammar.result()
             if self._plan is not None and self._tracker is not None:
@@ -147,8 +156,9 @@ class SamplerState:
     def _finish_reason(self, token_id: int, forced: bool) -> FinishReason.ValueType:
         tracker = self._tracker
         thinking = tracker is not None and tracker.thinking
+        stops = token_id in self._lists.stop_ids or (token_id in self._end_ids and not self._ignores_end)
         # Nothing but max_tokens cuts a forced sentence short.
-        if token_id in self._stop_ids and not (forced and thinking):
+        if stops and not (forced and thinking):
             return STOP
         if self._generated >= self._sampling.max_tokens:
             return LENGTH

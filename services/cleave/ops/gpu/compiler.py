@@ -9,10 +9,13 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+from cleave.ops.gpu.cache import CheckedCache
 from cleave.ops.gpu.device import DeviceError
 from cleave.ops.gpu.launch import ALIGNMENT, Launch, Pointer, Tiles
 
 CONSTANT = "constexpr"
+
+triton.knobs.cache.manager_class = CheckedCache
 
 
 class Variant(NamedTuple):

@@ -3,11 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-import xxhash
 from numpy.typing import NDArray
 
 from cleave.ops.base import Activation, Attention, Batch, Floats, Forward, Ints, Ops, Read, Routing, Tensor, require
@@ -49,7 +47,7 @@ class GpuOps(Ops):
     tensors: GpuTensors
 
     def __init__(self, settings: Settings, device: Device, group: Group | None = None) -> None:
-        self.variant = f"triton-{version('triton')}-{device.architecture}-{_source_digest()}"
+        self.variant = f"triton-{version('triton')}-{device.architecture}"
         self.device, self.group, self.tensors = device, group, GpuTensors(device)
         # A token id of -1 - i in a batch stands for entry i here, as it is when the step runs.
         self.drawn = device.upload(np.zeros(max(_LEAST_DRAWN, settings.max_num_seqs), np.int32))
@@ -208,11 +206,3 @@ class GpuOps(Ops):
             work.each_row(kernels.norm, rows, width, whole=True, **arguments)
 
         return Rows(work, x.count, width, recipe)
-
-
-def _source_digest() -> str:
-    """Of all that decides a number: the kernels, and the code that picks and fuses them."""
-    digest = xxhash.xxh3_64()
-    for path in sorted(Path(__file__).parent.rglob("*.py")):
-        digest.update(path.read_bytes())
-    return digest.hexdigest()

@@ -15,7 +15,7 @@ from cleave.ops.gpu.compiler import annotations
 from cleave.ops.gpu.device import Buffer, Device, Event
 from cleave.ops.gpu.kernels import sampling as kernels
 from cleave.ops.gpu.launch import Launch, Pointer, next_power_of_2
-from cleave.ops.sampling import NEGLIGIBLE, Ask, DeviceSampler, Drawn, Mask, Rules, Table, certain
+from cleave.ops.sampling import NEGLIGIBLE, Ask, DeviceSampler, Drawn, Mask, Rules, Table, TokenIds, certain
 from cleave.v1.decode_pb2 import Scores
 
 _TILE = 2048  # tokens
@@ -175,12 +175,12 @@ class GpuSampler(DeviceSampler):
 
     def _mask(self, rules: Rules, processed: Floats | None) -> Mask | None:
         """A model's own logits are finite, so the host can tell whether anything is left."""
-        if rules.allowed is None and not rules.banned and not rules.put_off:
+        if rules.allowed is None and not len(rules.banned) and not len(rules.put_off):
             return None
         mask = self._every if rules.allowed is None else rules.allowed[: len(self._every)] & self._every
-        if rules.banned:
+        if len(rules.banned):
             mask = _without(mask, rules.banned)
-        if rules.put_off:
+        if len(rules.put_off):
             stricter = _without(mask, rules.put_off)
             left = stricter if processed is None else stricter & np.packbits(processed != -np.inf, bitorder="little")
             return stricter if left.any() else mask
@@ -254,7 +254,7 @@ class GpuSampler(DeviceSampler):
         return Drawn(int(token), scores, bool(replaced))
 
 
-def _without(mask: Mask, token_ids: Sequence[int]) -> Mask:
-    ids, mask = np.array(token_ids), mask.copy()
+def _without(mask: Mask, token_ids: TokenIds) -> Mask:
+    ids, mask = np.asarray(token_ids), mask.copy()
     np.bitwise_and.at(mask, ids >> 3, ~(1 << (ids & 7)).astype(np.uint8))
     return mask

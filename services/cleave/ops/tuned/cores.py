@@ -12,7 +12,6 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from cleave.ops.tuned.cache import writing_to
 from cleave.ops.tuned.instructions import BUSY_UNTIL, DECODES, SEAT_WORDS, SEATS
 
 
@@ -52,17 +51,20 @@ def usable_cores() -> tuple[int, str]:
 def seat_on_board(cache_folder: Path, name: str, *, decodes: bool) -> Iterator[tuple[NDArray[np.int64], int]]:
     """The board, and a seat on it. A seat is a locked file, so it comes free however its process ends."""
     folder = cache_folder / "cores" / xxhash.xxh3_64_hexdigest(name.encode())
+    folder.mkdir(parents=True, exist_ok=True)
+    size = 8 * SEATS * SEAT_WORDS
+    with (folder / "seats").open("a+b") as file:
+        # Written, not merely sized: on a full disk, touching a mapped hole is SIGBUS.
+        file.write(bytes(max(0, size - file.tell())))
+        file.flush()
+        board = np.frombuffer(mmap.mmap(file.fileno(), size), np.int64).reshape(SEATS, SEAT_WORDS)
     with ExitStack() as held:
-        with writing_to(folder):
-            with (folder / "board").open("a+b") as file:
-                file.truncate(8 * SEATS * SEAT_WORDS)
-                board = np.frombuffer(mmap.mmap(file.fileno(), 0), np.int64).reshape(SEATS, SEAT_WORDS)
-            for seat in range(SEATS):  # on a full board, the last seat is shared
-                lock = held.enter_context((folder / f"seat-{seat}").open("a"))
-                try:
-                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    break
-                except BlockingIOError:
-                    lock.close()
+        for seat in range(SEATS):  # on a full board, the last seat is shared
+            lock = held.enter_context((folder / f"seat-{seat}").open("a"))
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            except BlockingIOError:
+                lock.close()
         board[seat, BUSY_UNTIL], board[seat, DECODES] = 0, decodes
         yield board, seat

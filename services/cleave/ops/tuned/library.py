@@ -10,33 +10,25 @@ from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
-import xxhash
 from llvmlite import binding as llvm
 
 from cleave.errors import StartupError
-from cleave.ops.tuned.cache import make_once
+from cleave.ops.cache import make_once
+from cleave.ops.sources import source_digest
 from cleave.ops.tuned.instructions import ENTRY
 from cleave.ops.tuned.targets import Target
 
 log = logging.getLogger(__name__)
 
 Entry = Callable[[int, int, int, int], None]
-SOURCE = Path(__file__).parent
-DIGEST_BYTES = 16
-
-
-@cache
-def source_digest() -> str:
-    """Changes with anything that the compiled code is made from."""
-    sources = [SOURCE / "instructions.py", SOURCE / "targets.py", *sorted(SOURCE.glob("kernels/*.py"))]
-    return xxhash.xxh3_64_hexdigest(b"".join(path.read_bytes() for path in sources))
+# All that the compiled code is made from.
+SOURCES = ("ops/tuned/instructions.py", "ops/tuned/targets.py", "ops/tuned/kernels/**/*.py")
+COMPILER = f"{version('numba')}-{version('llvmlite')}"
 
 
 def object_code(folder: Path, target: Target) -> bytes:
-    name = f"{target.name}-{sys.platform}-{source_digest()}-{version('numba')}-{version('llvmlite')}.bin"
-    path = folder / "kernels" / name
-    make_once(path, _is_whole, lambda draft: _compile(target, draft))
-    return path.read_bytes()[DIGEST_BYTES:]
+    name = f"{target.name}-{sys.platform}-{source_digest(*SOURCES)}-{COMPILER}.bin"
+    return bytes(make_once(folder / "kernels" / name, lambda: [_compile(target)]))
 
 
 def load_kernels(folder: Path, target: Target) -> Entry:
@@ -44,12 +36,7 @@ def load_kernels(folder: Path, target: Target) -> Entry:
     return _link(object_code(folder, target))
 
 
-def _is_whole(path: Path) -> bool:
-    content = path.read_bytes()
-    return content[:DIGEST_BYTES] == xxhash.xxh3_128_digest(content[DIGEST_BYTES:])
-
-
-def _compile(target: Target, path: Path) -> None:
+def _compile(target: Target) -> bytes:
     log.info("Compiling the %s kernels; later starts reuse them.", target.name)
     # The whole is optimized once at the end, so Numba need not optimize each part.
     environment = {name: value for name, value in os.environ.items() if not name.startswith("NUMBA_")}
@@ -61,7 +48,7 @@ def _compile(target: Target, path: Path) -> None:
         log.debug("\n".join(lines))
         cause = lines[-1] if lines else f"exit status {child.returncode}"
         raise StartupError(f"The kernels did not compile ({cause}). Pass --ops reference to run without them.")
-    path.write_bytes(xxhash.xxh3_128_digest(child.stdout) + child.stdout)
+    return child.stdout
 
 
 @cache

@@ -28,12 +28,12 @@ from cleave.ops.base import (
 from cleave.ops.group import Group
 from cleave.ops.tuned import exchanges
 from cleave.ops.tuned import instructions as op
-from cleave.ops.tuned.library import load_kernels, source_digest
+from cleave.ops.tuned.library import COMPILER, load_kernels
 from cleave.ops.tuned.memory import Count, Memory, Rows, TunedTensors
 from cleave.ops.tuned.program import Program
 from cleave.ops.tuned.targets import Target
 from cleave.ops.tuned.team import Team
-from cleave.ops.tuned.weights import LAYOUT, Packed, WeightStore
+from cleave.ops.tuned.weights import Packed, WeightStore
 from cleave.settings import Settings
 
 LEAST_CAPACITY = 256  # rows; buffers take memory only as far as batches fill them
@@ -45,13 +45,15 @@ class TunedOps(Ops):
     def __init__(
         self, settings: Settings, model_key: str, target: Target, *, decodes: bool, group: Group | None = None
     ) -> None:
-        quantization = settings.quantization or "unquantized"
-        self.variant = f"tuned-{target.architecture}-{quantization}-{LAYOUT}-{source_digest()}"
+        self.variant = f"tuned-{target.architecture}-{COMPILER}"
         self.tensors = TunedTensors()
         self.group = group
         folder = settings.cache_folder
         self._weights = WeightStore(folder, model_key, settings.quantization)
-        self._team = Team(load_kernels(folder, target), folder, settings.threads, decodes=decodes)
+        self._cache_limit = settings.max_cache_dir_bytes
+        self._team = self._weights.with_room(
+            lambda: Team(load_kernels(folder, target), folder, settings.threads, decodes=decodes)
+        )
         self._lock = threading.RLock()
         self._recording: Program | None = None
 
@@ -60,6 +62,9 @@ class TunedOps(Ops):
 
     def load_experts(self, name: str, count: int, read: Callable[[int], NDArray[Any]]) -> Packed:
         return self._weights.load(name, count, read)
+
+    def finish_loading(self) -> None:
+        self._weights.trim(self._cache_limit)
 
     def capture(self, forward: Forward) -> Forward:
         recorded: tuple[Program, Rows, int] | None = None

@@ -19,7 +19,7 @@ from ml_dtypes import bfloat16
 from numpy.typing import NDArray
 
 from cleave.ops.base import Floats
-from cleave.ops.tuned.instructions import BFLOAT16, FLOAT16, FLOAT32, INT4, INT8, LANES, PANEL, SLAB, SLAB_BYTES
+from cleave.ops.tuned.instructions import BFLOAT16, FLOAT16, FLOAT32, INT4, INT8, LANES, PANEL, SLAB
 
 PIECE = 1 << 18  # weights packed at a time
 Bytes = NDArray[np.uint8]
@@ -28,10 +28,6 @@ Bytes = NDArray[np.uint8]
 def own_form(matrix: NDArray[Any]) -> int:
     """The form that holds the matrix as it is."""
     return {"bfloat16": BFLOAT16, "float16": FLOAT16}.get(matrix.dtype.name, FLOAT32)
-
-
-def packed_bytes(form: int, outputs: int, inputs: int) -> int:
-    return -(-outputs // PANEL) * -(-inputs // SLAB) * SLAB_BYTES[form]
 
 
 def pack(matrix: NDArray[Any], form: int) -> Iterator[Bytes]:
