@@ -1,5 +1,9 @@
 """Who runs when, and who gives way. No model is involved."""
 
+from collections import Counter
+from itertools import count
+
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -19,9 +23,12 @@ class Bench:
         self.memory = [[None] * 16 for _ in range(blocks)]
         self.scheduler = Scheduler(Settings(**flags), BlockPool(blocks), self._copy)
         self.lengths = {}
+        self._requests = count()
 
-    def add(self, prompt, new_tokens=1, priority=0):
-        sequence = Sequence(Job(priority=priority), list(prompt), None)
+    def add(self, prompt, new_tokens=1, priority=0, caller="a", request=None, pinned=False):
+        job = Job(priority=priority, caller=caller, request_id=request or str(next(self._requests)))
+        sequence = Sequence(job, list(prompt), None)
+        sequence.pinned = pinned
         self.lengths[sequence] = len(prompt) + new_tokens
         self.scheduler.add(sequence)
         return sequence
@@ -43,6 +50,7 @@ class Bench:
             assert seen[: chunk.stop] == sequence.token_ids[: chunk.stop]
             if chunk.stop == len(sequence.token_ids):
                 sequence.token_ids.append(sum(sequence.token_ids) % 499)
+            sequence.work += len(chunk.token_ids)
             self.scheduler.advance(sequence, chunk.stop)
             if len(sequence.token_ids) == self.lengths.get(sequence):
                 self.remove(sequence)
@@ -146,13 +154,74 @@ def test_forks_share_the_full_blocks_of_their_origin():
     assert bench.scheduler.pool.held == 3 + 3
 
 
-arrivals = st.tuples(st.integers(0, 2), st.integers(1, 60), st.integers(1, 36), st.integers(-1, 1))
+@pytest.mark.parametrize(("caller", "priority"), [("a", 0), ("b", 9)])
+def test_a_short_prompt_passes_a_request_of_many_shorter_ones(caller, priority):
+    bench = Bench(256, max_num_batched_tokens=32)
+    for seed in range(50):
+        bench.add(tokens(10, seed), request="many")
+    bench.step(), bench.step()
+    short = bench.add(tokens(20, 99), caller=caller, priority=priority)
+    assert sum(bench.step().get(short, 0) for _ in range(1 if caller == "a" else 2)) == 20
+
+
+def test_callers_get_equal_prompt_tokens_whatever_their_prompts_and_priorities():
+    bench, served = Bench(512, max_num_batched_tokens=32), Counter()
+    bench.add(tokens(2000), caller="one long", priority=9)
+    for seed in range(60):
+        bench.add(tokens(30, seed + 1), caller="many short", priority=-9)
+    for _ in range(60):
+        for sequence, rows in bench.step().items():
+            served[sequence.caller] += rows
+    assert abs(served["one long"] - served["many short"]) <= 64 and served.total() == 60 * 32
+
+
+@pytest.mark.parametrize(("lengths", "flags"), [([256] * 12, {}), ([40] * 12, {"max_num_seqs": 8})])
+def test_prompts_that_cannot_be_preempted_leave_blocks_and_a_slot_to_a_newcomer(lengths, flags):
+    bench = Bench(67, max_num_batched_tokens=32, **flags)
+    for seed, length in enumerate(lengths):
+        bench.add(tokens(length, seed), request="long", pinned=True).paused = True
+    bench.step()
+    short = bench.add(tokens(20, 99), pinned=True)
+    assert bench.step() == {short: 20}
+
+
+@pytest.mark.parametrize("caller", ["a", "b"])
+def test_a_request_that_fills_the_pool_gives_blocks_to_a_newcomer(caller):
+    bench = Bench(16)
+    heavy = [bench.add(tokens(40, seed), 50, request="heavy") for seed in range(4)]
+    for _ in range(12):
+        bench.step()
+    short = bench.add(tokens(20, 99), caller=caller)
+    assert bench.step()[short] == 20 and not heavy[0].preempted
+
+
+def test_priority_takes_no_blocks_from_another_caller():
+    bench = Bench(4)
+    stream = bench.add(tokens(40), 20)
+    bench.step()
+    bench.add(tokens(40, 1), priority=-1, caller="b")
+    assert bench.step() == {stream: 1}
+
+
+def test_small_prompts_pass_one_that_does_not_fit_but_not_for_ever():
+    bench = Bench(16)
+    bench.add(tokens(100), 50)
+    bench.step()
+    bench.add(tokens(200, 1))
+    passed = 0
+    while (small := bench.add(tokens(20, 2 + passed))) in bench.step():
+        passed += 1
+    assert passed == 200 // 20 and not small.admitted
+
+
+owners = st.tuples(st.integers(-1, 1), st.sampled_from("aab"), st.sampled_from([None, "x", "y"]))
+arrivals = st.tuples(st.integers(0, 2), st.integers(1, 60), st.integers(1, 36), owners)
 
 
 @settings(max_examples=150)
 @given(
     events=st.lists(arrivals | st.integers(0, 20) | st.none(), min_size=10, max_size=40),
-    blocks=st.integers(6, 12),
+    blocks=st.integers(6, 20),
     slots=st.integers(1, 6),
     budget=st.sampled_from([1, 3, 17, 64]),
     caching=st.booleans(),
@@ -161,13 +230,15 @@ def test_any_traffic_ends_within_its_limits_with_sound_blocks_and_none_held(even
     bench = Bench(blocks, max_num_seqs=slots, max_num_batched_tokens=budget, enable_prefix_caching=caching)
     for event in events:
         if isinstance(event, tuple):
-            topic, length, new_tokens, priority = event
-            bench.add(tokens(60, topic)[:length], new_tokens, priority)
+            topic, length, new_tokens, (priority, caller, request) = event
+            bench.add(tokens(60, topic)[:length], new_tokens, priority, caller, request and f"{request}{priority}")
         elif event is None and bench.lengths:
             bench.remove(list(bench.lengths)[len(bench.lengths) // 2])
         for _ in range(event if isinstance(event, int) else 0):
             rows = bench.step()
             assert len(rows) <= slots and sum(rows.values()) <= budget
-    while bench.lengths:
-        assert bench.step()
+    for _ in range(20_000):
+        assert not bench.lengths or bench.step()
+        if not bench.lengths:
+            break
     assert bench.scheduler.pool.held == 0 and not bench.scheduler.waiting and not bench.scheduler.running

@@ -8,6 +8,7 @@ import numpy as np
 from cleave.checkpoint.source import Checkpoint
 from cleave.engine.base import Engine
 from cleave.engine.batches import make_batch
+from cleave.engine.fairness import CONSIDERED, Turns
 from cleave.engine.sequence import Chunk, Sequence
 from cleave.models.base import Encoder
 from cleave.ops.base import Tensors
@@ -24,6 +25,7 @@ class EncoderEngine(Engine):
         self._model = model
         self._tensors = tensors
         self._waiting: list[Sequence] = []  # by rank
+        self._turns = Turns()
 
     def add(self, sequence: Sequence) -> None:
         insort(self._waiting, sequence, key=lambda other: other.rank)
@@ -36,18 +38,18 @@ class EncoderEngine(Engine):
     def step(self) -> bool:
         chunks: list[Chunk] = []
         budget = self._settings.max_num_batched_tokens
-        for sequence in self._waiting[: self._settings.max_num_seqs]:
+        for sequence in self._order(budget)[: self._settings.max_num_seqs]:
             budget -= sequence.target
             if chunks and budget < 0:  # a sequence cannot be cut, so the first goes whatever its length
                 break
             chunks.append(Chunk(sequence, 0, sequence.token_ids))
+            self._turns.charge(sequence, sequence.target)
         if not chunks:
             return False
         batch = make_batch(chunks, [range(chunk.stop) for chunk in chunks], [[] for _ in chunks])
         hidden = np.array(self._tensors.to_numpy(self._model.forward(batch)))
-        del self._waiting[: len(chunks)]
         for chunk, first in zip(chunks, batch.starts, strict=False):
-            sequence = chunk.sequence
+            self._waiting.remove(sequence := chunk.sequence)
             for position in sequence.outputs(0, chunk.stop):
                 sequence.read(position, hidden[first + position])
             sequence.computed = chunk.stop
@@ -56,3 +58,13 @@ class EncoderEngine(Engine):
 
     def load(self) -> Load:
         return Load(queued_tokens=sum(sequence.target for sequence in list(self._waiting)))
+
+    def _order(self, budget: int) -> list[Sequence]:
+        """A caller's first in rank leads once it has been overtaken by three times its length."""
+        callers = self._turns.order(self._waiting[:CONSIDERED], budget)
+        for own in callers[:1]:
+            first = min(own, key=lambda sequence: sequence.rank)
+            if first.overtaken >= 3 * first.target:
+                own.insert(0, own.pop(own.index(first)))
+            first.overtaken += budget
+        return [sequence for own in callers for sequence in own]

@@ -1,13 +1,15 @@
 """Decides which sequences hold blocks and which tokens run in each step. No tensor is touched here.
 
-Nothing deadlocks, because the pool fits any one sequence and the first in rank may preempt all the others.
+Nothing deadlocks, because the pool fits any one sequence and one that grows may preempt all the others.
 A step may be scheduled while the last is still flying; a sequence that loses its blocks loses its share of that too.
 """
 
 from array import array
 from bisect import bisect_left, insort
+from collections import Counter
 from collections.abc import Callable
 
+from cleave.engine.fairness import CONSIDERED, Holdings, Turns
 from cleave.engine.sequence import Chunk, Sequence
 from cleave.kv.hashes import HashChain
 from cleave.kv.pool import BlockPool
@@ -28,6 +30,7 @@ class Scheduler:
         self._settings = settings
         self._size = settings.block_size
         self._copy_block = copy_block
+        self._turns = Turns()
         self._chains: dict[Sequence, HashChain] = {}
 
     def add(self, sequence: Sequence) -> None:
@@ -43,28 +46,45 @@ class Scheduler:
     def admit(self) -> list[Sequence]:
         """Reserves whole prompts while there is room. Gives the sequences that were admitted or found more cached."""
         moved = [sequence for sequence in self.running if self._catch_up(sequence)]
-        index, active = 0, self._active()
-        while index < len(self.waiting) and active < self._settings.max_num_seqs:
-            sequence = self.waiting[index]
-            if sequence.origin is not None and sequence.origin.remaining:
-                index += 1
-            # A block to spare for each active sequence, or a newcomer's first step would preempt it.
-            elif self._reserve(sequence, spare=active):
-                insort(self.running, self.waiting.pop(index), key=_rank)
-                moved.append(sequence)
-                active += sequence.remaining > 0
-            elif (victim := self._victim()) and victim.rank > sequence.rank:
-                self._preempt(victim)
-                active = self._active()
-            else:
+        slots = self._settings.max_num_seqs
+        if not self.waiting or (active := self._active()) >= slots:
+            return moved
+        holdings, stuck = Holdings(self.running), list[Sequence]()
+        for sequence in sorted(self.waiting[:CONSIDERED], key=holdings.admission_order):
+            if active >= slots:
                 break
+            if sequence.origin is None:
+                if sequence.pinned and active + holdings.headroom(sequence, slots) >= slots:
+                    continue
+                if not all(self._may_pass(sequence, other) for other in stuck):
+                    continue
+            elif sequence.origin.remaining:
+                continue
+            preemptions = self.preemptions
+            headroom = 0 if sequence.origin else holdings.headroom(sequence, self.pool.total)
+            if not self._reserve(sequence, active, headroom):
+                stuck.append(sequence)
+                continue
+            self.waiting.remove(sequence)
+            insort(self.running, sequence, key=_rank)
+            moved.append(sequence)
+            if self.preemptions > preemptions:
+                holdings, active = Holdings(self.running), self._active()
+            else:
+                holdings.count(sequence)
+                active += sequence.remaining > 0
+            for other in stuck:
+                other.overtaken += 0 if holdings.runs(other.request) else sequence.target
         return [sequence for sequence in moved if sequence.admitted]
 
     def schedule(self) -> list[Chunk]:
         """The next step: a token for each sequence that is generating, then pieces of prompts, then guesses."""
         budget = self._settings.max_num_batched_tokens
         ready = [s for s in list(self.running) if s.admitted and s.due and s.runnable and self._grow(s)]
-        chunks = [s.chunk(1) for s in ready if s.due == 1][:budget]
+        ready = [s for s in ready if s.admitted]  # one that grew later may have preempted it
+        if sum(s.due == 1 for s in ready) >= budget:
+            return self._share(ready, budget)
+        chunks = [s.chunk(1) for s in ready if s.due == 1]
         prompts = self._share([s for s in ready if s.due > 1], budget - len(chunks))
         if len(chunks) + len(prompts) > self.guesses_among:
             return chunks + prompts
@@ -99,17 +119,21 @@ class Scheduler:
         wanted = range(sequence.computed // self._size, sequence.reusable // self._size)
         return self.pool.match(chain.hashes[index] for index in wanted)
 
-    def _reserve(self, sequence: Sequence, spare: int) -> bool:
+    def _reserve(self, sequence: Sequence, active: int, headroom: int) -> bool:
         shared, origin = self._cached(sequence), sequence.origin
         computed = len(shared) * self._size
         if origin is not None and origin.computed > computed:
             shared, computed = origin.blocks[: origin.computed // self._size].tolist(), origin.computed
         fresh = self.blocks_for(sequence.target) - len(shared)
-        if fresh + spare + self.pool.count_idle(shared) > self.pool.available:
+        # A block to spare for each active sequence, or a newcomer's first step would preempt it.
+        lacking = fresh + active + headroom + self.pool.count_idle(shared) - self.pool.available
+        if (victims := self._victims(sequence, lacking, set(shared), active) if lacking > 0 else []) is None:
             return False
         self.pool.hold(shared)
+        for victim in victims:
+            self._preempt(victim)
         sequence.blocks = array("i", shared + self.pool.allocate(fresh))
-        sequence.computed, sequence.admitted = computed, True
+        sequence.computed, sequence.admitted, sequence.overtaken = computed, True, 0
         if origin is not None and computed % self._size:
             self._copy_block(origin.blocks[len(shared)], sequence.blocks[len(shared)])
         return True
@@ -137,8 +161,9 @@ class Scheduler:
                 continue
             if flying is not None:
                 return False  # the token that is being drawn may be its last
-            victim = self._victim()
-            if victim is None or (victim is sequence and self.running[-1] is not sequence):
+            order = Holdings(self.running).preemption_order
+            victim = max((other for other in self.running if not other.pinned), key=order, default=None)
+            if victim is None or (victim is sequence and max(self.running, key=order) is not sequence):
                 return False  # those behind it are pinned, and will not stay so
             self._preempt(victim)
             if victim is sequence:
@@ -146,15 +171,18 @@ class Scheduler:
         return True
 
     def _share(self, prompts: list[Sequence], budget: int) -> list[Chunk]:
-        """Shortest first, so that none waits behind a long one; the first in rank is sure of a quarter."""
-        if not prompts:
-            return []
-        counts = {prompts[0]: min(prompts[0].due, -(-budget // 4))}
-        budget -= counts[prompts[0]]
-        for sequence in sorted(prompts, key=lambda s: (s.rank[0], s.due)):
-            had = counts.get(sequence, 0)
-            counts[sequence] = min(sequence.due, had + budget)
-            budget -= counts[sequence] - had
+        """Callers take turns. Each one's first in rank is sure of a quarter, so that its long prompts do not starve."""
+        counts: dict[Sequence, int] = {}
+        for own in self._turns.order(prompts, budget):
+            first = min(own, key=_rank)
+            counts[first] = min(first.due, -(-budget // 4))
+            budget -= counts[first]
+            for sequence in own:
+                had = counts.get(sequence, 0)
+                counts[sequence] = min(sequence.due, had + budget)
+                budget -= counts[sequence] - had
+        for sequence, count in counts.items():
+            self._turns.charge(sequence, count)
         return [s.chunk(n) for s, n in counts.items() if n]
 
     def _guess(self, chunk: Chunk, budget: int) -> int:
@@ -167,8 +195,28 @@ class Scheduler:
             sequence.blocks.extend(self.pool.allocate(max(0, self.blocks_for(chunk.stop) - len(sequence.blocks))))
         return len(guesses)
 
-    def _victim(self) -> Sequence | None:
-        return next((sequence for sequence in reversed(self.running) if not sequence.pinned), None)
+    def _may_pass(self, sequence: Sequence, stuck: Sequence) -> bool:
+        """A smaller prompt goes past one that does not fit, until as many tokens as that has have gone past."""
+        if sequence.request == stuck.request or (sequence.caller == stuck.caller and sequence.rank[0] > stuck.rank[0]):
+            return False
+        return sequence.target < stuck.target and stuck.overtaken < stuck.target
+
+    def _victims(self, taker: Sequence, lacking: int, kept: set[int], active: int) -> list[Sequence] | None:
+        """Whose preemption frees `lacking` blocks besides `kept`. None if nobody's does, and so nobody gives way."""
+        others = [other for other in self.running if other is not taker.origin]
+        if active:
+            candidates = Holdings(self.running).victims(taker, self.blocks_for(taker.target), others)
+        else:  # only prompts that wait for their forks hold blocks, and none would end by itself
+            candidates = (other for other in reversed(others) if not other.pinned and other.rank[1] > taker.rank[1])
+        victims, released = [], Counter[int]()
+        for victim in candidates:
+            victims.append(victim)
+            released.update(victim.blocks)
+            lacking -= sum(released[block] == self.pool.owners(block) and block not in kept for block in victim.blocks)
+            lacking -= victim.remaining > 0
+            if lacking <= 0:
+                return victims
+        return None
 
     def _preempt(self, sequence: Sequence) -> None:
         self._unqueue(sequence)

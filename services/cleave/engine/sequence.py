@@ -25,7 +25,8 @@ class Sequence:
         self.token_ids = token_ids
         # Hears, on the engine's thread, when the sequence is admitted, has moved on or has an error.
         self.listener: Callable[[Any], None] = listener
-        self.rank = (job.priority, next(_arrivals))  # lower goes first
+        self.caller, self.request = job.caller, f"{job.caller}/{job.request_id}"
+        self.rank = (job.priority, next(_arrivals))  # lower goes first, among one caller's
         self.pictures = Pictures(job) if job.media or job.rotary_positions else None
         self.origin: Sequence | None = None  # a prefix of this one: wait for it, then share its blocks
         self.admitted = False
@@ -34,6 +35,7 @@ class Sequence:
         self.flying: Chunk | None = None  # its share of a step that a device has been given, and that is not read yet
         self.work = 0  # prompt tokens that any worker has run through the model for it
         self.preempted = False
+        self.overtaken = 0  # tokens of later sequences that were let in while it waited
         self.pinned = False  # a hand-off is using its blocks, so it cannot be preempted
         self.paused = False
         self.error: CleaveError | None = None

@@ -36,6 +36,9 @@ class BlockPool:
             blocks.append(block)
         return blocks
 
+    def owners(self, block: int) -> int:
+        return self._owners[block]
+
     def count_idle(self, blocks: Iterable[int]) -> int:
         """By how much holding these would lower `available`."""
         return sum(block in self._idle for block in blocks)
