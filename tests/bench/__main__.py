@@ -20,6 +20,7 @@ PARTS = {
             "constraints",
             "frontend",
             "placement",
+            "fairness",
             "detokenizer",
             "limits",
             "loading",

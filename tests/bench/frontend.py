@@ -67,6 +67,7 @@ def run_playback(redis_url, tick):
     member = new_member("decode")
     (member.model_key, tokens), member.fingerprint, member.slots = recording(), "recorded", 10_000
     playback, settings = Playback(tokens, tick), Settings(redis_url=redis_url, grace_period=0)
+    member.max_model_len = 1 << 20
     uvloop.run(run_service(settings, member, lambda server: add_DecodeServicer_to_server(playback, server), Load))
 
 

@@ -12,9 +12,10 @@ import uvloop
 
 from cleave.kv.hashes import block_hashes
 from cleave.kv.pool import BlockPool
+from cleave.scheduler.changes import Changes
 from cleave.scheduler.service import new_member
 from cleave.scheduler.store import Store
-from cleave.scheduler.ticket import Need, Ticket
+from cleave.scheduler.ticket import Claim, Need, Ticket
 from cleave.settings import Settings
 from cleave.v1.job_pb2 import Job
 from tests.bench.measure import table
@@ -48,8 +49,10 @@ class Site:
         self.store, self.gateway = store, new_member("gateway")
         self.members = [new_member(role) for role in ["postprocessor"] + ["decode"] * decodes + ["prefill"] * prefills]
         for member in self.members:
-            member.model_key, member.fingerprint, member.slots = "m", "f", 64
-        self._beaten = self._tickets = 0
+            member.model_key, member.fingerprint, member.max_model_len = "m", "f", 8192
+            member.slots = 0 if member.role == "postprocessor" else 64
+        self._beaten = self._turn = 0
+        self._changes = Changes("")
 
     async def beat(self):
         if time.monotonic() - self._beaten > 1.5:
@@ -58,9 +61,19 @@ class Site:
                 await self.store.beat(member)
 
     async def place(self, hashes):
-        self._tickets += 1
-        ticket = Ticket(f"{self._tickets}@{self.gateway.peer.id}", weight=1, priority=0, max_queued=0)
-        return ticket, await self.store.place(ticket, Need("decode", "m", len(hashes) * BLOCK, hashes), [])
+        claim = Claim(f"{self._turn}@{self.gateway.peer.id}", "anonymous", 0)
+        ticket = Ticket(f"{claim.name}/0", claim, Need("decode", "m", len(hashes) * BLOCK, 0, block_hashes=hashes))
+        self._changes.ask(ticket)
+        (granted,) = await self._exchange()
+        return ticket, granted.placement
+
+    async def release(self, ticket):
+        self._changes.keep(ticket)
+        await self._exchange()
+
+    async def _exchange(self):
+        self._turn += 1
+        return await self.store.exchange(self.gateway.peer.id, self._turn, self._changes.take())
 
 
 async def hits(store, workers, *, by_prefix=True):
@@ -83,7 +96,7 @@ async def hits(store, workers, *, by_prefix=True):
         if len(running) == IN_FLIGHT:
             ticket, pool, blocks = running.popleft()
             pool.release(blocks)
-            await store.release(ticket)
+            await site.release(ticket)
     return found / asked, max(served.values()) * workers / served.total()
 
 

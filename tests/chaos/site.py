@@ -76,6 +76,6 @@ class Site:
         self.wait_whole()
         self.cluster.wait_idle()
         until(lambda: not self.redis.claims(), 30, lambda: str(self.redis.claims()))
-        until(lambda: self.redis.client.hlen("cleave:members") == self.counts.total(), 30)
+        until(lambda: self.redis.client.hlen(self.redis.key("members")) == self.counts.total(), 30)
         created = set(Path("/dev/shm").glob("*cleave*")) - self._shared_before
         assert not [path for path in created if path.stat().st_uid == os.getuid()]

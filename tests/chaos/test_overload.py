@@ -36,7 +36,7 @@ async def open_stream(client, model, tokens, **extra):
 
 async def test_the_queue_goes_by_priority_and_then_refuses_with_retry_after(narrow):
     def queued(count):
-        return asyncio.to_thread(until, lambda: narrow.redis.client.zcard("cleave:queue") == count)
+        return asyncio.to_thread(until, lambda: narrow.redis.client.zcard(narrow.redis.key("queue")) == count)
 
     async def finish(priority):
         async for _ in await open_stream(client, narrow.cluster.model, 20, priority=priority):
@@ -45,7 +45,7 @@ async def test_the_queue_goes_by_priority_and_then_refuses_with_retry_after(narr
 
     order = []
     async with narrow.client() as client:
-        running = await open_stream(client, narrow.cluster.model, 16000, n=4)
+        running = await open_stream(client, narrow.cluster.model, 16000, n=4, priority=-5)
         reading = asyncio.create_task(_read_all(running))
         late = asyncio.create_task(finish(5))
         await queued(1)

@@ -1,6 +1,7 @@
 """Whatever dies, the client gets the tokens that it would have had."""
 
 import asyncio
+import os
 import signal
 from pathlib import Path
 
@@ -18,7 +19,8 @@ CALLS = list(traffic.calls(seed=1).values())
 @pytest.fixture(scope="module")
 def running():
     flags = ("--logits-processors", "tests.chaos.poison:Poison", "--max-attempts", 4, "--grace-period", 0.2)
-    with Site(*flags, env={"PYTHONPATH": str(Path(__file__).parents[2])}) as site:
+    path = os.pathsep.join(filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]))
+    with Site(*flags, env={"PYTHONPATH": path}) as site:
         yield site
 
 

@@ -16,6 +16,8 @@ import httpx
 import openai
 import redis
 
+from cleave.scheduler.store import PROTOCOL
+
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CLEAVE = [sys.executable, "-m", "cleave"]
 # So that a test run which is itself killed leaves nothing running.
@@ -144,6 +146,11 @@ class Redis(Process):
         self.wait_for("Ready to accept")
         self.client = redis.Redis.from_url(self.url)
 
+    @staticmethod
+    def key(name):
+        return f"cleave:{PROTOCOL}:{name}"
+
     def claims(self):
         """The keys that exist only while a request has, or waits for, a slot."""
-        return [key for key in self.client.keys("*") if key.split(b":")[1] in (b"tickets", b"queue", b"load")]
+        lasting = b"epoch version members alive ready open backlog turns avoid prefixes recent".split()
+        return [key for key in self.client.keys("*") if key.split(b":")[2] not in lasting]

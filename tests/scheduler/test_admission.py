@@ -4,119 +4,44 @@ import asyncio
 import contextlib
 import signal
 import sys
+from collections import Counter
+from dataclasses import replace
 
 import pytest
 
-from cleave.errors import Overloaded, PeerLost, Unavailable
-from cleave.gateway.recovery import Missing, Recovery
-from cleave.scheduler.admission import Scheduler
+from cleave.errors import ContextLengthExceeded, Overloaded, PeerLost, Unavailable
+from cleave.gateway.recovery import Recovery
+from cleave.scheduler.changes import Changes
 from cleave.scheduler.service import new_member
-from cleave.scheduler.store import Store
-from cleave.scheduler.ticket import Need, Ticket
-from cleave.settings import Settings
-from tests.cluster.launch import Process, Redis, until
-
-TEXT = Need("decode", "m", tokens=10)
+from cleave.scheduler.ticket import Claim, Missing, Ticket
+from tests.cluster.launch import Process, until
+from tests.scheduler.site import TEXT, Site, eventually
 
 
-async def eventually(condition):
-    async with asyncio.timeout(30):
-        while not condition():
-            await asyncio.sleep(0.01)
+def load(redis, member):
+    return int(redis.client.hget(redis.key("load"), member.peer.id) or 0)
 
 
-class Site:
-    """Members that only beat, and the gateways' real schedulers."""
-
-    def __init__(self, url, stack):
-        self.settings = Settings(redis_url=url, max_queued_requests=3)
-        self.store = Store(self.settings)
-        self.members = []
-        self._stack = stack
-        stack.push_async_callback(self.store.close)
-        stack.callback(asyncio.create_task(self._beat()).cancel)
-
-    async def _beat(self):
-        while True:
-            await asyncio.sleep(0.3)
-            for member in list(self.members):
-                with contextlib.suppress(Exception):
-                    await self.store.beat(member)
-
-    async def join(self, role, slots=0, fingerprint="", model="m"):
-        member = new_member(role)
-        member.model_key, member.slots = model, slots
-        member.fingerprint = fingerprint or ("f" if slots else "")
-        self.members.append(member)
-        await self.store.beat(member)
-        return member
-
-    async def whole(self, slots):
-        return [await self.join("postprocessor"), await self.join("decode", slots), await self.join("prefill", 8)]
-
-    async def gateway(self, **changes):
-        scheduler = Scheduler(self.settings.model_copy(update=changes), new_member("gateway"))
-        return await self._stack.enter_async_context(scheduler)
-
-    def request(self, gateway, need=TEXT, priority=0):
-        request = Held(gateway, need, priority)
-        self._stack.callback(request.task.cancel)
-        return request
-
-
-class Held:
-    """A request that keeps its slot until it is ended."""
-
-    def __init__(self, gateway, need, priority):
-        self.placed = asyncio.get_running_loop().create_future()
-        self.task = asyncio.create_task(self._run(gateway, need, priority))
-
-    async def _run(self, gateway, need, priority):
-        with gateway.ticket(1, priority) as ticket:
-            try:
-                self.placed.set_result(await gateway.place(ticket, need))
-            except Overloaded as error:
-                self.placed.set_exception(error)
-                return
-            await asyncio.Future()
-
-    def end(self):
-        self.task.cancel()
-
-
-@pytest.fixture
-def redis():
-    with Redis() as server:
-        yield server
-
-
-@pytest.fixture
-async def site(redis):
-    async with contextlib.AsyncExitStack() as stack:
-        yield Site(redis.url, stack)
-
-
-def queued(redis):
-    return redis.client.zcard("cleave:queue")
+def asking(gateway, slots):
+    changes, claim = Changes(""), Claim(f"1@{gateway.peer.id}", "a", 0)
+    changes.ask(Ticket(f"{claim.name}/1", claim, replace(TEXT, slots=slots)))
+    return changes.take()
 
 
 async def test_gateways_share_one_limit_and_one_queue_in_priority_order(site, redis):
     await site.whole(slots=1)
     one, two = await site.gateway(), await site.gateway()
-    running = site.request(one)
-    await running.placed
-    waiting = []
-    for gateway, priority in ((one, 5), (two, 5), (two, -1)):
-        waiting.append(site.request(gateway, priority=priority))
-        await eventually(lambda: queued(redis) == len(waiting))
+    running = site.request(one, priority=-1)
+    await running.placed()
+    waiting = [await site.request(gateway, priority=n).queued() for gateway, n in ((one, 5), (two, 5), (two, -1))]
     with pytest.raises(Overloaded, match="queue is full"):
-        await site.request(one).placed
+        await site.request(one).placed()
 
     for turn in (2, 0, 1):
         running.end()
         running = waiting[turn]
-        await running.placed
-        assert [each for each in waiting if each.placed.done() and not each.task.done()] == [running]
+        await running.placed()
+        assert [each for each in waiting if each.slots] == [running]
     running.end()
     await eventually(lambda: not redis.claims())
 
@@ -124,105 +49,145 @@ async def test_gateways_share_one_limit_and_one_queue_in_priority_order(site, re
 async def test_a_wait_in_the_queue_ends_at_its_timeout(site, redis):
     await site.whole(slots=1)
     gateway = await site.gateway(queue_timeout=0.05)
-    await site.request(gateway).placed
+    await site.request(gateway).placed()
     with pytest.raises(Overloaded, match="No slot came free"):
-        await site.request(gateway).placed
-    await eventually(lambda: queued(redis) == 0)
+        await site.request(gateway).placed()
+    await eventually(lambda: not redis.client.zcard(redis.key("queue")))
 
 
-async def test_load_spreads_and_a_cached_prefix_draws_its_chat_back(site):
+@pytest.mark.parametrize(("each", "spread"), [(1, [4, 4, 4]), (3, [3, 3, 6]), (12, [4, 8])])
+async def test_prompts_spread_over_the_workers_and_choices_stay_together_within_their_slots(site, each, spread):
+    await site.whole(slots=8)
+    await site.join("decode", 8)
+    await site.join("decode", 8)
+    request = site.request(await site.gateway(), choices=12, each=each)
+    await eventually(lambda: request.slots == 12)
+    taken = Counter()
+    for ticket in request.claim.held.values():
+        taken[ticket.placement.decode.peer.id] += ticket.slots
+    assert sorted(taken.values()) == spread
+
+
+async def test_a_cached_prefix_draws_its_chat_back(site):
     await site.whole(slots=8)
     await site.join("decode", 8)
     gateway = await site.gateway()
     chats = [[bytes([chat, block]) * 8 for block in range(40)] for chat in range(2)]
 
     async def decode_for(blocks):
-        return (await site.request(gateway, Need("decode", "m", 10, blocks)).placed).decode.peer.id
+        return (await site.request(gateway, replace(TEXT, block_hashes=blocks)).placed()).decode.peer.id
 
     homes = [await decode_for(chat[:21]) for chat in chats]
     assert homes[0] != homes[1]
     assert [await decode_for(chat) for chat in (chats[1], chats[1], chats[0])] == [homes[1], homes[1], homes[0]]
 
 
+async def test_a_cached_prefix_does_not_draw_a_job_to_another_revision(site):
+    decodes = {}
+    for model in ("old", "new"):
+        await site.join("postprocessor", model=model)
+        decodes[model] = await site.join("decode", 8, model=model)
+    gateway, blocks = await site.gateway(), [bytes([block]) * 16 for block in range(32)]
+    for model, decode in decodes.items():
+        need = replace(TEXT, model_key=model, block_hashes=blocks)
+        assert (await site.request(gateway, need).placed()).decode == decode
+
+
 async def test_workers_are_paired_only_by_fingerprint(site):
     await site.join("postprocessor")
-    old, new = await site.join("decode", 8, "old"), await site.join("decode", 8, "new")
+    old, new = await site.join("decode", 8, "old"), await site.join("decode", 8, "new+sampling")
     prefill = await site.join("prefill", 8, "new")
     await site.join("decode", 8, "foreign", model="another")
     gateway = await site.gateway()
 
     async def place(workers, fingerprint):
-        return await site.request(gateway, Need(workers, "m", 10, fingerprint=fingerprint)).placed
+        return await site.request(gateway, replace(TEXT, workers=workers, fingerprint=fingerprint)).placed()
 
     alone = await place("decode", "old")
     assert (alone.decode, alone.prefill) == (old, None)
     for _ in range(3):
         paired = await place("both", "")
         assert (paired.decode, paired.prefill) == (new, prefill)
-    assert await place("both", "old") is None
-    assert await place("decode", "foreign") is None
+    for lacking in (("both", "old"), ("decode", "foreign")):
+        with pytest.raises(Missing):
+            await place(*lacking)
 
 
-async def test_draining_and_suspect_members_get_no_work(site):
-    _, draining, _ = await site.whole(slots=8)
+async def test_a_request_that_only_a_full_worker_can_run_holds_up_no_other(site):
+    await site.join("postprocessor")
+    await site.join("decode", 1, "old")
+    new = await site.join("decode", 1, "new")
+    gateway, pinned = await site.gateway(), replace(TEXT, fingerprint="old")
+    await site.request(gateway, pinned).placed()
+    await site.request(gateway, pinned).queued()
+    assert (await site.request(gateway).placed()).decode == new
+
+
+async def test_members_get_no_work_that_they_cannot_do(site):
+    _, draining, prefill = await site.whole(slots=8)
     suspect, sound = await site.join("decode", 8), await site.join("decode", 8)
+    for role in ("decode", "prefill"):
+        await site.join(role, 8, secret_tag="other")
+        await site.join(role, 8, max_model_len=9)
     draining.draining = True
     await site.store.beat(draining)
     gateway = await site.gateway()
-    for _ in range(4):
-        gateway.roster.suspect(suspect.peer.id)
-        assert (await site.request(gateway).placed).decode == sound
+    for _ in range(6):
+        gateway.roster.failures.note(suspect.peer.id, "It cannot be reached.")
+        placement = await site.request(gateway).placed()
+        assert (placement.decode, placement.prefill) == (sound, prefill)
+    with pytest.raises(ContextLengthExceeded, match=r"decode-\w+, has --max-model-len 1000"):
+        await site.request(gateway, replace(TEXT, length=1001)).placed()
 
 
 async def test_a_repeated_call_counts_once_and_a_dead_gateways_slots_are_freed(site, redis):
-    await site.whole(slots=2)
+    _, decode, _ = await site.whole(slots=1)
     dead = new_member("gateway")
     await site.store.beat(dead)
-    ticket = Ticket(f"1@{dead.peer.id}", weight=2, priority=0, max_queued=0)
-    for _ in range(2):
-        await site.store.place(ticket, TEXT, [])
-    assert redis.client.hget("cleave:load", "*") == b"2"
+    await site.store.exchange(dead.peer.id, 1, "", whole=True)
+    first, again = [await site.store.exchange(dead.peer.id, 2, asking(dead, 2)) for _ in range(2)]
+    assert ([(event.kind, event.slots) for event in first], again) == ([("granted", 1)], None)
 
-    waiting = site.request(await site.gateway())
-    await eventually(lambda: queued(redis) == 1)
-    assert (await waiting.placed).decode is not None
-    assert redis.client.hget("cleave:load", "*") == b"1"
+    waiting = await site.request(await site.gateway()).queued()
+    assert (await waiting.placed()).decode == decode
+    assert load(redis, decode) == 1
 
 
 async def test_a_flushed_redis_gets_its_slots_and_queue_back(site, redis):
-    await site.whole(slots=1)
+    _, decode, _ = await site.whole(slots=1)
     gateway = await site.gateway()
     running = site.request(gateway)
-    await running.placed
-    waiting = site.request(gateway)
-    await eventually(lambda: queued(redis) == 1)
+    await running.placed()
+    waiting = await site.request(gateway).queued()
     redis.client.flushall()
-    await eventually(lambda: queued(redis) == 1 and redis.client.hget("cleave:load", "*") == b"1")
-    assert not waiting.placed.done()
+    await eventually(lambda: redis.client.zcard(redis.key("queue")) == 1 and load(redis, decode) == 1)
+    assert not waiting.slots
     running.end()
-    await waiting.placed
+    await waiting.placed()
     waiting.end()
     await eventually(lambda: not redis.claims())
 
 
-async def test_without_redis_the_limit_and_the_queue_still_hold(site, redis):
-    _, decode, prefill = await site.whole(slots=1)
+async def test_without_redis_the_limit_the_queue_and_the_shares_still_hold(site, redis):
+    _, decode, prefill = await site.whole(slots=2)
     gateway = await site.gateway(max_queued_requests=1)
     redis.process.send_signal(signal.SIGSTOP)
-    running = site.request(gateway)
-    placement = await running.placed
+    heavy = site.request(gateway, choices=2)
+    placement = await heavy.placed()
     assert (placement.decode, placement.prefill) == (decode, prefill)
-    waiting = site.request(gateway)
+    other = site.request(gateway, caller="b")
+    await other.placed()
+    assert heavy.slots == 1
+    waiting = await site.request(gateway).queued()
     with pytest.raises(Overloaded):
-        await site.request(gateway).placed
-    assert not waiting.placed.done()
-    running.end()
-    await waiting.placed
+        await site.request(gateway).placed()
+    other.end()
+    await waiting.placed()
 
     redis.process.send_signal(signal.SIGCONT)
+    await eventually(lambda: load(redis, decode) == 2)
+    heavy.end()
     waiting.end()
-    await gateway.change()
-    await gateway.change()
     await eventually(lambda: not redis.claims())
 
 
@@ -233,47 +198,40 @@ async def test_the_embedded_redis_runs_the_same_script(tmp_path_factory):
         async with contextlib.AsyncExitStack() as stack:
             site = Site(f"unix://{path}", stack)
             _, decode, _ = await site.whole(slots=1)
-            gateway = await site.gateway()
-            running = site.request(gateway, Need("decode", "m", 10, [b"a" * 16, b"b" * 16]))
-            waiting = site.request(gateway)
-            assert (await running.placed).decode == decode
-            probe = new_member("gateway")
-            await site.store.beat(probe)
-            # Only Redis knows of this other gateway, so the answer shows that Redis holds the running request.
-            assert (await site.store.place(Ticket(f"1@{probe.peer.id}", 1, 0, 0), TEXT, [])).value == "full"
+            running = site.request(await site.gateway(), replace(TEXT, block_hashes=[b"a" * 16, b"b" * 16]))
+            assert (await running.placed()).decode == decode
+            # The gateways meet only in Redis, so this wait shows that Redis holds the running request.
+            waiting = await site.request(await site.gateway()).queued()
             running.end()
-            assert (await waiting.placed).decode == decode
+            assert (await waiting.placed()).decode == decode
 
 
-async def test_what_waits_for_a_prefill_worker_leaves_its_slot_to_text(site, redis):
-    await site.join("postprocessor")
-    decode = await site.join("decode", 1)
+async def test_embeddings_take_prefills_slots_and_leave_decodes(site):
+    _, decode, prefill = await site.whole(slots=1)
     gateway = await site.gateway()
-    waiting = [site.request(gateway, Need(workers, "m", 10)) for workers in ("prefill", "both")]
-    assert [await each.placed for each in waiting] == [None, None]
-    text = site.request(gateway)
-    assert (await text.placed).decode == decode
-    for each in (*waiting, text):
-        each.end()
-    await eventually(lambda: not redis.claims())
+    pooling = site.request(gateway, replace(TEXT, workers="prefill"), choices=20)
+    assert (await pooling.placed()).worker == prefill
+    assert (await site.request(gateway).placed()).worker == decode
+    assert pooling.slots == 8
 
 
 async def test_a_cluster_started_without_prefill_refuses_what_needs_it_at_once(site):
-    gateway = await site.gateway(prefill=0)
-    with gateway.ticket(1, 0) as ticket, pytest.raises(Unavailable, match="--prefill 0"):
-        await gateway.place(ticket, Need("both", "m", 10))
+    with pytest.raises(Unavailable, match="--prefill 0"):
+        await site.request(await site.gateway(prefill=0), replace(TEXT, workers="both")).placed()
 
 
-async def test_a_reply_that_has_begun_is_never_refused(site, redis):
+async def test_a_reply_that_has_begun_is_never_refused(site):
     await site.whole(slots=1)
     gateway = await site.gateway(queue_timeout=0, max_queued_requests=0)
-    running = site.request(gateway)
-    await running.placed
-    with gateway.ticket(1, 0, refusable=False) as ticket:
-        placing = asyncio.create_task(gateway.place(ticket, TEXT))
-        await eventually(lambda: queued(redis) == 1)
-        running.end()
-        assert (await placing).decode is not None
+    begun = site.request(gateway)
+    await begun.placed()
+    urgent = site.request(gateway, priority=-1)
+    await urgent.placed()
+    for _ in range(2):
+        await gateway.change()
+    assert not begun.slots
+    urgent.end()
+    await begun.placed()
 
 
 async def test_a_request_on_probation_does_not_hold_others_up_while_it_waits_for_a_member(site):
@@ -294,13 +252,3 @@ async def test_a_request_on_probation_does_not_hold_others_up_while_it_waits_for
     await gateway.change()
     assert await recovering(*deaths, then=None) == "served"
     assert stuck.cancel()
-
-
-async def test_a_cached_prefix_does_not_draw_a_job_to_another_revision(site):
-    decodes = {}
-    for model in ("old", "new"):
-        await site.join("postprocessor", model=model)
-        decodes[model] = await site.join("decode", 8, model=model)
-    gateway, blocks = await site.gateway(), [bytes([block]) * 16 for block in range(32)]
-    for model, decode in decodes.items():
-        assert (await site.request(gateway, Need("decode", model, 10, blocks)).placed).decode == decode

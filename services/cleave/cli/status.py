@@ -55,5 +55,8 @@ def command(url: str, api_key: str | None, as_json: bool) -> None:
             console.width = 400  # a row stays one line for grep
         state = Text("ready", "green") if ready else Text("not ready", "red")
         console.print(Text.assemble(printable(", ".join(models)) or "No model", ": ", state), _table(members), sep="\n")
+        for member in members:
+            if problem := member.get("problem"):
+                console.print(Text(printable(f"{member['id']} is {member['state']}. {problem}"), "yellow"))
     if not ready:
         raise SystemExit(1)

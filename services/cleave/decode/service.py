@@ -138,6 +138,8 @@ class DecodeService(DecodeServicer):
     # On the engine's thread:
 
     def _obey(self, link_id: int, starts: list[DecodeStart], cancels: list[int]) -> None:
+        for stream in cancels:  # first, as the starts may be taking their slots
+            self._streams.cancel(link_id, stream)
         for start in starts:
             self._streams.start(link_id, start, {})
         for stream in cancels:
@@ -158,7 +160,8 @@ async def run(settings: Settings) -> None:
     sampler = Sampler(settings, load_tokenizer(checkpoint))
     gc.freeze()  # a full collection of all that was imported would be a gap in every stream
     member = new_member("decode")
-    member.model_key, member.fingerprint, member.slots = checkpoint.key, engine.fingerprint, settings.max_num_seqs
+    member.model_key, member.fingerprint = checkpoint.key, engine.fingerprint + sampler.fingerprint_suffix
+    member.slots, member.max_model_len = settings.max_num_seqs, checkpoint.max_model_len
     async with AsyncExitStack() as stack:
         stack.callback(engine.close)
         stack.callback(sampler.close)

@@ -2,32 +2,31 @@
 
 import asyncio
 import contextlib
+from collections import Counter
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterator
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import grpc
 
-from cleave.errors import CleaveError, DeadlineExceeded, ModelNotFound, Overloaded, Unavailable
+from cleave.errors import CleaveError, DeadlineExceeded, Overloaded, Unavailable
 from cleave.gateway.call import Call
+from cleave.gateway.embedding import Embeddings
 from cleave.gateway.generation import Generation, ReplyStreams
 from cleave.gateway.history import History
 from cleave.gateway.preparation import Preparation
-from cleave.gateway.recovery import Missing, Recovery
+from cleave.gateway.recovery import Recovery
 from cleave.gateway.timeline import Timeline
 from cleave.rpc.channels import Channels
 from cleave.rpc.status import from_rpc
 from cleave.rpc.streams import Streams
 from cleave.scheduler.admission import Scheduler
 from cleave.scheduler.service import new_member
-from cleave.scheduler.ticket import Ticket
 from cleave.settings import Settings
 from cleave.telemetry.metrics import REGISTRIES, OwnLoad
 from cleave.v1 import inference_pb2 as api
 from cleave.v1.cluster_pb2 import Member
 from cleave.v1.postprocessor_pb2 import ReplyOrders
 from cleave.v1.postprocessor_pb2_grpc import PostprocessorStub
-from cleave.v1.prefill_pb2 import PoolRequest
-from cleave.v1.prefill_pb2_grpc import PrefillStub
 from cleave.v1.preprocessor_pb2 import PrepareRequest
 from cleave.v1.preprocessor_pb2_grpc import PreprocessorStub
 
@@ -54,9 +53,9 @@ class Dispatcher:
         )
         self._probation = asyncio.Lock()
         self._deadlines: set[asyncio.Timeout] = set()
+        self._callers: Counter[str] = Counter()  # how many of those each has
         self._grace_over = False
         self._idle = asyncio.Event()
-        self._models: list[api.Model] = []
 
     async def __aenter__(self) -> Self:
         await self._scheduler.__aenter__()
@@ -82,17 +81,16 @@ class Dispatcher:
         return not self.leaving and any(map(self._roster.served, self._roster.usable("preprocessor")))
 
     def models(self) -> list[api.Model]:
-        """As last known, so that the list outlives a preprocessor's restart."""
-        found = {
-            name: api.Model(id=name, max_model_len=member.max_model_len, created=member.started)
-            for member in self._roster.usable("preprocessor")
-            for name in member.model_names
-        }
-        self._models = list(found.values()) or self._models
-        return self._models
+        return [
+            api.Model(id=name, max_model_len=member.max_model_len, created=member.started)
+            for name, member in self._roster.names().items()
+        ]
 
     async def members(self) -> list[Member]:
         others = [member for member in await self._scheduler.members() if member.peer.id != self._member.peer.id]
+        for member in others:
+            problem = self._roster.problem(member.peer.id)
+            member.problem, member.limited = (problem.reason, problem.state == "limited") if problem else ("", False)
         return sorted([self._member, *others], key=lambda member: (member.role, member.started, member.peer.id))
 
     async def drain(self) -> None:
@@ -111,17 +109,16 @@ class Dispatcher:
     async def generate(self, request: api.Request, call: Call) -> AsyncGenerator[api.GenerateResponse, None]:
         with (
             self._begin(request, call, "generate") as timeline,
-            self._enter(timeline) as recovery,
+            self._enter(call) as recovery,
             self._prepare(request, timeline, pooling=False) as preparation,
         ):
-            model = timeline.model = await self._model_name(request.model, recovery)
             generation = Generation(preparation, recovery, self._scheduler, self._streams, timeline)
-            work = asyncio.create_task(self._in_time(generation.run))
+            work = asyncio.create_task(self._in_time(call, generation.run))
             work.add_done_callback(lambda _: generation.readable.set())
             try:
                 while True:
                     if (response := generation.take()) is not None:
-                        response.id, response.model = call.id, model
+                        response.id = call.id
                         yield response
                     elif work.done():
                         work.result()
@@ -136,53 +133,40 @@ class Dispatcher:
     async def embed(self, request: api.Request, call: Call) -> api.EmbedResponse:
         with (
             self._begin(request, call, "embed") as timeline,
-            self._enter(timeline) as recovery,
+            self._enter(call) as recovery,
             self._prepare(request, timeline, pooling=True) as preparation,
         ):
-            response = api.EmbedResponse(id=call.id, model=await self._model_name(request.model, recovery))
-
-            async def attempt(ticket: Ticket) -> None:
-                await preparation.ensure()
-                with timeline.queueing():
-                    placement = await self._scheduler.place(ticket, preparation.need())
-                if placement is None or placement.prefill is None:
-                    raise Missing("prefill worker")
-                stub = PrefillStub(self._channels.get(placement.prefill.peer))
-                with timeline.attempt(placement, preparation.jobs):
-                    pooled = await _answer(stub.Pool(PoolRequest(jobs=preparation.jobs)), placement.prefill)
-                response.embeddings.extend(pooled.embeddings)
-                response.usage.prompt_tokens = preparation.need().tokens
-                timeline.count_prompt(response.usage.prompt_tokens)
-
-            async def run() -> None:
-                await recovery.persist(preparation.ensure)
-                timeline.prepared()
-                with self._scheduler.ticket(1, request.priority) as ticket:
-                    await recovery.persist(lambda: attempt(ticket))
-
-            await self._in_time(run)
-            return response
+            work = Embeddings(preparation, recovery, self._scheduler, self._channels, timeline)
+            embeddings = await self._in_time(call, work.run)
+            return api.EmbedResponse(
+                id=call.id,
+                model=preparation.model,
+                embeddings=embeddings,
+                usage=api.Usage(prompt_tokens=preparation.tokens),
+                system_fingerprint=work.system_fingerprint,
+            )
 
     async def tokenize(self, request: api.Request, call: Call) -> api.TokenizeResponse:
-        return await self._ask_preprocessor(request.model, lambda stub: stub.Tokenize(request))
+        return await self._ask_preprocessor(call, request.model, lambda stub: stub.Tokenize(request))
 
     async def detokenize(self, request: api.DetokenizeRequest, call: Call) -> api.DetokenizeResponse:
-        return await self._ask_preprocessor(request.model, lambda stub: stub.Detokenize(request))
+        return await self._ask_preprocessor(call, request.model, lambda stub: stub.Detokenize(request))
 
     async def tokenizer_info(self, call: Call) -> api.TokenizerInfo:
-        return await self._ask_preprocessor("", lambda stub: stub.GetTokenizerInfo(api.TokenizerInfoRequest()))
+        return await self._ask_preprocessor(call, "", lambda stub: stub.GetTokenizerInfo(api.TokenizerInfoRequest()))
 
     async def _ask_preprocessor(
-        self, model: str, ask: Callable[["PreprocessorAsyncStub"], Awaitable[Result]]
+        self, call: Call, model: str, ask: Callable[["PreprocessorAsyncStub"], Awaitable[Result]]
     ) -> Result:
         async def attempt() -> Result:
-            if (member := self._roster.preprocessor()) is None:
-                raise Missing("preprocessor")
-            return await _answer(ask(PreprocessorStub(self._channels.get(member.peer))), member)
+            peer = self._roster.preprocessor(self._roster.resolve(model)).peer
+            try:
+                return await ask(PreprocessorStub(self._channels.get(peer)))
+            except grpc.aio.AioRpcError as error:
+                raise from_rpc(error, peer) from error
 
-        with self._enter(None) as recovery:
-            await self._model_name(model, recovery)
-            return await self._in_time(lambda: recovery.persist(attempt))
+        with self._enter(call) as recovery:
+            return await self._in_time(call, lambda: recovery.persist(attempt))
 
     def _begin(self, request: api.Request, call: Call, kind: str) -> Timeline:
         request.cache_salt = call.caller.salted(request.cache_salt)
@@ -190,15 +174,17 @@ class Dispatcher:
         return call.timeline
 
     @contextlib.contextmanager
-    def _enter(self, timeline: Timeline | None) -> Iterator[Recovery]:
+    def _enter(self, call: Call) -> Iterator[Recovery]:
         if self._member.draining:
             raise Unavailable("The server is shutting down.")
         # A request whose work is done, and only waits to be read, has no deadline and is not counted.
-        if len(self._deadlines) >= self._roster.capacity + self._settings.max_queued_requests + _PREPARING:
+        most = self._roster.capacity + self._settings.max_queued_requests + _PREPARING
+        # Swamped, it still lets in a caller that has less than an equal share.
+        if len(self._deadlines) >= most and self._callers[call.caller.name] * len(self._callers) >= most:
             raise Overloaded("The server's queue is full. Try again shortly.")
         self._member.load.requests += 1
         try:
-            with Recovery(timeline, self._settings, self._scheduler, self._probation) as recovery:
+            with Recovery(call.timeline, self._settings, self._scheduler, self._probation) as recovery:
                 yield recovery
         finally:
             self._member.load.requests -= 1
@@ -209,30 +195,18 @@ class Dispatcher:
         prepare = PrepareRequest(
             request_id=timeline.id, request=request, pooling=pooling, traceparent=timeline.traceparent
         )
-        return Preparation(prepare, self._roster, self._channels)
+        return Preparation(prepare, timeline.caller, self._roster, self._channels)
 
-    async def _model_name(self, asked: str, recovery: Recovery) -> str:
-        async def learn_names() -> None:
-            if not self.models():
-                raise Missing("preprocessor")
-
-        if not self.models():
-            await self._in_time(lambda: recovery.persist(learn_names))
-        names = [model.id for model in self._models]
-        if asked and asked not in names:
-            raise ModelNotFound(
-                f"The model {asked[:200]!r} does not exist. This server has {', '.join(names)}.", param="model"
-            )
-        return asked or names[0]
-
-    async def _in_time(self, work: Callable[[], Coroutine[Any, Any, Result]]) -> Result:
+    async def _in_time(self, call: Call, work: Callable[[], Coroutine[Any, Any, Result]]) -> Result:
         try:
             async with asyncio.timeout(0 if self._grace_over else self._settings.request_timeout) as deadline:
                 self._deadlines.add(deadline)
+                self._callers += (own := Counter([call.caller.name]))
                 try:
                     return await work()
                 finally:
                     self._deadlines.remove(deadline)
+                    self._callers -= own
         except TimeoutError:
             raise self._out_of_time() from None
 
@@ -240,10 +214,3 @@ class Dispatcher:
         if self._grace_over:
             return Unavailable("The server shut down before the request was finished.")
         return DeadlineExceeded(f"The request took more than {self._settings.request_timeout:g} seconds.")
-
-
-async def _answer(call: Awaitable[Result], member: Member) -> Result:
-    try:
-        return await call
-    except grpc.aio.AioRpcError as error:
-        raise from_rpc(error, member.peer) from error

@@ -58,7 +58,7 @@ class _Inference(InferenceServicer):
         # Writing, unlike yielding, lets a cancelled call close the dispatcher's generator at once.
         async with _call(context) as call:
             limits.check_request(request)
-            responses = public_responses(self._settings, request, self._dispatcher.generate(request, call))
+            responses = public_responses(self._settings, self._dispatcher.generate(request, call))
             async with aclosing(responses):
                 async for response in responses:
                     await context.write(response)

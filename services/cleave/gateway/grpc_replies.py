@@ -1,11 +1,13 @@
 """The dispatcher's responses, as the public gRPC API sends them."""
 
+from collections.abc import AsyncGenerator
+
 from cleave.gateway.images import with_images
-from cleave.gateway.reports import Responses, in_portions
 from cleave.settings import Settings
-from cleave.v1.inference_pb2 import Request
+from cleave.v1.inference_pb2 import GenerateResponse
+
+Responses = AsyncGenerator[GenerateResponse, None]
 
 
-def public_responses(settings: Settings, request: Request, responses: Responses) -> Responses:
-    responses = in_portions(request, responses, repeat_reports=True)
+def public_responses(settings: Settings, responses: Responses) -> Responses:
     return with_images(settings, responses) if settings.enable_mm_output else responses

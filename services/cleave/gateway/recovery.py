@@ -8,16 +8,13 @@ from typing import Self, TypeVar
 from cleave.errors import CleaveError, PeerLost, PeerUnavailable, Unavailable
 from cleave.gateway.timeline import Timeline
 from cleave.scheduler.admission import Scheduler
+from cleave.scheduler.ticket import Missing
 from cleave.settings import Settings
 
 Result = TypeVar("Result")
 
 _STRIKES_TO_PROBATION = 2
 _LOSSES_PER_STRIKE = 10  # bounds a request that gets a little further before each death
-
-
-class Missing(Exception):
-    """A service that the request needs has no member. The argument names it."""
 
 
 class Recovery:
@@ -59,7 +56,7 @@ class Recovery:
                 self._leave_probation()
                 if self._timeline is not None:
                     self._timeline.interrupted(error)
-                self._scheduler.roster.suspect(error.member)
+                self._scheduler.roster.failures.note(error.member, error.message)
                 if isinstance(error, PeerLost):
                     self._strike()
                 else:

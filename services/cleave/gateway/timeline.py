@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Self
@@ -12,7 +12,7 @@ from cleave.scheduler.ticket import Placement
 from cleave.settings import WORKERS
 from cleave.telemetry import metrics
 from cleave.telemetry.tracing import CALLER, Span, outcome_of
-from cleave.v1.job_pb2 import Job, Timing
+from cleave.v1.job_pb2 import Timing
 
 log = logging.getLogger(__name__)
 
@@ -49,8 +49,9 @@ class Timeline:
         self._began = time.monotonic()
         self._ended: float | None = None
         self._span = Span(kind, CALLER.get(), request_id, root=True)
-        self._prepared = self._placed = 0.0
-        self._placement = Placement()
+        self._prepared = 0.0
+        self._waiting: Span | None = None
+        self._attempt: Span | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -65,6 +66,8 @@ class Timeline:
         self._span.end(self.outcome)
         if self.first_token is not None:
             self.stages["decode"] = self.seconds - self.first_token
+        elif self.stages:
+            self.stages["prefill"] = self.seconds - sum(self.stages.values())
 
     @property
     def seconds(self) -> float:
@@ -91,24 +94,43 @@ class Timeline:
 
     def prepared(self) -> None:
         self._prepared = self.seconds
-        self._step("queue", self._prepared)
 
     @contextmanager
-    def queueing(self) -> Iterator[None]:
-        with metrics.QUEUE_LENGTH.track_inprogress(), Span("queue", self.traceparent, self.id):
+    def attempt(self) -> Iterator[None]:
+        """Begins with a wait for slots."""
+        self._wait()
+        outcome = "ok"
+        try:
             yield
+        except BaseException as error:
+            outcome = outcome_of(error)
+            raise
+        finally:
+            self._end_wait(outcome)
+            if (span := self._attempt) is not None:
+                span.end(outcome)
+            self._attempt = None
 
-    @contextmanager
-    def attempt(self, placement: Placement, jobs: Iterable[Job]) -> Iterator[None]:
-        self._placement, self._placed = placement, self.seconds
+    @property
+    def attempt_traceparent(self) -> str:
+        return self._attempt.traceparent if self._attempt else ""
+
+    def placed(self, placement: Placement) -> None:
+        """A request with many prompts is placed many times. Its steps follow the placement that ends a wait."""
         members = {role: member.peer.id for role, member in vars(placement).items() if member}
         self.workers += [members[role] for role in WORKERS if role in members and members[role] not in self.workers]
-        self._step("prefill", self._placed, members.get("prefill") or members["decode"])
-        with Span("resume" if self.resumes else "attempt", self.traceparent, self.id) as span:
-            span.note(replayed_tokens=self.generated_tokens, **members)
-            for job in jobs:
-                job.traceparent = span.traceparent
-            yield
+        if self._attempt is None:
+            self._attempt = Span("resume" if self.resumes else "attempt", self.traceparent, self.id)
+            self._attempt.note(replayed_tokens=self.generated_tokens, **members)
+        if self._waiting is not None:
+            self._end_wait("ok")
+            self._step("prefill", self.seconds, members.get("prefill") or members["decode"])
+            self.stages = self.stages or {"prepare": self._prepared, "queue": self.seconds - self._prepared}
+
+    def preempted(self, *, waits: bool) -> None:
+        """`waits` if it has no slot left."""
+        if waits:
+            self._wait()
 
     def interrupted(self, error: PeerUnavailable) -> None:
         log.info("Placing %s again: %s", self.id, error.message, extra={"request_id": self.id})
@@ -116,14 +138,16 @@ class Timeline:
         metrics.RESUMES.inc()
         self._step("resume", self.seconds, error.member)
 
-    def flowing(self, timing: Timing) -> None:
-        """The attempt's first token is here, and `timing` is the workers' account of the wait."""
-        now, placement = self.seconds, self._placement
+    def flowing(self, placement: Placement, waited: float, timing: Timing) -> None:
+        """A placement's first token is here after `waited` seconds, and `timing` is the workers' account of those."""
+        if self.first_token is not None and self.steps[-1].name != "prefill":
+            return
+        now = self.seconds
         assert placement.decode is not None
         decode = placement.decode.peer.id
         prefill = placement.prefill.peer.id if placement.prefill and timing.transfer else decode
         stages = {"queue": timing.queue, "prefill": timing.prefill, "transfer": timing.transfer}
-        stages["relay"] = max(0.0, now - self._placed - sum(stages.values()))
+        stages["relay"] = max(0.0, waited - sum(stages.values()))
         if self.steps[-1].name == "prefill":
             at = self.steps.pop().start
             where = {"prefill": prefill, "transfer": f"{prefill} → {decode}"}
@@ -135,7 +159,7 @@ class Timeline:
         if self.first_token is None:
             self.first_token = now
             metrics.FIRST_TOKEN.observe(now)
-            stages |= {"prepare": self._prepared, "queue": self._placed - self._prepared + timing.queue}
+            stages |= {"prepare": self._prepared, "queue": now - waited - self._prepared + timing.queue}
             self.stages = stages
             for name, seconds in stages.items():
                 metrics.FIRST_TOKEN_STAGES[name].observe(seconds)
@@ -151,6 +175,18 @@ class Timeline:
         self.forced_thoughts += forced
         metrics.REASONING_TOKENS.inc(tokens)
         metrics.FORCED_THOUGHTS.inc(forced)
+
+    def _wait(self) -> None:
+        metrics.QUEUE_LENGTH.inc()
+        self._waiting = Span("queue", self.traceparent, self.id)
+        if self.steps[-1].name != "resume":
+            self._step("queue", self.seconds)
+
+    def _end_wait(self, outcome: str) -> None:
+        if self._waiting is not None:
+            metrics.QUEUE_LENGTH.dec()
+            self._waiting.end(outcome)
+            self._waiting = None
 
     def _counts(self) -> dict[str, int]:
         return {

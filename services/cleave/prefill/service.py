@@ -74,6 +74,8 @@ class PrefillService(PrefillServicer):
             if self._sender is None or request.fingerprint != self._engine.fingerprint:
                 mine = self._engine.fingerprint
                 raise PeerUnavailable(f"{me} has the fingerprint {mine}, not {request.fingerprint}.", member=me)
+            if request.generated and len(token_ids) > (most := self._engine.checkpoint.max_model_len):
+                raise PeerUnavailable(f"{me} has --max-model-len {most}, which this reply has outgrown.", member=me)
             self._accept(request.job, token_ids)
             if request.first_block * self._block_size >= len(token_ids) - 1:
                 raise InvalidRequest("No block is asked for.", param="first_block")
@@ -180,6 +182,7 @@ async def run(settings: Settings) -> None:
     gc.freeze()
     member = new_member("prefill")
     member.model_key, member.fingerprint, member.slots = checkpoint.key, engine.fingerprint, settings.max_num_seqs
+    member.max_model_len = checkpoint.max_model_len
     async with AsyncExitStack() as stack:
         stack.callback(engine.close)
         channels = Channels(settings)

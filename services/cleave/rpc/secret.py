@@ -34,6 +34,11 @@ def _derive(secret: str, purpose: bytes) -> bytes:
     return hmac.digest(_root(secret), purpose, "sha256")
 
 
+def secret_tag(secret: str | None) -> str:
+    """Shows whether two members have one secret. It helps a guesser no more than their certificates do."""
+    return "" if secret is None else _derive(secret, b"tag")[:8].hex()
+
+
 def curve_keypair(secret: str) -> tuple[bytes, bytes]:
     """(public, private) in Z85. All members share them."""
     private = _derive(secret, b"curve")

@@ -15,6 +15,7 @@ from grpc_health.v1 import health, health_pb2_grpc
 
 from cleave.errors import StartupError
 from cleave.rpc import options
+from cleave.rpc.secret import secret_tag
 from cleave.rpc.server import listen
 from cleave.scheduler.gate import may_replace_others
 from cleave.scheduler.store import Store, StoreDenied, StoreUnreachable
@@ -63,7 +64,7 @@ async def run_service(
         store = Store(settings)
         stack.push_async_callback(store.close)
         await check_credentials(store)
-        member.peer.address = listen(server, settings)
+        member.peer.address, member.secret_tag = listen(server, settings), secret_tag(settings.cluster_secret)
         await server.start()
         stack.push_async_callback(server.stop, None)
         log.info("%s is listening on %s", member.peer.id, member.peer.address)

@@ -63,6 +63,9 @@ class Member(_message.Message):
     LOAD_FIELD_NUMBER: _builtins.int
     EMBEDS_ONLY_FIELD_NUMBER: _builtins.int
     HTTP_URL_FIELD_NUMBER: _builtins.int
+    SECRET_TAG_FIELD_NUMBER: _builtins.int
+    PROBLEM_FIELD_NUMBER: _builtins.int
+    LIMITED_FIELD_NUMBER: _builtins.int
     role: _builtins.str
     host: _builtins.str
     pid: _builtins.int
@@ -73,17 +76,23 @@ class Member(_message.Message):
     fingerprint: _builtins.str
     """Workers only: the model key, quantization, KV layout and kernel variant."""
     max_model_len: _builtins.int
+    """Preprocessors and workers."""
     slots: _builtins.int
     """Workers only: sequences that can run at once."""
     embeds_only: _builtins.bool
     """Preprocessors only: the model cannot generate, so the cluster is whole without decode workers."""
     http_url: _builtins.str
     """Gateways only. Their `peer.address` is that of the public gRPC API."""
+    secret_tag: _builtins.str
+    """Equal among members that have one cluster secret."""
+    problem: _builtins.str
+    """Not in heartbeats: why a gateway gives it no work or, if `limited`, only some."""
+    limited: _builtins.bool
     @_builtins.property
     def peer(self) -> Global___Peer: ...
     @_builtins.property
     def model_names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Preprocessors only: the names that the model answers to, and its context length."""
+        """Preprocessors only: the names that the model answers to."""
 
     @_builtins.property
     def load(self) -> Global___Load: ...
@@ -104,10 +113,13 @@ class Member(_message.Message):
         load: Global___Load | None = ...,
         embeds_only: _builtins.bool = ...,
         http_url: _builtins.str = ...,
+        secret_tag: _builtins.str = ...,
+        problem: _builtins.str = ...,
+        limited: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load", "peer", b"peer"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["draining", b"draining", "embeds_only", b"embeds_only", "fingerprint", b"fingerprint", "host", b"host", "http_url", b"http_url", "load", b"load", "max_model_len", b"max_model_len", "model_key", b"model_key", "model_names", b"model_names", "peer", b"peer", "pid", b"pid", "role", b"role", "slots", b"slots", "started", b"started"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["draining", b"draining", "embeds_only", b"embeds_only", "fingerprint", b"fingerprint", "host", b"host", "http_url", b"http_url", "limited", b"limited", "load", b"load", "max_model_len", b"max_model_len", "model_key", b"model_key", "model_names", b"model_names", "peer", b"peer", "pid", b"pid", "problem", b"problem", "role", b"role", "secret_tag", b"secret_tag", "slots", b"slots", "started", b"started"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -16,7 +16,8 @@ function memberCard(member) {
   ];
   const card = element("div", "member",
     element("code", "", member.id),
-    member.state === "draining" && element("small", "error", " draining"),
+    member.state !== "ready" && element("small", "error", ` ${member.state}`),
+    member.problem && element("p", "error", member.problem),
     element("p", "load", load.filter(Boolean).join(", ")));
   card.title = `${member.host}, pid ${member.pid}`;
   if (member.blocks_total) {

@@ -37,6 +37,8 @@ def cluster_member(member: Member) -> ClusterMember:
         "started": member.started,
         "requests": load.requests,
     }
+    if member.problem and not member.draining:
+        view["state"], view["problem"] = "limited" if member.limited else "unusable", member.problem
     if member.role in WORKERS:
         view["fingerprint"] = member.fingerprint
         view["slots"] = member.slots

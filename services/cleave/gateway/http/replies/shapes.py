@@ -110,7 +110,6 @@ class ChatCompletion(TypedDict):
     object: Literal["chat.completion"]
     created: int
     model: str
-    system_fingerprint: str
     choices: list[ChatChoice]
     usage: TokenUsage
     prompt_logprobs: NotRequired[PromptLogprobs]
@@ -143,7 +142,6 @@ class TextCompletion(TypedDict):
     object: Literal["text_completion"]
     created: int
     model: str
-    system_fingerprint: str
     choices: list[TextChoice]
     usage: TokenUsage
 
@@ -253,7 +251,6 @@ class EmbeddingList(TypedDict):
     object: Literal["list"]
     created: int
     model: str
-    system_fingerprint: str
     data: list[EmbeddingItem]
     usage: PoolingUsage
 
@@ -269,7 +266,6 @@ class PoolingList(TypedDict):
     object: Literal["list"]
     created: int
     model: str
-    system_fingerprint: str
     data: list[PoolingItem]
     usage: PoolingUsage
 

@@ -1,0 +1,112 @@
+-- What members call. Each operation is atomic, and may be run twice.
+
+local function announce()
+  call('SET', P .. 'version', stamp)
+  call('PUBLISH', P .. 'news', '')
+end
+
+local function retire(id)
+  local member = ready(id)
+  if not member then return end
+  call('HDEL', P .. 'ready', id)
+  known[id] = nil
+  call('ZREM', P .. 'open:' .. member.pool, id)
+  call('ZREM', P .. 'backlog:' .. member.pool, id)
+  announce()
+end
+
+local function remove(id)
+  retire(id)
+  drop_all(id)
+  for _, key in ipairs({'members', 'turns', 'avoid'}) do call('HDEL', P .. key, id) end
+  call('ZREM', P .. 'alive', id)
+  announce()
+end
+
+local function expire()
+  for _, id in ipairs(call('ZRANGEBYSCORE', P .. 'alive', '-inf', now)) do remove(id) end
+end
+
+local operations = {}
+
+function operations.beat(id, record, lifetime, pool, fingerprint, slots, context, draining, queued_tokens)
+  call('SET', P .. 'epoch', stamp, 'NX')
+  call('HSET', P .. 'members', id, record)
+  call('ZADD', P .. 'alive', now + tonumber(lifetime), id)
+  if draining == '1' then
+    retire(id)
+  else
+    if call('HSETNX', P .. 'ready', id, table.concat({pool, fingerprint, slots, context}, ' ')) == 1 then
+      add_load(id, 0)
+      announce()
+    end
+    if match(pool, '^prefill:') then call('ZADD', P .. 'backlog:' .. pool, queued_tokens, id) end
+  end
+  expire()
+  return {call('GET', P .. 'epoch'), call('GET', P .. 'version') or ''}
+end
+
+function operations.leave(id)
+  remove(id)
+end
+
+function operations.members()
+  expire()
+  return call('HVALS', P .. 'members')
+end
+
+local changes, newcomers = {}, {}
+
+function changes.serve(pool, caller, tokens)
+  local account = accounts_of(pool)[caller]
+  if account then account.served = account.served + tonumber(tokens) end
+end
+
+function changes.keep(ticket, slots)
+  keep(ticket, tonumber(slots))
+end
+
+function changes.hold(ticket, pool, caller, priority, slots, worker, postprocessor)
+  hold(request_of(ticket, pool, caller, priority), ticket, tonumber(slots), worker, postprocessor)
+end
+
+-- A request is "new" until it has had a slot. It "waits" if it was new and has been let into the queue before.
+function changes.ask(ticket, pool, caller, priority, state, ...)
+  local account = account_of(pool, caller)
+  if state ~= 'begun' then
+    if account.waiting == 0 then level(pool, account) end
+    call('ZADD', P .. 'queue', 0, caller .. ' ' .. ticket)
+    add('queued', caller, 1)
+    if state == 'new' then table.insert(newcomers, 1, caller .. ' ' .. ticket) end
+  end
+  write_ticket(ticket, 'waiting', ...)
+  change(request_of(ticket, pool, caller, priority), 0, ticket)
+  call('SADD', P .. 'contended', pool)
+end
+
+-- Takes a gateway's changes, a line each, hands out what slots it can, and gives the gateway's events. Its calls are
+-- numbered: after one that was lost or repeated it is told "lost", and sends its whole account with `whole` set.
+function operations.exchange(gateway, turn, whole, max_queued, avoid, lines)
+  if not call('ZSCORE', P .. 'alive', gateway) then return {'unknown'} end
+  if whole == '1' then
+    drop_all(gateway)
+  elseif count('turns', gateway) + 1 ~= tonumber(turn) then
+    return {'lost'}
+  end
+  calling = gateway
+  call('HSET', P .. 'turns', gateway, turn)
+  call('HSET', P .. 'avoid', gateway, avoid)
+  for line in string.gmatch(lines, '[^\n]+') do
+    local words = split(line)
+    changes[words[1]](unpack(words, 2))
+  end
+  dispatch(#newcomers > 0 and call('ZCARD', P .. 'queue') > tonumber(max_queued))
+  for _, newcomer in ipairs(newcomers) do trim_queue(newcomer, tonumber(max_queued)) end
+  local events = call('LRANGE', P .. 'inbox:' .. gateway, 0, -1)
+  call('DEL', P .. 'inbox:' .. gateway)
+  return {'done', events}
+end
+
+local result = operations[ARGV[1]](unpack(ARGV, 2))
+close_accounts()
+return result
