@@ -51,6 +51,8 @@ services:
       <<: *environment
       CLEAVE_HOST: 0.0.0.0
       CLEAVE_API_KEY: ${CLEAVE_API_KEY:?}
+      CLEAVE_ADMIN_API_KEY: ${CLEAVE_ADMIN_API_KEY:-}
+      CLEAVE_ALLOWED_ORIGINS: ${CLEAVE_ALLOWED_ORIGINS:-}
     ports: ["127.0.0.1:8000:8000", "127.0.0.1:8001:8001"]
   preprocessor:
     <<: *service

@@ -15,7 +15,7 @@ CHART = Path(__file__).parent / "cleave"
 _MANAGED = {
     *("model", "revision", "api_key", "cluster_secret", "redis_url", "cluster_name", "cache_dir", "gpu_ids"),
     *("port", "grpc_port", "bind_host", "bind_port", "advertise_host", "kv_port", "metrics_port"),
-    *("namespace", "lease"),
+    *("namespace", "lease", "admin_api_key"),
     *(f"{role}_{what}" for role in ("prefill", "decode") for what in ("deployment", "min", "max", "gpus")),
 }
 
@@ -24,6 +24,7 @@ _SWITCH: Schema = {"type": "boolean"}
 _COUNT: Schema = {"type": "integer", "minimum": 0}
 _POSITIVE: Schema = {"type": "integer", "minimum": 1}
 _WORD: Schema = {"type": "string", "pattern": r"^[^,\s]+$"}  # a list travels in one variable, between commas
+_WORDS: Schema = {"type": "array", "items": _WORD}
 _TEXTS: Schema = {"type": "object", "additionalProperties": _TEXT}
 _SOME_PODS: Schema = {"type": ["integer", "string"], "minimum": 0, "pattern": r"^\d+%$"}
 _QUANTITY: Schema = {"type": ["number", "string"], "pattern": r"^(\d+(\.\d+)?([mkMGT]|[KMGT]i)?)?$"}
@@ -55,7 +56,7 @@ def _definitions() -> dict[str, Schema]:
     for flag in _readers():
         field = fields[flag.replace("-", "_")]
         if field.get("type") == "array":
-            definitions[flag] = {"type": "array", "items": _WORD}
+            definitions[flag] = _WORDS
         else:
             definitions[flag] = {key: value for key, value in field.items() if key not in ("title", "default")}
     return definitions
@@ -104,7 +105,7 @@ def schema() -> Schema:
             pullPolicy={"enum": ["Always", "IfNotPresent", "Never"]},
             pullSecrets={"type": "array", "items": _TEXT},
         ),
-        auth=_only(enabled=_SWITCH, apiKeys={"type": "array", "items": _WORD}, existingSecret=_TEXT),
+        auth=_only(enabled=_SWITCH, apiKeys=_WORDS, adminApiKeys=_WORDS, existingSecret=_TEXT),
         hub=_only(token=_TEXT, existingSecret=_TEXT),
         cache=_only(persistent=_SWITCH, size=_QUANTITY, storageClass=_TEXT, accessMode=_TEXT, existingClaim=_TEXT),
         env=_OBJECTS,

@@ -33,8 +33,10 @@ auth:
   enabled: true
   # Default: one key, drawn at install and kept across upgrades.
   apiKeys: []
-  # Your own Secret, with `api-key`, `cluster-secret` and `redis-password`. Needed wherever the chart is rendered
-  # without the cluster (`helm template`, Argo CD), or each rendering would draw new secrets.
+  # Keys that also see every caller's requests on the page.
+  adminApiKeys: []
+  # Your own Secret, with `api-key`, `cluster-secret`, `redis-password` and perhaps `admin-api-key`. Needed wherever the
+  # chart is rendered without the cluster (`helm template`, Argo CD), or each rendering would draw new secrets.
   existingSecret: ""
 
 # For gated and private models.

@@ -63,9 +63,26 @@ class ModelNotFound(InvalidRequest):
     code = "model_not_found"
 
 
+class UnknownMethod(InvalidRequest):
+    status, grpc_code = 404, StatusCode.UNIMPLEMENTED
+    code = "unknown_method"
+
+
 class Unauthenticated(InvalidRequest):
     status, grpc_code = 401, StatusCode.UNAUTHENTICATED
     code = "invalid_api_key"
+
+
+class Forbidden(InvalidRequest):
+    """A web page, or a host name, that the operator has not allowed."""
+
+    status, grpc_code = 403, StatusCode.PERMISSION_DENIED
+    code = "forbidden"
+
+
+class UploadTimedOut(InvalidRequest):
+    status, grpc_code = 408, StatusCode.DEADLINE_EXCEEDED
+    code = "upload_timeout"
 
 
 class Overloaded(CleaveError):

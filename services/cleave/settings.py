@@ -1,10 +1,11 @@
 """Every setting, declared once: its flag, its CLEAVE_* variable and its reference entry come from here."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ByteSize, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, ByteSize, ConfigDict, Field, model_validator
 from pydantic.fields import FieldInfo
 
 WORKERS = ("prefill", "decode")
@@ -52,9 +53,24 @@ def _gateway(text: str) -> Flag:
     return Flag(text, ("gateway",))
 
 
+def _origin(text: str) -> str:
+    """As a browser writes it."""
+    origin = text.strip().lower().removesuffix("/")
+    if not re.fullmatch(r"\*|null|[a-z][a-z0-9+.-]*://[\w.:\[\]-]+", origin, re.ASCII):
+        raise ValueError(f"{text!r} is not * or an origin, such as https://app.example:3000")
+    return origin.removesuffix(":443" if origin.startswith("https:") else ":80")
+
+
+def _host(text: str) -> str:
+    if not (found := re.fullmatch(r"(\*|(?:\*\.)?[\w.-]+|\[[\da-f:.]+\])(:\d+)?", text.strip().lower(), re.ASCII)):
+        raise ValueError(f"{text!r} is not * or a host name, such as llm.example or *.example")
+    return found[1].removesuffix(".")
+
+
 Count = Annotated[int, Field(ge=0)]
 Positive = Annotated[int, Field(ge=1)]
 Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Timeout = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Port = Annotated[int, Field(ge=0, le=65535)]
 Fraction = Annotated[float, Field(gt=0, le=1)]
 ReasoningParser = Literal["auto", "none", "think", "qwen3", "deepseek-r1", "smollm3", "ernie-45-vl", "ernie-x1"]
@@ -171,10 +187,37 @@ class Settings(BaseModel):
         Port | None, _gateway("The port of the public gRPC API; 0 takes a free one. Default: --port plus one.")
     ] = None
     api_key: Annotated[tuple[str, ...], _gateway("A key that clients must present; repeatable.")] = ()
+    admin_api_key: Annotated[
+        tuple[str, ...], _gateway("A key that also sees every caller's requests; repeatable. Alone, it locks nothing.")
+    ] = ()
+    share_prefix_cache: Annotated[
+        bool, _gateway("Let all API keys share one prefix cache. One can then find out another's prompts.")
+    ] = False
+    allowed_origins: Annotated[
+        tuple[Annotated[str, AfterValidator(_origin)], ...],
+        _gateway("An origin whose web pages may call the API (CORS), or *; repeatable, or a JSON list."),
+    ] = ()
+    allowed_hosts: Annotated[
+        tuple[Annotated[str, AfterValidator(_host)], ...],
+        _gateway(
+            "A name that the Host header may have, besides localhost and IP addresses; repeatable, or a JSON list. "
+            "Default: none on loopback without --api-key, else any."
+        ),
+    ] = ()
     rate_limit: Annotated[Positive | None, _gateway("Requests a minute for each API key, at each gateway.")] = None
     ssl_certfile: Annotated[Path | None, _gateway("A PEM certificate chain: serve HTTP and gRPC over TLS.")] = None
     ssl_keyfile: Annotated[Path | None, _gateway("The certificate's PEM private key.")] = None
     max_body_bytes: Annotated[ByteSize, _gateway("The largest request.")] = ByteSize(32 << 20)
+    max_body_memory_bytes: Annotated[
+        ByteSize, Field(ge=1 << 20), _gateway("Memory for all requests' bodies, as sent and as parsed; more wait.")
+    ] = ByteSize(480 << 20)
+    max_connections: Annotated[
+        Annotated[int, Field(ge=8)], _gateway("Open connections to each API, if the limit on open files allows.")
+    ] = 4096
+    upload_timeout: Annotated[
+        Timeout, _gateway("Seconds that a client may take for its headers, and may stall in its body.")
+    ] = 20
+    send_timeout: Annotated[Timeout, _gateway("Seconds that a client may leave its reply unread.")] = 60
     allow_special_tokens: Annotated[
         bool, _preprocessor("Read special-token text in a message as the token. Users can then forge turns.")
     ] = False

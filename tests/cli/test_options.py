@@ -34,6 +34,17 @@ def test_vllms_spellings_are_taken():
     assert parse("--quantization", "WINT8").quantization == "wint8"
 
 
+def test_a_list_may_be_json_and_origins_are_spelled_as_browsers_spell_them():
+    text = '["HTTPS://App.example:443/", "http://localhost:3000"]'
+    repeated = parse("--allowed-origins", "https://app.example", "--allowed-origins", "http://localhost:3000")
+    for settings in parse("--allowed-origins", text), parse(CLEAVE_ALLOWED_ORIGINS=text), repeated:
+        assert settings.allowed_origins == ("https://app.example", "http://localhost:3000")
+    assert parse(CLEAVE_ALLOWED_HOSTS="[::1], LLM.example:8000").allowed_hosts == ("[::1]", "llm.example")
+    for flag, nonsense in ("origins", '["*"'), ("origins", "app.example"), ("hosts", "http://llm.example"):
+        (line,) = parse(f"--allowed-{flag}", nonsense).splitlines()
+        assert f"--allowed-{flag}" in line
+
+
 def test_gpus_are_listed_with_commas_or_spaces():
     assert parse("--gpu-ids", "2,0", "3").gpu_ids == parse(CLEAVE_GPU_IDS="2, 0,3").gpu_ids == (2, 0, 3)
     for nonsense in ("first", "", ",", "0-3"):

@@ -1,5 +1,7 @@
 """cleave.v1.Inference over a real channel."""
 
+import socket
+
 import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
@@ -65,6 +67,44 @@ def test_a_message_past_grpc_s_default_size_is_read(stub):
     # Field 1000, five mebibytes long, as a newer client might send.
     large.MergeFromString(b"\xc2\x3e\x80\x80\xc0\x02" + bytes(5 << 20))
     assert stub.Tokenize(large).prompts[0].ids == FRANCE_IDS
+
+
+@pytest.mark.parametrize(
+    ("message", "cause"),
+    [
+        (b"\x12\x00" * 600_000, "500000 protobuf fields"),
+        (b"\xff" * 9, "not a valid"),
+        (b"\xff" * 99_999, "not a valid"),
+    ],
+    ids=["swelling", "short", "long"],
+)
+def test_a_message_that_cannot_be_parsed_safely_is_refused(channel, message, cause):
+    call = channel.unary_unary("/cleave.v1.Inference/Embed").future(message)
+    assert (call.code().name, cause in call.details()) == ("INVALID_ARGUMENT", True)
+    assert channel.unary_unary("/cleave.v1.Inference/Other").future(b"").code().name == "UNIMPLEMENTED"
+
+
+def test_a_caller_s_request_id_comes_back_and_is_logged(cluster, stub):
+    mine = ("x-request-id", "over-grpc")
+    call = stub.Generate(request(max_tokens=1), metadata=[mine])
+    assert next(call).id != "over-grpc" and mine in call.initial_metadata()
+    list(call)
+    assert mine in stub.Embed.future(request(""), metadata=[mine]).trailing_metadata()
+    cluster.wait_for(r"Generate OK ok request_id=over-grpc .*workers=\S*decode-", 30)
+    cluster.wait_for("Embed INVALID_ARGUMENT invalid_request request_id=over-grpc", 30)
+
+
+def test_a_client_may_ping_as_often_as_it_likes(cluster):
+    """Frames of RFC 9113: a length of three bytes, a type (4 SETTINGS, 6 PING, 7 GOAWAY), flags and a stream."""
+    host, port = cluster.grpc_address.split(":")
+    with socket.create_connection((host, port), timeout=30) as client, client.makefile("rb") as frames:
+        client.sendall(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + b"\0\0\0\4\0\0\0\0\0")
+        for _ in range(20):
+            client.sendall(b"\0\0\x08\6\0\0\0\0\0" + bytes(8))
+            while (head := frames.read(9))[3:5] != b"\6\1":
+                payload = frames.read(int.from_bytes(head[:3]))
+                assert head[3] != 7, payload
+            frames.read(8)
 
 
 def test_reflection_shows_the_public_api_alone(channel):

@@ -19,7 +19,7 @@ def send(cluster, path, body, missing=0):
     data, url = json.dumps(body).encode(), urlsplit(cluster.url)
     connection = socket.create_connection((url.hostname, url.port))
     connection.sendall(
-        f"POST {path} HTTP/1.1\r\nHost: a\r\nContent-Length: {len(data) + missing}\r\n\r\n".encode() + data
+        f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data) + missing}\r\n\r\n".encode() + data
     )
     return connection
 

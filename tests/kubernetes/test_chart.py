@@ -97,12 +97,12 @@ def test_text_in_a_setting_stays_text():
 
 
 def test_each_secret_reaches_only_those_who_need_it():
-    deployments = render("Deployment", hub={"token": "hf_abc"}, auth={"apiKeys": ["sk-abc"]})
+    deployments = render("Deployment", hub={"token": "hf_abc"}, auth={"apiKeys": ["sk-abc"], "adminApiKeys": ["x_abc"]})
 
     def holders(name):
         return {role for role, each in deployments.items() if name in variables(each)}
 
-    assert holders("CLEAVE_API_KEY") == {"gateway"}
+    assert holders("CLEAVE_API_KEY") == holders("CLEAVE_ADMIN_API_KEY") == {"gateway"}
     assert holders("CLEAVE_CLUSTER_SECRET") == set(SERVICES)
     assert holders("HF_TOKEN") == set(SERVICES) - {"gateway"}
     assert "_abc" not in json.dumps(deployments)
@@ -115,9 +115,19 @@ def test_a_new_key_restarts_only_the_gateways_and_new_code_spares_redis():
     def restarted(**values):
         return {role for role, each in render("Deployment", **values).items() if each != before[role]}
 
-    assert restarted(auth={"apiKeys": ["new"]}) == {"gateway"}
+    assert restarted(auth={"apiKeys": ["new"]}) == restarted(auth={"adminApiKeys": ["new"]}) == {"gateway"}
     assert restarted(image={"tag": "next"}) == {*SERVICES, "controller"}
     assert restarted(revision="next") == set(SERVICES) - {"gateway"}
+
+
+def test_allowed_hosts_take_in_the_service_s_names_and_the_ingress():
+    settings = {"allowed-hosts": ["llm.example"], "allowed-origins": ["https://a.example", "https://b.example"]}
+    given = variables(
+        render("Deployment", settings=settings, ingress={"enabled": True, "host": "in.example"})["gateway"]
+    )
+    assert given["CLEAVE_ALLOWED_ORIGINS"] == "https://a.example,https://b.example"
+    assert {"llm.example", "in.example", "x-cleave-gateway"} < set(given["CLEAVE_ALLOWED_HOSTS"].split(","))
+    assert "CLEAVE_ALLOWED_HOSTS" not in variables(render("Deployment")["gateway"])
 
 
 def test_drains_fit_the_grace_period():

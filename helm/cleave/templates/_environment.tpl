@@ -27,6 +27,15 @@
     {{- if has $role (get $readers $flag) }}{{ $_ := set $settings $flag $value }}{{ end -}}
   {{- end -}}
 {{- end -}}
+{{- /* A list of hosts does not shut out the names that the chart itself gives the gateways. */ -}}
+{{- with get $settings "allowed-hosts" -}}
+  {{- $service := printf "%s-gateway" $name -}}
+  {{- $full := printf "%s.%s" $service $.Release.Namespace -}}
+  {{- $hosts := concat . (list $service $full (printf "%s.svc" $full) (printf "%s.svc.cluster.local" $full)) -}}
+  {{- if $.Values.ingress.enabled }}{{ $hosts = append $hosts $.Values.ingress.host }}{{ end -}}
+  {{- if $.Values.httpRoute.enabled }}{{ $hosts = concat $hosts $.Values.httpRoute.hostnames }}{{ end -}}
+  {{- $_ := set $settings "allowed-hosts" (compact $hosts | uniq) -}}
+{{- end -}}
 {{- toJson $settings -}}
 {{- end -}}
 
@@ -73,6 +82,11 @@
 {{- end }}
 {{- if and (eq $role "gateway") $.Values.auth.enabled }}
 {{ include "cleave.fromSecret" (list "CLEAVE_API_KEY" $secret "api-key") }}
+{{- end }}
+{{- if and (eq $role "gateway") (or $.Values.auth.adminApiKeys $.Values.auth.existingSecret) }}
+- name: CLEAVE_ADMIN_API_KEY
+  valueFrom:
+    secretKeyRef: {name: {{ quote $secret }}, key: admin-api-key, optional: true}
 {{- end }}
 {{- if $settings.model }}
 - {name: HOME, value: /cache}

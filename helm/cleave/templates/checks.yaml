@@ -36,6 +36,9 @@
 {{- if and .Values.auth.apiKeys (or .Values.auth.existingSecret (not .Values.auth.enabled)) }}
   {{- fail "auth.apiKeys has no effect with auth.existingSecret, or without auth.enabled." }}
 {{- end }}
+{{- if and .Values.auth.adminApiKeys .Values.auth.existingSecret }}
+  {{- fail "auth.adminApiKeys has no effect with auth.existingSecret: put `admin-api-key` in that Secret." }}
+{{- end }}
 {{- if and .Values.redis.url .Values.redis.existingSecret }}
   {{- fail "Give redis.url or redis.existingSecret, not both." }}
 {{- end }}

@@ -11,6 +11,7 @@ data:
   {{- $_ := set $data . (get $kept . | default (randAlphaNum 40 | b64enc)) }}
   {{- end }}
   {{- $_ := set $data "api-key" (join "," .Values.auth.apiKeys | b64enc | default (get $data "drawn-api-key")) }}
+  {{- with .Values.auth.adminApiKeys }}{{ $_ := set $data "admin-api-key" (join "," . | b64enc) }}{{ end }}
   {{- toYaml $data | nindent 2 }}
 {{- end }}
 {{- if or .Values.redis.url .Values.hub.token }}

@@ -28,7 +28,7 @@ spec:
     metadata:
       labels: {{- merge (include "cleave.selector" $it | fromYaml) ($values.podLabels | default dict) | toYaml | nindent 8 }}
       {{- /* A secret given in the values restarts the pods that read it when it changes. */}}
-      {{- $given := list $.Values.redis.url (eq $role "gateway" | ternary $.Values.auth.apiKeys "") (empty $settings.model | ternary "" $.Values.hub.token) }}
+      {{- $given := list $.Values.redis.url (eq $role "gateway" | ternary (list $.Values.auth.apiKeys $.Values.auth.adminApiKeys) "") (empty $settings.model | ternary "" $.Values.hub.token) }}
       annotations: {{- merge (dict "checksum/secrets" (toJson $given | sha256sum | trunc 12)) ($values.podAnnotations | default dict) | toYaml | nindent 8 }}
     spec:
       {{- include "cleave.pod" $it | nindent 6 }}

@@ -1,5 +1,6 @@
 """Flags and CLEAVE_* variables, made from the settings' declarations."""
 
+import json
 import os
 import re
 from collections.abc import Callable
@@ -11,6 +12,8 @@ from pydantic import ByteSize, ValidationError
 from pydantic.fields import FieldInfo
 
 from cleave.settings import GPU_DEFAULTS, Settings, declared
+
+_JSON_LIST = re.compile(r'\s*\[\s*["\]]')
 
 
 def flag_name(setting: str) -> str:
@@ -77,7 +80,9 @@ class SettingsCommand(click.Command):
         for setting, field in self._fields.items():
             value = values.pop(setting)
             if value in (None, ()) and (text := os.environ.get(variable_name(setting), "").strip()):
-                value = re.findall(r"[^,\s]+", text) if field.default == () else text
+                value = _split(text) if field.default == () else text
+            if value and field.default == ():
+                value = tuple(item for word in value for item in _items(setting, word))
             if setting == "gpu_ids" and value:  # also as CUDA_VISIBLE_DEVICES has them; an empty list is not "any"
                 value = re.findall(r"[^,\s]+", ",".join(value)) or value
             if value not in (None, ()):
@@ -87,9 +92,25 @@ class SettingsCommand(click.Command):
             settings = self._model.model_validate(given)
         except ValidationError as error:
             first = error.errors()[0]
-            setting = str(first["loc"][0])
-            raise click.ClickException(f"{flag_name(setting)} ({variable_name(setting)}): {first['msg']}.") from None
+            raise _refusal(str(first["loc"][0]), first["msg"].removeprefix("Value error, ")) from None
         self._run(settings, **values)
+
+
+def _split(text: str) -> list[str]:
+    return [text] if _JSON_LIST.match(text) else re.findall(r"[^,\s]+", text)
+
+
+def _items(setting: str, word: str) -> list[str]:
+    """One value, or as in vLLM a JSON list of them."""
+    try:
+        items = json.loads(word) if _JSON_LIST.match(word) else [word]
+    except ValueError as error:
+        raise _refusal(setting, f"this is not a JSON list: {error}") from None
+    return list(map(str, items))
+
+
+def _refusal(setting: str, reason: str) -> click.ClickException:
+    return click.ClickException(f"{flag_name(setting)} ({variable_name(setting)}): {reason}.")
 
 
 def _option(setting: str, field: FieldInfo) -> click.Option:

@@ -10,7 +10,8 @@ _INTRODUCTION = """\
 
 `cleave serve` takes every flag, and a single service takes those that it reads. Each flag has a variable:
 `--max-model-len` is `CLEAVE_MAX_MODEL_LEN`. A flag wins over its variable. In a variable, commas separate a list's
-values. Give secrets in variables, because other users of the host can see flags.
+values. A list may also be given as JSON, such as `'["a", "b"]'`. Give secrets in variables, because other users of the
+host can see flags.
 
 | Flag | Default | Read by | Meaning |
 |---|---|---|---|"""

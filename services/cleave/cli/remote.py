@@ -14,7 +14,13 @@ def address_options(command: Callable[..., None]) -> Callable[..., None]:
     url = click.option(
         "--url", default="http://127.0.0.1:8000", envvar="CLEAVE_URL", show_default=True, help="The cluster's address."
     )
-    return url(click.option("--api-key", envvar="CLEAVE_API_KEY", help="A key that the cluster accepts.")(command))
+    key = click.option(
+        "--api-key",
+        "--admin-api-key",
+        envvar=["CLEAVE_API_KEY", "CLEAVE_ADMIN_API_KEY"],
+        help="A key that the cluster accepts.",
+    )
+    return url(key(command))
 
 
 def printable(text: str) -> str:

@@ -1,5 +1,6 @@
 """Who may call, and how often."""
 
+import functools
 import hashlib
 import hmac
 import math
@@ -16,45 +17,51 @@ class Caller:
     """The holder of one API key."""
 
     name: str = "anonymous"  # one word, the same at every gateway, that does not give the key away
+    admin: bool = False
+    shares_cache: bool = False
 
     def salted(self, cache_salt: str) -> str:
-        """The salt that the workers' caches see."""
-        return cache_salt
+        """The salt that the workers' caches see. No name holds a colon, so no salt leads into another's cache."""
+        return f"{'' if self.shares_cache else self.name}:{cache_salt}"
 
 
 class Access:
-    """Without API keys everyone is let in, and all callers share one allowance."""
+    """Without --api-key everyone is let in, and all but the admins are one caller."""
 
     def __init__(self, settings: Settings, clock: Callable[[], float] = time.monotonic) -> None:
-        keys = [key.strip() for key in settings.api_key]
-        if not all(keys):
-            raise StartupError("--api-key is empty.")
-        self._digests = [_digest(key.encode(errors="surrogateescape")) for key in keys]
+        self._admins = _digests(settings.admin_api_key, "--admin-api-key")
+        self._digests = _digests(settings.api_key, "--api-key") | self._admins
+        self._open = not settings.api_key
+        self._shares_cache = settings.share_prefix_cache
         self._per_minute = settings.rate_limit
         self._clock = clock
         # A token bucket per caller: the requests that it has left, and when that was so.
-        self._allowances = [(float(self._per_minute or 0), clock())] * max(len(keys), 1)
+        self._allowances: dict[Caller, tuple[float, float]] = {}
 
-    def identify(self, authorization: bytes) -> int:
-        """The caller's number, from the value of an Authorization header."""
-        if not self._digests:
-            return 0
+    @property
+    def callers(self) -> int:
+        return len(self._digests) + self._open
+
+    def identify(self, authorization: bytes) -> Caller:
+        """From the value of an Authorization header."""
         scheme, _, key = authorization.strip().partition(b" ")
-        if scheme.lower() != b"bearer":
-            raise Unauthenticated("This server needs an API key. Send it as `Authorization: Bearer KEY`.")
+        bearer = scheme.lower() == b"bearer"
         # Digests are of one length and all are compared, so the time taken says nothing about any key.
         presented = _digest(key.strip())
-        matches = [hmac.compare_digest(presented, digest) for digest in self._digests]
-        if not any(matches):
+        if bearer and sum(hmac.compare_digest(presented, digest) for digest in self._digests):
+            return Caller(_name(presented), presented in self._admins, self._shares_cache)
+        if self._open:
+            return Caller(shares_cache=self._shares_cache)
+        if bearer:
             raise Unauthenticated("The API key is not valid.")
-        return matches.index(True)
+        raise Unauthenticated("This server needs an API key. Send it as `Authorization: Bearer KEY`.")
 
-    def charge(self, caller: int) -> None:
+    def charge(self, caller: Caller) -> None:
         """Counts one request. A whole minute's requests may come at once."""
         if self._per_minute is None:
             return
         now, per_second = self._clock(), self._per_minute / 60
-        left, then = self._allowances[caller]
+        left, then = self._allowances.get(caller, (self._per_minute, now))
         left = min(left + (now - then) * per_second, self._per_minute)
         if left < 1:
             wait = math.ceil((1 - left) / per_second)
@@ -64,5 +71,17 @@ class Access:
         self._allowances[caller] = left - 1, now
 
 
+def _digests(keys: tuple[str, ...], flag: str) -> set[bytes]:
+    if not all(key.strip() for key in keys):
+        raise StartupError(f"{flag} is empty.")
+    return {_digest(key.strip().encode(errors="surrogateescape")) for key in keys}
+
+
 def _digest(key: bytes) -> bytes:
     return hashlib.sha256(key).digest()
+
+
+@functools.cache
+def _name(digest: bytes) -> str:
+    # Whoever reads the log or Redis can test guesses of a key against its name, so each guess is made costly.
+    return "key-" + hashlib.scrypt(digest, salt=b"cleave caller", n=1 << 14, r=8, p=1, dklen=8).hex()

@@ -1,10 +1,13 @@
 """What a gateway remembers of its last minutes: for its heartbeat, and for its page."""
 
 import asyncio
+import heapq
 import time
-from collections import deque
+from collections import defaultdict, deque
 from dataclasses import dataclass
+from itertools import chain
 
+from cleave.gateway.access import Caller
 from cleave.gateway.timeline import Timeline
 from cleave.telemetry import metrics
 from cleave.telemetry.latency import Window, percentile
@@ -28,11 +31,17 @@ class Sample:
 class History:
     def __init__(self) -> None:
         self.samples: deque[Sample] = deque(maxlen=_SAMPLES)
-        self.timelines: deque[Timeline] = deque(maxlen=_TIMELINES)
+        # By caller, so that a busy one does not push out the others'.
+        self._timelines: defaultdict[str, deque[Timeline]] = defaultdict(lambda: deque(maxlen=_TIMELINES))
 
     def begin(self, request_id: str, kind: str, caller: str) -> Timeline:
-        self.timelines.append(timeline := Timeline(request_id, kind, caller))
+        self._timelines[caller].append(timeline := Timeline(request_id, kind, caller))
         return timeline
+
+    def seen_by(self, caller: Caller) -> list[Timeline]:
+        """The newest first."""
+        seen = chain(*self._timelines.values()) if caller.admin else self._timelines[caller.name]
+        return heapq.nlargest(_TIMELINES, seen, key=lambda timeline: timeline.arrived)
 
     async def keep(self, load: Load) -> None:
         """Samples until it is cancelled."""

@@ -1,6 +1,7 @@
 """The gateway's two public ports, and the TLS on them."""
 
 import logging
+import resource
 import socket
 import ssl
 from dataclasses import dataclass
@@ -44,11 +45,20 @@ def load_tls(settings: Settings) -> Tls | None:
     return Tls(context, credentials)
 
 
+def connection_cap(settings: Settings) -> int:
+    """For each of the two ports. They leave a quarter of the process's files to its peers and to Redis."""
+    files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    cap = min(settings.max_connections, files * 3 // 8)
+    if cap < settings.max_connections and "max_connections" in settings.model_fields_set:
+        log.warning("--max-connections is cut to %d, because `ulimit -n` is %d.", cap, files)
+    return cap
+
+
 def bind_http(settings: Settings) -> socket.socket:
     host = check_port(settings.host, settings.port, "--host and --port")
     family = socket.AF_INET6 if host.version == 6 else socket.AF_INET
     try:
-        return socket.create_server((str(host), settings.port), family=family)
+        return socket.create_server((str(host), settings.port), family=family, backlog=2048)
     except OSError as error:
         raise _just_taken(join_address(str(host), settings.port)) from error
 

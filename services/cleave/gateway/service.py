@@ -1,19 +1,21 @@
 """The gateway process: the HTTP and gRPC servers over one dispatcher, in one event loop."""
 
 import asyncio
-import contextlib
+import gc
+import ipaddress
 import logging
 import signal
-from collections.abc import Iterator
-
-import uvicorn
 
 from cleave.gateway import grpc_api
 from cleave.gateway.access import Access
+from cleave.gateway.budget import Budget, Threads
 from cleave.gateway.dispatch import Dispatcher
 from cleave.gateway.http.app import make_app
+from cleave.gateway.http.intake import Intake
+from cleave.gateway.http.server import HttpServer
+from cleave.gateway.http.sites import Sites
 from cleave.gateway.images import check_image_decoder
-from cleave.gateway.listeners import Tls, bind_grpc, bind_http, load_tls
+from cleave.gateway.listeners import bind_grpc, bind_http, connection_cap, load_tls
 from cleave.rpc.server import join_address
 from cleave.settings import Settings
 from cleave.telemetry.probes import VITALS
@@ -22,26 +24,29 @@ log = logging.getLogger(__name__)
 
 # After the drain: how long clients get to read their last bytes.
 _FLUSH_SECONDS = 2
-# Longer than clients and load balancers keep an idle connection, so that we never close one as it is being reused.
-_KEEP_ALIVE_SECONDS = 75
 
 
 async def run(settings: Settings) -> None:
     check_image_decoder(settings)
     access, tls, dispatcher = Access(settings), load_tls(settings), Dispatcher(settings)
+    budget, cap = Budget(settings, access.callers), connection_cap(settings)
+    asyncio.get_running_loop().set_default_executor(Threads())
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
 
     with bind_http(settings) as listener:
-        rpc = grpc_api.make_server(settings, dispatcher, access)
+        rpc = grpc_api.make_server(settings, dispatcher, access, budget, cap)
         grpc_address = join_address(settings.host, bind_grpc(rpc, settings, tls))
         url = f"{'https' if tls else 'http'}://{join_address(settings.host, listener.getsockname()[1])}"
-        http = _HttpServer(_http_config(settings, dispatcher, access, tls))
+        sites = Sites(settings, loopback=ipaddress.ip_address(listener.getsockname()[0]).is_loopback)
+        app = make_app(settings, dispatcher, access, sites, Intake(settings, budget, cap))
+        http = HttpServer(app, settings, tls.http if tls else None, cap, _FLUSH_SECONDS)
+        gc.freeze()  # the budget collects garbage, which is quick only if it passes over what was imported
 
         async with dispatcher, asyncio.TaskGroup() as tasks:
             await rpc.start()
-            tasks.create_task(http.serve([listener]))
+            tasks.create_task(http.serve_on(listener))
             log.info("The gateway is listening on %s (HTTP) and %s (gRPC)", url, grpc_address)
             dispatcher.advertise(url, grpc_address)
             try:
@@ -56,27 +61,3 @@ async def run(settings: Settings) -> None:
             finally:
                 http.should_exit = True
                 await rpc.stop(_FLUSH_SECONDS)
-
-
-class _HttpServer(uvicorn.Server):
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        """uvicorn would close its port at the first signal. It stays open through the drain, to answer 503."""
-        yield
-
-
-def _http_config(settings: Settings, dispatcher: Dispatcher, access: Access, tls: Tls | None) -> uvicorn.Config:
-    return uvicorn.Config(
-        make_app(settings, dispatcher, access),
-        http="httptools",
-        ws="none",
-        lifespan="off",
-        log_config=None,
-        log_level="warning",
-        access_log=False,
-        proxy_headers=False,
-        server_header=False,
-        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-        timeout_graceful_shutdown=_FLUSH_SECONDS,
-        ssl_context_factory=None if tls is None else lambda *_: tls.http,
-    )

@@ -6,6 +6,7 @@ from functools import cache
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 
 from cleave.errors import InvalidRequest
 from cleave.gateway.access import Access
@@ -16,15 +17,17 @@ from cleave.gateway.http.bodies.pooling import EmbeddingBody, PoolingBody
 from cleave.gateway.http.bodies.responses import ResponseBody
 from cleave.gateway.http.bodies.tokens import DetokenizeBody, TokenizeBody
 from cleave.gateway.http.door import Door
+from cleave.gateway.http.intake import Intake
 from cleave.gateway.http.openapi import Operation, document
 from cleave.gateway.http.replies import shapes
 from cleave.gateway.http.routes import Routes
 from cleave.gateway.http.sending import error_response, json_response
+from cleave.gateway.http.sites import Sites
 from cleave.gateway.http.views import Views
 from cleave.settings import Settings
 
 
-def make_app(settings: Settings, dispatcher: Dispatcher, access: Access) -> FastAPI:
+def make_app(settings: Settings, dispatcher: Dispatcher, access: Access, sites: Sites, intake: Intake) -> FastAPI:
     routes = Routes(settings, dispatcher)
     operations = [
         Operation("/v1/chat/completions", routes.chat, shapes.ChatCompletion, ChatBody),
@@ -46,10 +49,19 @@ def make_app(settings: Settings, dispatcher: Dispatcher, access: Access) -> Fast
         redirect_slashes=False,
         exception_handlers={HTTPException: _no_such_route, InvalidRequest: _bad_request},
     )
-    app.add_middleware(Door, access=access, max_body_bytes=settings.max_body_bytes, leaving=lambda: dispatcher.leaving)
+    app.add_middleware(Door, access, sites, intake, lambda: dispatcher.leaving)
+    if settings.allowed_origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=settings.allowed_origins,
+            allow_methods=["GET", "HEAD", "POST"],
+            allow_headers=["*"],
+            allow_private_network=True,
+            expose_headers=["x-request-id", "retry-after"],
+        )
     for operation in operations:
         app.add_api_route(operation.path, operation.endpoint, methods=["POST"] if operation.body else ["GET", "HEAD"])
-    views = Views(dispatcher)
+    views = Views(dispatcher, has_admin=bool(settings.admin_api_key))
     for path, view in (("/metrics", views.metrics), ("/", views.page), ("/internal/overview", views.overview)):
         app.add_api_route(path, view, methods=["GET", "HEAD"])
 
@@ -69,16 +81,18 @@ async def _bad_request(http: Request, error: InvalidRequest) -> Response:
     if name := http.state.spellings.get(error.param.partition("[")[0]):
         message = re.sub(rf"(^|(?<=`)){re.escape(error.param)}(?=[` ])", name, error.message)
         error = type(error)(message, param=name)
+    http.state.call.outcome = error.code
     return error_response(error)
 
 
 async def _no_such_route(http: Request, refusal: HTTPException) -> Response:
     """The router's 404 and 405, in OpenAI's form."""
+    code = http.state.call.outcome = "method_not_allowed" if refusal.status_code == 405 else "unknown_url"
     detail = shapes.ErrorDetail(
         message=f"{refusal.detail}: {http.method} {http.scope['path'][:200]}",
         type=InvalidRequest.type,
         param=None,
-        code="method_not_allowed" if refusal.status_code == 405 else "unknown_url",
+        code=code,
     )
     response = json_response(shapes.ErrorReply(error=detail), refusal.status_code)
     response.headers.update(refusal.headers or {})

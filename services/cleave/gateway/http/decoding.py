@@ -12,6 +12,8 @@ from cleave.gateway import limits
 from cleave.gateway.http.bodies.base import field_path
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_KEYS = 500_000  # each takes some 200 bytes once it is parsed and validated
+_NOT_QUOTE_OR_COLON = bytes(set(range(256)) - set(b'":'))
 
 Fault = tuple[list[str | int], str]
 
@@ -19,10 +21,17 @@ Fault = tuple[list[str | int], str]
 def decode_json(body: bytes) -> object:
     body = body.removeprefix(codecs.BOM_UTF8)
     limits.check_json(body, "")
+    if body.count(b":") > _KEYS and _count_keys(body) > _KEYS:
+        raise limits.exceeded("", _KEYS, "JSON keys")
     try:
         return orjson.loads(body)
     except orjson.JSONDecodeError as error:
         raise _name_field(body) or InvalidRequest(f"The request body is not valid JSON: {error}.") from None
+
+
+def _count_keys(body: bytes) -> int:
+    marks = body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_QUOTE_OR_COLON)
+    return sum(map(len, marks.replace(b'""', b"").split(b'"')[::2]))
 
 
 def _name_field(body: bytes) -> InvalidRequest | None:

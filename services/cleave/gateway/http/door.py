@@ -1,100 +1,94 @@
-"""What every HTTP request passes first: it gets an id, shows its key, is read up to the limit, and is then watched.
+"""What every HTTP request passes first: it gets an id, shows its key, is read, is watched, and is logged.
 
 This is plain ASGI, because Starlette's BaseHTTPMiddleware hides a client's leaving.
 """
 
-import asyncio
-import secrets
 from collections.abc import Awaitable, Callable
 
 from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from cleave.errors import RequestTooLarge, Unauthenticated
-from cleave.gateway.access import Access, Caller
+from cleave.errors import Unauthenticated, UploadTimedOut
+from cleave.gateway.access import Access
 from cleave.gateway.call import Call
 from cleave.gateway.faults import fit_to_show
+from cleave.gateway.http.intake import Intake
+from cleave.gateway.http.leaving import while_connected
 from cleave.gateway.http.sending import error_response
+from cleave.gateway.http.sites import Sites
 from cleave.gateway.page.document import page_response
 from cleave.telemetry.metrics import HTTP_RESPONSES
 from cleave.telemetry.tracing import CALLER
 
 OPEN_PATHS = ("/health", "/live")
+_POLLED_PATHS = (*OPEN_PATHS, "/metrics", "/internal/overview")
+_CLIENT_LEFT = 499  # as in nginx's logs
 
 
 class Door:
-    """`request.state` holds the request's id, its body, and the body's spellings of fields once a route has read it."""
+    """`request.state` holds the call, its id, its body, and the body's spellings of fields once a route has read it."""
 
-    def __init__(self, app: ASGIApp, access: Access, max_body_bytes: int, leaving: Callable[[], bool]) -> None:
+    def __init__(self, app: ASGIApp, access: Access, sites: Sites, intake: Intake, leaving: Callable[[], bool]) -> None:
         self._app = app
         self._access = access
-        self._max_body_bytes = max_body_bytes
+        self._sites = sites
+        self._intake = intake
         self._leaving = leaving
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
-        request.state.id = request_id = secrets.token_hex(16)
-        request.state.call = Call(request_id, Caller())
-        request.state.spellings = {}
+        request.state.call = call = Call.begin(request.headers.get("x-request-id", ""))
+        request.state.id, request.state.spellings = call.id, {}
         CALLER.set(request.headers.get("traceparent", ""))
-        started = False
+        status = 0
 
         def send_with_id(message: Message) -> Awaitable[None]:
             # Not a coroutine: every token passes here.
-            nonlocal started
-            if not started:
-                started = True
-                message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
-                if self._leaving():
+            nonlocal status
+            if not status:
+                status = message["status"]
+                message["headers"] = [*message["headers"], (b"x-request-id", call.public_id.encode())]
+                if self._leaving() or status == UploadTimedOut.status:
                     message["headers"].append((b"connection", b"close"))
                 if request.method == "POST":
-                    HTTP_RESPONSES.labels(message["status"]).inc()
+                    HTTP_RESPONSES.labels(status).inc()
             return send(message)
 
-        try:
+        async def answer(serve: Awaitable[None]) -> None:
+            """Ends every error here, since its traceback would keep the body in memory after its room is given back."""
+            try:
+                await serve
+            except ClientDisconnect:
+                pass
+            except Exception as error:
+                if status:
+                    raise
+                await _refusal(request, call, error)(scope, receive, send_with_id)
+
+        async def route() -> None:
+            await while_connected(receive, self._app(scope, receive, send_with_id))
+
+        async def admit() -> None:
+            self._sites.check(request.headers)
             if scope["path"] not in OPEN_PATHS:
-                caller = self._access.identify(request.headers.get("authorization", "").encode("latin-1"))
+                call.caller = self._access.identify(request.headers.get("authorization", "").encode("latin-1"))
+                call.identified = True
                 if request.method == "POST":
-                    self._access.charge(caller)
-                    request.state.body = await self._read(request)
-            await _while_connected(receive, self._app(scope, receive, send_with_id))
-        except ClientDisconnect:
-            pass
-        except Exception as error:
-            if started:
-                raise
-            browsing = scope["path"] == "/" and "text/html" in request.headers.get("accept", "")
-            locked_out = browsing and isinstance(error, Unauthenticated)
-            response = page_response(401) if locked_out else error_response(fit_to_show(error, request_id))
-            await response(scope, receive, send_with_id)
+                    self._access.charge(call.caller)
+                    async with self._intake.body(request, call):
+                        return await answer(route())
+            return await route()
 
-    async def _read(self, request: Request) -> bytes:
-        self._check_size(int(request.headers.get("content-length", 0)))  # the HTTP parser has checked its form
-        body = bytearray()
-        async for chunk in request.stream():
-            body += chunk
-            self._check_size(len(body))
-        return bytes(body)
-
-    def _check_size(self, size: int) -> None:
-        if size > self._max_body_bytes:
-            raise RequestTooLarge(f"The request is over the limit of {self._max_body_bytes} bytes (--max-body-bytes).")
+        try:
+            await answer(admit())
+        finally:
+            if scope["path"] not in _POLLED_PATHS or status in (401, 403):
+                call.log(request.method, scope["path"], status or _CLIENT_LEFT, answered=bool(status))
 
 
-async def _while_connected(receive: Receive, serve: Awaitable[None]) -> None:
-    """Cancels `serve` as soon as the client leaves, and waits until it has given back what it holds."""
-    serving = asyncio.ensure_future(serve)
-
-    async def watch() -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        serving.cancel()
-
-    watching = asyncio.create_task(watch())
-    try:
-        await serving
-    except asyncio.CancelledError:
-        if not watching.done():
-            raise
-    finally:
-        watching.cancel()
+def _refusal(request: Request, call: Call, error: Exception) -> Response:
+    shown = fit_to_show(error, call.id)
+    call.outcome = shown.code
+    browsing = request.scope["path"] == "/" and "text/html" in request.headers.get("accept", "")
+    return page_response(401) if browsing and isinstance(error, Unauthenticated) else error_response(shown)

@@ -17,7 +17,9 @@ from cleave.gateway.http.replies.shapes import ErrorReply
 _ERRORS = {
     400: "A field is wrong or over a limit; `param` names it.",
     401: "The API key is missing or wrong.",
+    403: "The Origin or the Host is not allowed.",
     404: "The model does not exist.",
+    408: "The body came too slowly.",
     413: "The body is too large.",
     429: "The queue is full or the key is over its rate; see Retry-After.",
     500: "A fault of the server's.",
@@ -62,7 +64,7 @@ def document(operations: Sequence[Operation], *, keys: bool) -> JsonObject:
 def _describe(operation: Operation, content: dict[Any, JsonObject], *, keys: bool) -> JsonObject:
     guarded = keys and operation.path not in OPEN_PATHS
     success = dict(content[operation.reply])
-    errors = {401, 500, 503}
+    errors = {401, 403, 500, 503}
     described: JsonObject = {
         "operationId": operation.endpoint.__name__,
         "summary": inspect.getdoc(operation.endpoint),
@@ -70,7 +72,7 @@ def _describe(operation: Operation, content: dict[Any, JsonObject], *, keys: boo
     }
     if operation.body is not None:
         described["requestBody"] = {"required": True, "content": content[operation.body]}
-        errors |= {400, 404, 413, 429, 504}
+        errors |= {400, 404, 408, 413, 429, 504}
         if issubclass(operation.body, GenerationBody):
             success["text/event-stream"] = {"schema": {"description": "With `stream`: server-sent events."}}
             errors.add(502)

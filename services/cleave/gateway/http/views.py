@@ -3,7 +3,7 @@
 import asyncio
 import time
 
-from fastapi import Response
+from fastapi import Request, Response
 from prometheus_client import generate_latest
 
 from cleave.gateway.dispatch import Dispatcher
@@ -16,7 +16,8 @@ from cleave.telemetry.metrics import CONTENT_TYPE, REGISTRIES, ClusterLoad
 
 
 class Views:
-    def __init__(self, dispatcher: Dispatcher) -> None:
+    def __init__(self, dispatcher: Dispatcher, *, has_admin: bool) -> None:
+        self._has_admin = has_admin
         self._dispatcher = dispatcher
 
     async def metrics(self) -> Response:
@@ -27,9 +28,9 @@ class Views:
     async def page(self) -> Response:
         return page_response()
 
-    async def overview(self) -> Response:
+    async def overview(self, http: Request) -> Response:
         """Internal: only the page reads it, so it may change with any release."""
-        dispatcher = self._dispatcher
+        dispatcher, caller = self._dispatcher, http.state.call.caller
         return json_response(
             {
                 "time": time.time(),
@@ -38,7 +39,10 @@ class Views:
                 "members": list(map(cluster_member, await dispatcher.members())),
                 "interval": INTERVAL,
                 "samples": list(dispatcher.history.samples),
-                "requests": list(map(_request, reversed(dispatcher.history.timelines))),
+                "requests": list(map(_request, dispatcher.history.seen_by(caller))),
+                "caller": caller.name,
+                "admin": caller.admin,
+                "has_admin": self._has_admin,
             }
         )
 

@@ -30,6 +30,9 @@ async function refresh() {
   byId("login").hidden = true;
   byId("cluster").hidden = false;
   byId("forget").hidden = !key;
+  // A server without --api-key never asks for a key.
+  byId("enter").hidden = Boolean(key) || !view.has_admin;
+  byId("whose").textContent = `the latest of ${view.admin ? "all callers" : view.caller} at this gateway`;
   byId("model").textContent = view.models[0] ?? "";
   setStatus(view.ready ? "Ready" : "Not ready", view.ready);
   drawMembers(view.members);
@@ -45,7 +48,8 @@ function setStatus(text, good = false) {
 function lock(reason) {
   sessionStorage.removeItem("key");
   clearChat();
-  byId("cluster").hidden = byId("forget").hidden = true;
+  chosen = null;
+  byId("cluster").hidden = byId("forget").hidden = byId("enter").hidden = true;
   byId("login").hidden = false;
   byId("model").textContent = "";
   byId("refusal").textContent = reason;
@@ -59,7 +63,7 @@ byId("login").addEventListener("submit", (event) => {
   byId("key").value = "";
   refresh();
 });
-byId("forget").addEventListener("click", () => lock(""));
+for (const id of ["forget", "enter"]) byId(id).addEventListener("click", () => lock(""));
 
 for (;;) {
   if (!document.hidden && byId("login").hidden) await refresh();

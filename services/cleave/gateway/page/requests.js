@@ -40,6 +40,7 @@ function timeline(request) {
     request.first_token_seconds && `first token after ${duration(request.first_token_seconds)}`,
     request.forced_thoughts && "thought cut by its budget",
     request.resumes && counted(request.resumes, "resume"),
+    `by ${request.caller}`,
     request.trace_id && `trace ${request.trace_id}`,
   ];
   const steps = request.steps.map((step) => {

@@ -1,0 +1,163 @@
+"""The memory that all requests' bodies may take together, and who gets it next."""
+
+import asyncio
+import ctypes
+import gc
+import platform
+from collections import Counter
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from contextvars import ContextVar
+from typing import Any, Self, TypeVar
+
+from cleave.errors import Overloaded
+from cleave.settings import Settings
+
+Result = TypeVar("Result")
+
+SMALL_BODY = 16 << 10  # bytes: such a body costs about what its connection does, and is not counted
+_MOST_WAITING = 128  # each has some 300 KiB in its connection's buffer
+_GARBAGE_BYTES = 16 << 20
+# Its allocator keeps what each thread has freed, unless it is told otherwise.
+_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+_M_MMAP_THRESHOLD = -3
+
+_THREAD_WORK: ContextVar[list[Future[Any]]] = ContextVar("thread_work")
+
+
+class Room:
+    """A number of bytes, given out in claims.
+
+    A claim grows only while all that it may come to still fits. So half-read bodies never wait for one another in a
+    circle, and one that stalls holds only what it has sent.
+    """
+
+    def __init__(self, capacity: int, callers: int, patience: float) -> None:
+        self.largest = capacity * 3 // 4  # a larger claim counts as this much, or it would never have its turn
+        self.patience = patience  # seconds
+        self._capacity = self._free = capacity
+        self._share = capacity // 2 if callers > 1 else capacity
+        self._held: Counter[str] = Counter()
+        self._waiting: dict[Claim, tuple[int, asyncio.Future[None]]] = {}
+
+    def fits(self, claim: "Claim") -> bool:
+        # Every claim leaves room for far smaller ones.
+        spare = min(16 * claim.most, self._capacity // 8)
+        if claim.most - claim.held + spare > self._free:
+            return False
+        if claim.most <= self._capacity // 256 or self._held[claim.caller] == claim.held:
+            return True
+        overtakes = not claim.held and any(not self._held[other.caller] for other in self._waiting)
+        return not overtakes and self._held[claim.caller] - claim.held + claim.most <= self._share
+
+    async def wait(self, claim: "Claim", size: int) -> None:
+        """Sets the claim to `size` once it fits."""
+        waiting = Counter(other.caller for other in self._waiting)
+        if waiting[claim.caller] >= _MOST_WAITING // max(len(waiting), 1):
+            raise no_room()
+        self._waiting[claim] = size, (turn := asyncio.get_running_loop().create_future())
+        try:
+            async with asyncio.timeout(self.patience):
+                await turn
+        except TimeoutError:
+            raise no_room() from None
+        finally:
+            if self._waiting.pop(claim, None):
+                self.wake()
+
+    def set(self, claim: "Claim", size: int) -> None:
+        self._free -= size - claim.held
+        self._held[claim.caller] += size - claim.held
+        claim.held = size
+
+    def wake(self) -> None:
+        for claim in sorted(self._waiting, key=lambda claim: self._held[claim.caller]):
+            size, turn = self._waiting[claim]
+            if not turn.done() and self.fits(claim):
+                del self._waiting[claim]
+                self.set(claim, size)
+                turn.set_result(None)
+
+
+class Claim:
+    """One request's part of a room, which may grow to `most` bytes."""
+
+    def __init__(self, room: Room, caller: str, most: int) -> None:
+        self.caller = caller
+        self.most = min(most, room.largest)
+        self.held = 0
+        self._room = room
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.restart(0)
+
+    def restart(self, most: int) -> None:
+        self.most = min(most, self._room.largest)
+        if self.held:
+            self._room.set(self, 0)
+            self._room.wake()
+
+    def take(self, size: int) -> bool:
+        """Grows to `size` in all, if it may do so now."""
+        if fits := self._room.fits(self):
+            self._room.set(self, min(size, self.most))
+        return fits
+
+    async def grow(self, size: int) -> None:
+        if not self.take(size):
+            await self._room.wait(self, min(size, self.most))
+
+
+class Budget:
+    """A body is in `uploads` as bytes until it has room among the parsed, where it stays until its request ends."""
+
+    def __init__(self, settings: Settings, callers: int) -> None:
+        total = settings.max_body_memory_bytes
+        self.uploads = Room(total // 5, callers, settings.queue_timeout)
+        self._parsed = Room(total - total // 5, callers, settings.queue_timeout)
+        self._garbage = 0
+        if _GLIBC:
+            _GLIBC.mallopt(_M_MMAP_THRESHOLD, 1 << 20)  # or it rises to 32 MiB as large blocks are freed
+
+    @asynccontextmanager
+    async def parsed(self, caller: str, weight: int) -> AsyncIterator[Claim]:
+        """A claim that is given back only when the memory is."""
+        work: list[Future[Any]] = []
+        _THREAD_WORK.set(work)
+        with Claim(self._parsed, caller, weight) as claim:
+            try:
+                yield claim
+            finally:
+                if running := [asyncio.wrap_future(each) for each in work if not each.done()]:
+                    await asyncio.gather(*running, return_exceptions=True)  # the client has left, but a thread goes on
+                work.clear()
+                running.clear()
+                await asyncio.sleep(0)  # the request's cancelled tasks end
+                self._collect(claim.held)
+
+    def _collect(self, weight: int) -> None:
+        """A failed request's frames lie in cycles, and Python collects by the number of objects, not their size."""
+        self._garbage += weight
+        if self._garbage > _GARBAGE_BYTES:
+            self._garbage = 0
+            gc.collect()
+            if _GLIBC:
+                _GLIBC.malloc_trim(0)
+
+
+class Threads(ThreadPoolExecutor):
+    """The event loop's executor. It tells the budget what a request has handed to a thread."""
+
+    def submit(self, fn: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Future[Result]:
+        future = super().submit(fn, *args, **kwargs)
+        work = _THREAD_WORK.get([])
+        work[:] = [*(each for each in work if not each.done()), future]
+        return future
+
+
+def no_room() -> Overloaded:
+    return Overloaded("The server has no memory free for a request this large (--max-body-memory-bytes). Try again.")
