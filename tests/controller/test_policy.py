@@ -103,6 +103,19 @@ def test_a_rollout_may_grow_and_not_shrink():
     assert watch(policy(), 20, decode=Pool(8, decode(8, kv=1), rolling=True))["decode"].replicas == 16
 
 
+def test_with_a_silent_pod_a_role_may_grow_and_not_shrink():
+    decision = watch(policy(), 600, decode=Pool(8, decode(7), silent=1))["decode"]
+    assert (decision.replicas, decision.unsure) == (8, True)
+    assert watch(policy(), 20, decode=Pool(8, decode(7, kv=1), silent=1))["decode"].replicas == 14
+
+
+@pytest.mark.parametrize(("silent", "gives"), [(0, True), (1, False)])
+def test_a_role_with_a_silent_pod_gives_no_gpu_away(silent, gives):
+    scaling = policy(gpu_budget=10, prefill_gpus=1, decode_gpus=1)
+    pools = {"prefill": Pool(8, prefill(8 - silent, busy=1), silent=silent), "decode": Pool(2, decode(2, kv=1))}
+    assert (watch(scaling, 20, **pools)["prefill"].replicas < 8) == gives
+
+
 def test_bounds_hold_even_without_data():
     decisions = watch(policy(prefill_min=3, decode_max=5), 0, prefill=Pool(1, None), decode=Pool(9, None))
     assert (decisions["prefill"].replicas, decisions["decode"].replicas) == (3, 5)

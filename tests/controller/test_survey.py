@@ -51,6 +51,11 @@ def test_missing_reports_are_stale_and_not_idle(pods, members, why):
     assert survey(pods, members).pool("decode").load is None
 
 
+def test_a_few_silent_pods_are_counted_and_leave_the_load_known():
+    pool = survey([*map(pod, range(5)), pod(5, ready=False)], [*map(worker, range(4)), gateway()]).pool("decode")
+    assert (pool.silent, pool.load.workers) == (1, 4)
+
+
 def test_a_pod_that_is_loading_does_not_make_the_data_stale():
     assert survey([pod(1), pod(2, ready=False)], [worker(1), gateway()]).pool("decode").load.workers == 1
 

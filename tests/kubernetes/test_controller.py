@@ -29,6 +29,7 @@ class Heartbeats(threading.Thread):
     def __init__(self, node):
         super().__init__()
         self.node, self.load, self.over = node, lambda pod: Load(), False
+        self.heard = set()  # the pods whose reports Redis holds
 
     def run(self):
         asyncio.run(self._beat())
@@ -43,6 +44,8 @@ class Heartbeats(threading.Thread):
                     peer = Peer(id=pod.name, address=f"{pod.address}:8100")
                     with contextlib.suppress(StoreUnreachable):
                         await store.beat(Member(peer=peer, role=pod.role, slots=64, load=load))
+            with contextlib.suppress(StoreUnreachable):
+                self.heard = {member.peer.id for member in await store.members()}
             await asyncio.sleep(0.25)
         await store.close()
 
@@ -109,16 +112,26 @@ def test_it_scales_up_survives_an_upgrade_and_removes_the_idlest(namespace, beat
     assert said(namespace, "ScaledDown", "Scaled decode")
 
 
-def test_it_holds_still_while_workers_are_silent(namespace, beats):
-    beats.load = kv_of(beats.node, 2)
-    until(lambda: namespace.replicas("decode") == 2 and beats.node.settled())
-    silent = beats.node.pods("decode")[0]
-    busy = Load(requests=3, blocks_held=450, blocks_total=1000)
+@pytest.mark.parametrize("workers", [2, 5])  # one of five is too few to make the load stale
+def test_it_holds_still_while_workers_are_silent(namespace, beats, workers):
+    def generation():
+        return namespace.get("deployments/x-cleave-decode")["metadata"]["generation"]
+
+    def steady():
+        """A silent pod's last report stands for some seconds. One from before the others came would scale up."""
+        before = generation()
+        wait_rounds(namespace, 4)
+        return generation() == before and namespace.replicas("decode") == workers and beats.node.settled()
+
+    beats.load = kv_of(beats.node, workers)
+    until(steady)
+    silent, before = beats.node.pods("decode")[0], generation()
+    busy = Load(requests=8, blocks_held=490, blocks_total=1000)
     beats.load = lambda pod: None if pod is silent else busy if pod.role == "decode" else Load()
-    wait_rounds(namespace, 6)
+    until(lambda: silent.name not in beats.heard)
     beats.load = lambda pod: None if pod is silent else Load()
     wait_rounds(namespace, 10)
-    assert namespace.replicas("decode") == 2
+    assert generation() == before
     beats.load = lambda pod: Load()
     until(lambda: namespace.replicas("decode") == 1)
 

@@ -24,6 +24,7 @@ class Pool:
     load: PrefillLoad | DecodeLoad | None  # None: stale
     leaving: int = 0  # pods that drain, and still hold their GPUs
     rolling: bool = False
+    silent: int = 0  # ready pods that report nothing, and so are missing from `load`
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Decision:
     replicas: int
     reason: str
     short: bool = False  # the maximum or the budget withholds workers that the load calls for
+    unsure: bool = False  # silent pods keep workers that the reported load does not call for
 
 
 class _Role:
@@ -83,6 +85,8 @@ class _Role:
             return Decision(math.ceil(self.mean.workers), self.mean.reason)
         # In a rollout Kubernetes shrinks both versions in proportion, whichever pods are idle.
         if watched >= down and not pool.rolling and self.peak.workers < pool.replicas * (1 - _TOLERANCE):
+            if pool.silent and pool.replicas > self.least:  # they may be the busiest, and would be the first to go
+                return Decision(pool.replicas, f"the load of {pool.silent} of the ready pods is unknown", unsure=True)
             return Decision(math.ceil(self.peak.workers), f"at the peak of the last {down:g} s, {self.peak.reason}")
         return Decision(pool.replicas, self.mean.reason)
 
@@ -149,7 +153,7 @@ class Policy:
         while (taker := neediest()) is not None:
             if (lack := roles[taker].gpus - free()) > 0:
                 giver = next((name for name in roles if name != taker), None)
-                if giver is None or pools[giver].load is None:
+                if giver is None or pools[giver].load is None or pools[giver].silent:
                     break
                 left = have[giver] - math.ceil(lack / roles[giver].gpus)
                 # Even at its recent peak the giver must be left better off than the taker is, or it would ask back.

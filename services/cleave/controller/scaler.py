@@ -51,7 +51,7 @@ class Scaler:
         for role, decision in decisions.items():
             if decision.replicas != pools[role].replicas:
                 self._resize(role, pools[role].replicas, decision, survey)
-            if staleness := survey.staleness(role):
+            if staleness := decision.reason if decision.unsure else survey.staleness(role):
                 troubles[role] = self._warn(role, STALE, f"Holding at {decision.replicas}: {staleness}.")
             elif decision.short:
                 troubles[role] = self._warn(role, LIMITED, f"Held to {decision.replicas}: {decision.reason}.")

@@ -40,21 +40,21 @@ class Survey:
         """Why the role's load cannot be trusted. Empty when it can."""
         if self._members is None:
             return "Redis is unreachable"
-        ready = [pod for pod in self._workloads[role].pods if pod.ready and not pod.leaving]
-        heard = sum(pod in self._workers[role] for pod in ready)
+        ready, heard = self._count(role)
         if not ready:
             return "no pod is ready"
-        if heard < _HEARD * len(ready):
-            return f"only {heard} of {len(ready)} ready pods report their load"
+        if heard < _HEARD * ready:
+            return f"only {heard} of {ready} ready pods report their load"
         return "" if self._gateways else "no gateway reports its load"
 
     def pool(self, role: str) -> Pool:
-        workload = self._workloads[role]
+        workload, (ready, heard) = self._workloads[role], self._count(role)
         return Pool(
             replicas=workload.replicas,
             load=None if self.staleness(role) else self._load(role),
             leaving=sum(pod.leaving for pod in workload.pods),
             rolling=len({pod.version for pod in workload.pods if not pod.leaving}) > 1,
+            silent=ready - heard,
         )
 
     def costs(self, role: str, replicas: int) -> dict[str, int]:
@@ -71,6 +71,11 @@ class Survey:
         going = max(len(pods) - replicas, 0)
         costs = {pod: min(place - going, 0) for place, pod in enumerate(pods)}
         return {pod.name: cost for pod, cost in costs.items() if cost != pod.cost}
+
+    def _count(self, role: str) -> tuple[int, int]:
+        """The ready pods, and those of them that report."""
+        ready = [pod for pod in self._workloads[role].pods if pod.ready and not pod.leaving]
+        return len(ready), sum(pod in self._workers[role] for pod in ready)
 
     def _by_pod(self, role: str) -> dict[Pod, Member]:
         pods = {pod.address: pod for pod in self._workloads[role].pods if not pod.leaving}
