@@ -216,6 +216,12 @@ def test_key_is_equal_for_copies_and_without_weights(folder, original):
     assert opened(folder).key == opened(original).key == opened(folder, weights=False).key
 
 
+def test_key_ignores_files_that_are_not_read(folder, original):
+    for name in ("merges.txt", "vocab.json", "vocab.txt", "tokenizer.model"):
+        (folder / name).write_text("unused")
+    assert opened(folder).key == opened(original).key
+
+
 def test_key_changes_with_the_config_and_the_tokenizer(folder):
     keys = {opened(folder).key, opened(configured(folder, rope_theta=1e6)).key}
     tokenizers.write_byte_level(folder, added=["<new>"])

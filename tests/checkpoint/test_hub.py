@@ -16,6 +16,7 @@ import pytest
 from tests.checkpoints import tiny_checkpoint
 
 COMMIT = "c0ffee" + "0" * 34
+UNUSED = ("merges.txt", "vocab.json", "vocab.txt", "tokenizer.model", "preprocessor_config.json", "other.jinja")
 OPEN = """
 import logging, sys
 from cleave.checkpoint.source import open_checkpoint
@@ -82,12 +83,13 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Routes)
         self.root, self.asked = root, []
 
-    def open(self, *models, weights=True, stderr=subprocess.PIPE):
+    def open(self, *models, weights=True, stderr=subprocess.PIPE, prefix=(), **variables):
         """One line for each model: its key, or the refusal."""
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
         own = {"HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}", "HF_HOME": str(self.root / "home")}
         environment = inherited | own | {"no_proxy": "127.0.0.1", "TERM": "xterm", "HF_HUB_DISABLE_TELEMETRY": "1"}
-        command = [sys.executable, "-c", OPEN, str(weights), *models]
+        environment |= variables
+        command = [*prefix, sys.executable, "-c", OPEN, str(weights), *models]
         done = subprocess.run(command, env=environment, stdout=subprocess.PIPE, stderr=stderr, text=True, check=True)
         self.log = done.stderr
         return done.stdout.splitlines()
@@ -103,7 +105,7 @@ class Hub(ThreadingHTTPServer):
 @pytest.fixture
 def hub(tmp_path):
     folder = tiny_checkpoint("ernie4_5", tmp_path / "baidu/ERNIE-tiny", shards=2)
-    for unwanted in ("modeling_ernie.py", "pytorch_model.bin", "consolidated.safetensors"):
+    for unwanted in ("modeling_ernie.py", "pytorch_model.bin", "consolidated.safetensors", *UNUSED):
         (folder / unwanted).write_text("unwanted")
     server = Hub(tmp_path)
     threading.Thread(target=server.serve_forever, args=(0.01,)).start()
@@ -149,6 +151,24 @@ def test_cache_without_a_listing_serves_while_the_hub_is_down(hub):
     cached, uncached = hub.open("baidu/ERNIE-tiny", "some/other")
     assert cached == key
     assert uncached.startswith("Cannot download config.json of some/other, and it is not cached")
+
+
+@pytest.mark.parametrize("listed", [True, False])
+def test_offline_all_that_a_partial_cache_lacks_is_named(hub, listed):
+    hub.open("baidu/ERNIE-tiny")
+    cache = hub.root / "home/hub/models--baidu--ERNIE-tiny"
+    for name in ("tokenizer.json", "model-00002-of-00002.safetensors"):
+        (cache / "snapshots" / COMMIT / name).unlink()
+    if not listed:
+        shutil.rmtree(cache / "trees")
+    [line] = hub.open("baidu/ERNIE-tiny", HF_HUB_OFFLINE="1")
+    assert " tokenizer.json, model-00002-of-00002.safetensors of baidu/ERNIE-tiny" in line
+
+
+def test_a_download_that_cannot_be_written_is_one_line_and_is_not_kept(hub):
+    [line] = hub.open("baidu/ERNIE-tiny", prefix=["prlimit", "--fsize=60000"])
+    assert re.fullmatch(r"Cannot download baidu/ERNIE-tiny to \S+: File too large\. Set HF_HOME .*", line)
+    assert re.fullmatch("[0-9a-f]{32}", hub.open("baidu/ERNIE-tiny")[0])
 
 
 def test_download_draws_a_full_bar_on_a_terminal(hub):

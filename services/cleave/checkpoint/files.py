@@ -1,6 +1,7 @@
 """Reads a checkpoint's text and JSON files, and turns their faults into one-line errors."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -72,8 +73,10 @@ def parse(section: type[S], fields: Any, source: str = "config.json") -> S:
 
 
 def folder_sizes(folder: Path) -> dict[str, int]:
-    """The bytes of each file at the top of `folder`."""
+    """The bytes of each file at the top of `folder`, and of the configs and templates one level down."""
     try:
-        return {path.name: path.stat().st_size for path in folder.iterdir() if path.is_file()}
+        paths = list(folder.iterdir())
+        paths += filter(os.path.isfile, [path / name for path in paths for name in ("config.json", "tool_use.jinja")])
+        return {path.relative_to(folder).as_posix(): path.stat().st_size for path in paths if path.is_file()}
     except OSError as error:
         raise StartupError(f"Cannot read {folder}: {error.strerror}.") from None

@@ -1,6 +1,8 @@
 """Fetches a model's files from the Hugging Face hub. Whatever is already cached is used without a network."""
 
+import errno
 import io
+import re
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -11,11 +13,15 @@ import huggingface_hub
 from huggingface_hub import errors
 from huggingface_hub.utils import tqdm  # type: ignore[attr-defined]
 
-from cleave.checkpoint.files import folder_sizes
+from cleave.checkpoint.files import folder_sizes, read_json
 from cleave.checkpoint.progress import Advance, readable, show_progress
+from cleave.checkpoint.selection import tokenizer_file
+from cleave.checkpoint.shards import INDEX, SINGLE
 from cleave.errors import StartupError
 
 _ANSWER_SECONDS = 10.0
+_SHARD = re.compile(r"model(-\d+-of-\d+)?\.safetensors")
+_CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES)
 
 
 class HubModel:
@@ -25,7 +31,8 @@ class HubModel:
         # FastDeploy's documents use the names that ERNIE has on Baidu's own hub.
         self._repo = "baidu/" + name.partition("/")[2] if name.lower().startswith("paddlepaddle/ernie-") else name
         self._revision = revision
-        with self._explained("config.json"):
+        self._guessed = False  # `sizes` is only what the cache holds
+        with self._explained(["config.json"]):
             self.folder, self.sizes = self._cached() or self._listed()
 
     @property
@@ -42,12 +49,25 @@ class HubModel:
                 f"{self._repo} needs {readable(total)} of disk, and {huggingface_hub.constants.HF_HUB_CACHE} has "
                 f"{readable(free)} free. Make room, or set HF_HOME to a larger disk."
             )
+        # An error names the weights too, or a user who is offline would have to fetch files twice.
+        shards = filter(_SHARD.fullmatch, self.sizes)
+        later = [name for name in shards if not (self.folder / name).exists() and not _SHARD.fullmatch(missing[0])]
         with show_progress(f"Downloading {self._repo}", total, bar=bar) as advance:
-            for name in missing:
-                with self._explained(name):
+            for done, name in enumerate(missing):
+                with self._explained(missing[done:] + later):
                     huggingface_hub.hf_hub_download(
                         self._repo, name, revision=self.commit, tqdm_class=_reporting(advance)
                     )
+
+    def require_guessed(self) -> None:
+        """Without a listing, only the files that no model does without can be missed."""
+        if self._guessed:
+            index = None if SINGLE in self.sizes else read_json(self.folder / INDEX)
+            listed = index.get("weight_map") if index else None
+            shards = sorted(set(map(str, listed.values()))) if isinstance(listed, dict) else [SINGLE]
+            needed = [tokenizer_file(self.sizes) or "tokenizer.json", *shards]
+            if missing := [name for name in needed if name not in self.sizes]:
+                raise StartupError(f"The hub is out of reach, and the cache lacks {_named(missing)} of {self._repo}.")
 
     def _cached(self) -> tuple[Path, dict[str, int]] | None:
         config = huggingface_hub.try_to_load_from_cache(self._repo, "config.json", revision=self._revision)
@@ -65,7 +85,7 @@ class HubModel:
             if not isinstance(config, str):
                 raise
             # Another program filled the cache and kept no listing, so the files that are there must do.
-            folder = Path(config).parent
+            folder, self._guessed = Path(config).parent, True
             return folder, folder_sizes(folder)
         folder = Path(
             huggingface_hub.snapshot_download(
@@ -78,7 +98,7 @@ class HubModel:
         return {file.path: file.size for file in huggingface_hub.get_cached_repo_tree(self._repo, revision=commit)}
 
     @contextmanager
-    def _explained(self, file: str) -> Iterator[None]:
+    def _explained(self, files: Sequence[str]) -> Iterator[None]:
         try:
             yield
         except errors.GatedRepoError:
@@ -98,8 +118,22 @@ class HubModel:
                 f"{error.response.status_code}. Check the name, and HF_TOKEN if it is private or gated."
             ) from None
         except Exception as error:  # the client's transports each have errors of their own
+            if isinstance(error, OSError) and error.errno in _CANNOT_WRITE:
+                raise StartupError(
+                    f"Cannot download {self._repo} to {huggingface_hub.constants.HF_HUB_CACHE}: {error.strerror}. "
+                    "Set HF_HOME to a writable folder with room."
+                ) from None
             reason = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
-            raise StartupError(f"Cannot download {file} of {self._repo}, and it is not cached: {reason}.") from None
+            if huggingface_hub.constants.HF_HUB_OFFLINE:
+                reason = "HF_HUB_OFFLINE is set"
+            raise StartupError(
+                f"Cannot download {_named(files)} of {self._repo}, and {'they are' if files[1:] else 'it is'} "
+                f"not cached: {reason}."
+            ) from None
+
+
+def _named(files: Sequence[str], most: int = 12) -> str:
+    return ", ".join(files[:most]) + (f" and {len(files) - most} more" if files[most:] else "")
 
 
 def _reporting(advance: Advance) -> type[tqdm]:

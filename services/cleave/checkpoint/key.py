@@ -8,10 +8,11 @@ from pathlib import Path
 import xxhash
 
 from cleave.checkpoint.config import ModelConfig
+from cleave.checkpoint.files import folder_sizes
 from cleave.checkpoint.progress import Advance, show_progress
+from cleave.checkpoint.selection import tokenizer_file
 from cleave.errors import StartupError
 
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "merges.txt", "added_tokens.json")
 _PIECE_BYTES = 1 << 20
 _REMEMBER_FROM_BYTES = 32 << 20
 _DIGEST_LENGTH = 32
@@ -19,7 +20,8 @@ _DIGEST_LENGTH = 32
 
 def model_key(folder: Path, config: ModelConfig, weights: str) -> str:
     """`weights` is a hub commit, or `weights_digest`."""
-    tokenizer = [_digest(folder / name) for name in _TOKENIZER_FILES if (folder / name).is_file()]
+    used = (tokenizer_file(folder_sizes(folder)), "added_tokens.json")
+    tokenizer = [_digest(folder / name) for name in used if name and (folder / name).is_file()]
     return xxhash.xxh3_128_hexdigest(json.dumps([weights, config.raw, tokenizer], sort_keys=True).encode())
 
 
@@ -40,7 +42,7 @@ def _remembered_digest(path: Path, notes: Path, bar: bool) -> str:
             return digest
     with show_progress(f"Checksumming {path.name}", stat.st_size, bar=bar) as advance:
         digest = _digest(path, advance)
-    with suppress(OSError):  # with a read-only home, the next start just reads the file again
+    with suppress(OSError):  # on a full or read-only disk, the next start just reads the file again
         notes.mkdir(parents=True, exist_ok=True)
         note.write_text(digest)
     return digest

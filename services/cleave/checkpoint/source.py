@@ -1,7 +1,6 @@
 """Opens the model that the settings name, from a folder or the hub."""
 
 import os
-import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,20 +11,14 @@ from cleave.checkpoint.embedding import read_embedding
 from cleave.checkpoint.generation import GenerationDefaults, read_generation
 from cleave.checkpoint.hub import HubModel
 from cleave.checkpoint.key import model_key, weights_digest
+from cleave.checkpoint.selection import is_known, small_files
 from cleave.checkpoint.shards import list_tensors, shard_names
 from cleave.errors import StartupError
 from cleave.settings import Settings
 from cleave.v1.inference_pb2 import Pooling
 
-# All that is fetched beside the weights. A repository's code is never among it.
-_SMALL_FILES = re.compile(
-    r"""(config|generation_config|modules|sentence_bert_config|model\.safetensors\.index)\.json
-    | (tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab|chat_template)\.json
-    | (processor|preprocessor|video_preprocessor)_config\.json
-    | tokenizer\.model | (merges|vocab)\.txt | (additional_chat_templates/)?[\w.-]+\.jinja
-    | \d+_Pooling/config\.json | [\w-]+\.ttf""",
-    re.VERBOSE,
-)
+# As a folder's revision, it comes before the version of the weights, which `cleave serve` has established.
+PINNED = "pinned:"
 
 
 @dataclass(frozen=True)
@@ -39,6 +32,8 @@ class Checkpoint:
     lowercase: bool  # an embedder that wants its texts lowered before they are tokenized
     shards: tuple[Path, ...]  # a hub model's exist only once it has been opened with its weights
     weight_bytes: int
+    small_files: tuple[str, ...]  # all that is read beside the shards
+    commit: str | None  # of a hub model
 
     def read_json(self, name: str) -> dict[str, Any] | None:
         return files.read_json(self.folder / name)
@@ -53,8 +48,10 @@ def open_checkpoint(settings: Settings, *, weights: bool, progress: bool = False
     if (raw := files.read_json(folder / "config.json")) is None:
         raise StartupError(f"{settings.model} has no config.json, so it is not a model in Hugging Face's format.")
     config = parse_config(raw)
+    small = small_files(sizes, config, templates=settings.chat_template is None)
     if hub:
-        hub.fetch([name for name in sizes if _SMALL_FILES.fullmatch(name)], bar=progress)
+        hub.fetch(small, bar=progress)
+        hub.require_guessed()
     if config.tied is False and "modules.json" in sizes:
         # sentence-transformers saves no output head, though the config may still name a generating architecture.
         config = replace(config, generates=False)
@@ -68,7 +65,8 @@ def open_checkpoint(settings: Settings, *, weights: bool, progress: bool = False
         if hub:
             hub.fetch(names, bar=progress)
         list_tensors(shards)  # a truncated shard is named now, not by every worker
-    version = hub.commit if hub else weights_digest(shards, settings.cache_folder, bar=progress)
+    version = hub.commit if hub else (settings.revision or "").removeprefix(PINNED)
+    version = version or weights_digest(shards, settings.cache_folder, bar=progress)
     return Checkpoint(
         folder=folder,
         config=config,
@@ -79,6 +77,8 @@ def open_checkpoint(settings: Settings, *, weights: bool, progress: bool = False
         lowercase=embedding.lowercase,
         shards=shards,
         weight_bytes=sum(sizes[name] for name in names),
+        small_files=tuple(small),
+        commit=hub.commit if hub else None,
     )
 
 
@@ -88,14 +88,14 @@ def _locate(settings: Settings) -> tuple[Path, dict[str, int], HubModel | None]:
         raise StartupError("No model was given. Pass --model with a Hugging Face id or a folder.")
     path = Path(os.path.expanduser(settings.model))
     if os.path.isdir(path):
-        if settings.revision:
+        if settings.revision and not settings.revision.startswith(PINNED):
             raise StartupError(f"--revision is for hub models, and {settings.model} is a folder.")
         sizes = files.folder_sizes(path)
         for name in sizes:  # most of these files are optional, so a misnamed one would be passed over in silence
-            if _SMALL_FILES.fullmatch(name.lower()) and not (
-                _SMALL_FILES.fullmatch(name) or (path / name.lower()).exists()
-            ):
+            if is_known(name.lower()) and not (path / name.lower()).exists():
                 raise StartupError(f"{path / name} must be named {name.lower()}.")
+        # Only a file system that ignores letter case gets here with such a name.
+        sizes = {name.lower() if is_known(name.lower()) else name: size for name, size in sizes.items()}
         return path.absolute(), sizes, None
     if os.path.exists(path):
         raise StartupError(f"{settings.model} is a file. Pass the folder that holds config.json and the safetensors.")

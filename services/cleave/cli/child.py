@@ -3,16 +3,22 @@
 import asyncio
 import contextlib
 import ctypes
+import logging
+import shutil
 import signal
 import socket
 import subprocess
 import sys
 import time
 from collections.abc import Sequence
+from pathlib import Path
 
 import psutil
 
+from cleave.cli.stall import Stall
 from cleave.settings import Settings
+
+log = logging.getLogger(__name__)
 
 _PR_SET_PDEATHSIG = 1
 _prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
@@ -35,7 +41,9 @@ class Child:
         self.member_id = ""  # once it has joined the cluster
         self.host = ""  # as it was at the start: a laptop's name can change with its network
         self.silent_checks = 0
+        self.ending = ""  # how its last run ended, as a predicate
         self._command = command
+        self._stall: Stall | None = None
         self._process: subprocess.Popen[bytes] | None = None
         self._line: socket.socket | None = None
         self._started = self._delay = 0.0
@@ -50,9 +58,32 @@ class Child:
 
     @property
     def suspended(self) -> bool:
-        return self.running and psutil.Process(self.pid).status() == psutil.STATUS_STOPPED
+        stopped = (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+        return self.running and psutil.Process(self.pid).status() in stopped
 
-    def start(self) -> None:
+    def stalled(self) -> bool:
+        """Asked each second while it starts."""
+        return self.running and self._stall is not None and self._stall.look()
+
+    async def run(self) -> str:
+        """Starts it and waits for its end. Gives what it said of a failed start, if anything."""
+        self.member_id, self.ending, self.silent_checks, self._started = "", "", 0, time.monotonic()
+        try:
+            line = self._start()
+        except OSError as error:
+            self.ending = f"could not be run: {error.strerror}"
+            return ""
+        loop, said = asyncio.get_running_loop(), b""
+        with contextlib.suppress(ConnectionError):
+            if not self._command:
+                await loop.sock_sendall(line, self.settings.model_dump_json(exclude_unset=True).encode() + b"\n")
+            while chunk := await loop.sock_recv(line, 4096):
+                said += chunk
+        await self.wait()
+        self.ending = self.ending or self._how_it_ended()
+        return said.decode()
+
+    def _start(self) -> socket.socket:
         self._line, far_end = socket.socketpair()
         self._line.setblocking(False)
         self.host = socket.gethostname()
@@ -66,28 +97,24 @@ class Child:
                 start_new_session=True,
                 preexec_fn=_die_with_launcher,
             )
-        self.member_id, self.silent_checks, self._started = "", 0, time.monotonic()
-
-    async def ended(self) -> str:
-        """Hands over the settings and waits for the end. Gives what the process said of a failed start, if anything."""
-        assert self._line is not None
-        loop, said = asyncio.get_running_loop(), b""
-        with contextlib.suppress(ConnectionError):
-            if not self._command:
-                await loop.sock_sendall(self._line, self.settings.model_dump_json(exclude_unset=True).encode() + b"\n")
-            while chunk := await loop.sock_recv(self._line, 4096):
-                said += chunk
-        await self.wait()
-        self._line.close()  # not when this is cancelled: a service takes that for the launcher's death, and exits
-        return said.decode()
+        self._stall = Stall(self.pid)
+        return self._line
 
     async def wait(self) -> None:
         while self.running:
             await asyncio.sleep(0.02)
+        if self._line is not None:
+            self._line.close()  # no sooner: a service takes that for the launcher's death, and exits
 
-    def how_it_ended(self) -> str:
+    def kill(self, why: str) -> None:
+        if self.running:
+            self.ending = f"{why}, and was killed"
+            self.send(signal.SIGKILL)
+
+    def _how_it_ended(self) -> str:
         assert self._process is not None
-        code = self._process.returncode
+        if (code := self._process.returncode) == -signal.SIGKILL and not self.member_id:
+            return "was ended by SIGKILL, as when the machine is out of memory"
         return f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
 
     def restart_delay(self) -> float:
@@ -98,3 +125,11 @@ class Child:
     def send(self, number: signal.Signals) -> None:
         if self._process is not None:
             self._process.send_signal(number)
+
+
+def redis_command(socket: Path) -> list[str]:
+    if server := shutil.which("redis-server") or shutil.which("redis-server", path=Path(sys.executable).parent):
+        quiet = ["--save", "", "--dir", str(socket.parent), "--logfile", "/dev/null"]
+        return [server, "--port", "0", "--unixsocket", str(socket), "--unixsocketperm", "600", *quiet]
+    log.info("No redis-server on PATH: using an embedded Redis, which is slower.")
+    return [sys.executable, "-P", "-m", "cleave.scheduler.embedded", str(socket)]

@@ -5,6 +5,7 @@ import os
 import warnings
 from collections.abc import Sequence
 
+from cleave.cli.host import SPARE_HOME
 from cleave.cli.options import flag_name
 from cleave.settings import Settings
 from cleave.telemetry.logs import JsonFormatter
@@ -32,6 +33,8 @@ def report_workers(given: Settings, workers: Sequence[tuple[str, Settings]]) -> 
         if worker.device == "gpu" and worker.gpu_ids:
             gpus = ", ".join(map(str, worker.gpu_ids))
             log.info("A %s worker gets %.0f%% of GPU %s", role, 100 * worker.gpu_memory_utilization, gpus)
+    if (home := os.environ.get("HOME", "")).endswith(SPARE_HOME):
+        log.warning("There is no HOME that can be written, so %s stands in for it and holds the caches.", home)
     widest = max((worker for _, worker in workers), key=lambda worker: worker.tensor_parallel_size)
     for setting, reason in given.without_effect(widest).items():
         log.warning("%s is accepted but has %s", flag_name(setting), reason)

@@ -4,7 +4,8 @@ import importlib
 
 import click
 
-from cleave.settings import SERVICES
+from cleave.cli.host import provide_home
+from cleave.settings import MODEL_SERVICES, SERVICES
 
 _MODULES = ("serve", "chat", "status", "bench", "controller")
 
@@ -12,6 +13,13 @@ _MODULES = ("serve", "chat", "status", "bench", "controller")
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return [*_MODULES, *SERVICES]
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        if args[0] in ("serve", *MODEL_SERVICES):
+            provide_home()
+        return super().resolve_command(ctx, args)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         command: click.Command | None = None

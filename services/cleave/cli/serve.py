@@ -7,17 +7,23 @@ import secrets
 import shlex
 import tempfile
 import time
+from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import click
 
+from cleave.checkpoint.pin import Pin
 from cleave.checkpoint.source import Checkpoint, open_checkpoint
-from cleave.cli.launcher import Launcher
+from cleave.cli.host import many_files
+from cleave.cli.launcher import REDIS_WAIT, Launcher
 from cleave.cli.logs import report_workers, start_logging
 from cleave.cli.options import SettingsCommand
+from cleave.cli.version import Services, Version
 from cleave.errors import StartupError
 from cleave.ops.gpu.allotment import allot
 from cleave.rpc.server import check_port
+from cleave.scheduler.preflight import check_redis
 from cleave.settings import WORKERS, Settings
 from cleave.v1.cluster_pb2 import Member
 
@@ -28,22 +34,27 @@ def _serve(settings: Settings) -> None:
     began = time.monotonic()
     start_logging("serve", settings)
     try:
-        _check(settings)
-        checkpoint = open_checkpoint(settings, weights=False, progress=True)
-        counts = _counts(settings, checkpoint)
-        # With a Redis of the user's, services started by hand may join, and they must know the secret.
-        if settings.cluster_secret is None and settings.redis_url is None:
-            settings = settings.model_copy(update={"cluster_secret": secrets.token_urlsafe(32)})
-        workers = _workers(settings, checkpoint, counts)
-        report_workers(settings, workers)
-        open_checkpoint(settings, weights=True, progress=True)
-        front_end = [(role, settings) for role, count in counts.items() if role not in WORKERS for _ in range(count)]
-        log.info("Starting %s", ", ".join(f"{count} {role}" for role, count in counts.items() if count))
-        with tempfile.TemporaryDirectory(prefix="cleave-") as folder:
-            launcher = Launcher(settings, front_end + workers, Path(folder))
-            asyncio.run(launcher.run(lambda gateway: _greet(settings, checkpoint, gateway, time.monotonic() - began)))
+        with many_files(), _private_folder() as folder:
+            _check(settings)
+            if settings.redis_url is not None:
+                asyncio.run(check_redis(settings, wait=REDIS_WAIT))
+            elif settings.cluster_secret is None:  # with a Redis of the user's, services started by hand may join
+                settings = settings.model_copy(update={"cluster_secret": secrets.token_urlsafe(32)})
+            checkpoint = open_checkpoint(settings, weights=False, progress=True)
+            services = _plan(settings, checkpoint)
+            pin = Pin(settings, Path(folder))
+            with closing(Version(settings.model, pin, partial(_plan, settings))) as version:
+                launcher = Launcher(settings, version, version.pinned(services), Path(folder))
+                asyncio.run(launcher.run(partial(_greet, settings, checkpoint, began)))
     except StartupError as error:
         raise click.ClickException(error.message) from None
+
+
+def _private_folder() -> tempfile.TemporaryDirectory[str]:
+    try:
+        return tempfile.TemporaryDirectory(prefix="cleave-", ignore_cleanup_errors=True)
+    except OSError as error:
+        raise StartupError(f"Cannot make a temporary folder: {error.strerror}. Set TMPDIR.") from None
 
 
 def _check(settings: Settings) -> None:
@@ -55,12 +66,20 @@ def _check(settings: Settings) -> None:
         raise StartupError("--bind-port and --kv-port name one process's port, and `cleave serve` starts several.")
 
 
+def _plan(settings: Settings, checkpoint: Checkpoint) -> Services:
+    """The services behind the gateway. Refuses a model that does not fit, whether or not its weights are here yet."""
+    counts = _counts(settings, checkpoint)
+    workers = _workers(settings, checkpoint, counts)
+    report_workers(settings, workers)
+    log.info("Starting %s", ", ".join(f"{count} {role}" for role, count in counts.items() if count))
+    return [(role, settings) for role in ("preprocessor", "postprocessor") for _ in range(counts[role])] + workers
+
+
 def _counts(settings: Settings, checkpoint: Checkpoint) -> dict[str, int]:
     generates = checkpoint.config.generates
     if not generates and not settings.prefill:
         raise StartupError(f"{settings.model} only embeds, which takes a prefill worker: raise --prefill.")
     return {
-        "gateway": 1,
         "preprocessor": settings.preprocessors,
         "prefill": settings.prefill,
         "decode": settings.decode if generates else 0,
@@ -75,7 +94,7 @@ def _workers(settings: Settings, checkpoint: Checkpoint, counts: dict[str, int])
     return list(zip(roles, allot(settings, checkpoint, sizes), strict=True))
 
 
-def _greet(settings: Settings, checkpoint: Checkpoint, gateway: Member, seconds: float) -> None:
+def _greet(settings: Settings, checkpoint: Checkpoint, began: float, gateway: Member) -> None:
     if not checkpoint.config.generates:
         route, body = "embeddings", json.dumps({"input": "Hello!"})
     else:
@@ -83,7 +102,7 @@ def _greet(settings: Settings, checkpoint: Checkpoint, gateway: Member, seconds:
     url = gateway.http_url.replace("//0.0.0.0:", "//127.0.0.1:")
     key = ' -H "Authorization: Bearer $API_KEY"' if settings.api_key else ""
     click.echo(
-        f"\nCleave is ready in {seconds:.0f} s: {settings.model_names[0]} at {url} "
+        f"\nCleave is ready in {time.monotonic() - began:.0f} s: {settings.model_names[0]} at {url} "
         f"(gRPC {gateway.peer.address}). Try:\n\n"
         f"  curl {url}/v1/{route} -H 'Content-Type: application/json'{key} \\\n    -d {shlex.quote(body)}\n"
     )

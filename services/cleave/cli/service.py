@@ -1,20 +1,24 @@
 """`cleave gateway`, `cleave decode` and the like: one service in this process."""
 
+import asyncio
 import contextlib
 import importlib
 import os
-import resource
 import socket
 import sys
 import threading
+import traceback
 from functools import partial
 
 import click
 import uvloop
 
+from cleave.cli.host import many_files
 from cleave.cli.logs import report_workers, start_logging
 from cleave.cli.options import SettingsCommand
+from cleave.cli.stall import STALLED_AFTER, Stall
 from cleave.errors import CleaveError, StartupError
+from cleave.scheduler.preflight import check_redis
 from cleave.settings import WORKERS, Settings
 from cleave.telemetry.probes import serve_probes
 from cleave.telemetry.tracing import export_traces
@@ -41,7 +45,6 @@ def _run(role: str, settings: Settings, launcher_socket: int | None) -> None:
         settings = Settings.model_validate_json(launcher.readline())
         threading.Thread(target=_end_with, args=[launcher], name="launcher", daemon=True).start()
     start_logging(role, settings)
-    _allow_many_files()
     try:
         if role != "gateway" and not settings.model:
             raise StartupError("--model is needed: a Hugging Face model id, or a folder.")
@@ -49,17 +52,39 @@ def _run(role: str, settings: Settings, launcher_socket: int | None) -> None:
         metrics_port = settings.metrics_port if launcher is None or role == "gateway" else None
         with (
             contextlib.suppress(KeyboardInterrupt),
+            many_files(),
             serve_probes(role, settings.bind_host, metrics_port),
             export_traces(role, settings.otlp_traces_endpoint),
         ):
-            if launcher is None and role in WORKERS:
-                settings = _allot(role, settings)
-            uvloop.run(importlib.import_module(f"cleave.{role}.service").run(settings))
+            loaded = threading.Event()
+            if launcher is None:  # or else the launcher sees to all this
+                asyncio.run(check_redis(settings))
+                if role in WORKERS:
+                    settings = _allot(role, settings)
+                    threading.Thread(target=_end_if_hung, args=[role, loaded], name="stall", daemon=True).start()
+            uvloop.run(_serve(role, settings, loaded))
     except CleaveError as error:  # also a GPU's, such as running out of memory under the weights
         if launcher is None:
             raise click.ClickException(error.message) from None
         launcher.write(error.message.encode())
         sys.exit(1)
+
+
+async def _serve(role: str, settings: Settings, loaded: threading.Event) -> None:
+    asyncio.get_running_loop().call_soon(loaded.set)  # a service loads its model before it first yields to the loop
+    await importlib.import_module(f"cleave.{role}.service").run(settings)
+
+
+def _end_if_hung(role: str, loaded: threading.Event) -> None:
+    stall = Stall(os.getpid())
+    while not loaded.wait(1):
+        if stall.look():
+            place = traceback.extract_stack(sys._current_frames()[threading.main_thread().ident or 0])[-1]
+            click.ClickException(
+                f"The {role} did not start: it hung at {place.filename}:{place.lineno}, "
+                f"with no computing, reading or writing for {STALLED_AFTER} s."
+            ).show()
+            os._exit(1)
 
 
 def _allot(role: str, given: Settings) -> Settings:
@@ -69,6 +94,7 @@ def _allot(role: str, given: Settings) -> Settings:
 
     (worker,) = allot(given, open_checkpoint(given, weights=False), [given.tensor_parallel_size])
     report_workers(given, [(role, worker)])
+    open_checkpoint(worker, weights=True)  # a slow download could look like a hang, and has timeouts of its own
     return worker
 
 
@@ -77,9 +103,3 @@ def _end_with(launcher: socket.SocketIO) -> None:
     with contextlib.suppress(OSError):
         launcher.read()
     os._exit(1)
-
-
-def _allow_many_files() -> None:
-    """Each client is a socket and each packed matrix a file, and the usual limit is 1,024 (256 on macOS)."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 10240) if hard == resource.RLIM_INFINITY else hard, hard))

@@ -13,7 +13,7 @@ from cleave.controller.metrics import ScalerMetrics
 from cleave.controller.policy import Policy
 from cleave.controller.scaler import Scaler
 from cleave.controller.settings import ControllerSettings
-from cleave.scheduler.service import check_credentials
+from cleave.scheduler.preflight import check_redis
 from cleave.scheduler.store import Store, StoreUnreachable
 from cleave.telemetry.metrics import REGISTRIES
 from cleave.telemetry.probes import VITALS, serve_probes
@@ -29,9 +29,9 @@ async def run(settings: ControllerSettings) -> None:
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     async with contextlib.AsyncExitStack() as stack:
         stack.enter_context(serve_probes("controller", settings.bind_host, settings.metrics_port))
+        await check_redis(settings)
         store = Store(settings)
         stack.push_async_callback(store.close)
-        await check_credentials(store)
         term = _ROUNDS_PER_LEASE * settings.interval
         api = stack.enter_context(contextlib.closing(Kubernetes(settings.namespace, timeout=term / 2)))
         identity = f"{socket.gethostname()}_{secrets.token_hex(4)}"

@@ -8,6 +8,7 @@ from typing import Any
 
 import llguidance
 
+from cleave.checkpoint.selection import tokenizer_file
 from cleave.checkpoint.source import Checkpoint
 from cleave.errors import StartupError
 from cleave.text.tokenizer_json import JsonVocabulary
@@ -177,10 +178,9 @@ def load_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
         extra = roles.get(key) or ()
         special += filter(None, map(_text_of, extra.values() if isinstance(extra, dict) else extra))
 
-    paths = (checkpoint.folder / name for name in ("tokenizer.json", "tokenizer.model"))
-    path = next((path for path in paths if path.is_file()), None)
-    if path is None:
+    if (name := tokenizer_file(checkpoint.small_files)) is None:
         raise StartupError(f"{checkpoint.folder} has neither tokenizer.json nor tokenizer.model.")
+    path = checkpoint.folder / name
     vocabulary: Vocabulary
     try:
         declared = _declared_tokens(checkpoint, config)
