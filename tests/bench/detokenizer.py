@@ -55,7 +55,7 @@ def cost_by_position(model, job, beginning, repeated):
     lead, unit = model.encode(beginning), model.encode(repeated)
 
     def stream_at(position):
-        return model.postprocessor.open(job, Choice(token_ids=lead + unit * math.ceil(position / len(unit))))
+        return model.open(job, Choice(token_ids=lead + unit * math.ceil(position / len(unit))))
 
     window, long = one_by_one(unit), stream_at(LATE)
     turns = [(seconds(stream_at(EARLY), window), seconds(long, window)) for _ in range(TURNS)]
@@ -66,7 +66,7 @@ def cost_by_length(model, beginning, repeated, end, tokens):
     unit = model.encode(repeated)
     outputs = one_by_one(model.encode(beginning) + unit * (tokens // len(unit)) + model.encode(end))
     outputs.append(Output(token_ids=[model.end], finish_reason="STOP"))
-    return min(seconds(model.postprocessor.open(Job(tool_use=TOOLS), Choice()), outputs) for _ in range(ROUNDS))
+    return min(seconds(model.open(Job(tool_use=TOOLS), Choice()), outputs) for _ in range(ROUNDS))
 
 
 def main():

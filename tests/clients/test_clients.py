@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from tests.cluster.launch import Cluster
@@ -105,3 +106,35 @@ def test_grpcurl_lists_and_calls_the_api(cluster, run, tmp_path):
     output = run(grpcurl, "-plaintext", "-d", request, cluster.grpc_address, "cleave.v1.Inference/Generate")
     responses = json.loads("[" + output.replace("}\n{", "},{") + "]")
     assert "".join(delta.get("text", "") for response in responses for delta in response["deltas"]) == PARIS
+
+
+EMBED_WITH_LANGCHAIN = """
+import json, os, pathlib, sys, openai
+from langchain_openai import OpenAIEmbeddings
+os.environ["TIKTOKEN_CACHE_DIR"] = str(next(pathlib.Path(sys.prefix).rglob("_static/tiktoken_cache")))
+def embed(text, **options):
+    try:
+        return OpenAIEmbeddings(base_url=sys.argv[1], model=sys.argv[2], api_key="none", **options).embed_query(text)
+    except openai.BadRequestError as error:
+        return error.message
+print(json.dumps([[embed(text), embed(text, check_embedding_ctx_length=False)] for text in sys.argv[3:]]))
+"""
+
+
+def test_langchain_is_told_its_flag_and_then_gets_the_right_vectors(install, run):
+    python = install("langchain-openai==1.8.11", "llama-index-core") / "python"  # the second ships cl100k_base
+    expected = json.loads((Path(__file__).parents[1] / "reference/minilm.json").read_text())
+    with Cluster(model=expected["model"]) as cluster:
+        # No gateway has seen these ids, but they stand between CLS and SEP.
+        cases = expected["cases"]
+        framed = cluster.client.embeddings.create(model=cluster.model, input=[case["prompt"] for case in cases]).data
+        assert all(np.dot(item.embedding, case["embedding"]) > 0.999 for item, case in zip(framed, cases, strict=True))
+
+        texts = ["hello", "hello world", "What is the capital of France?"]
+        results = json.loads(run(python, "-c", EMBED_WITH_LANGCHAIN, f"{cluster.url}/v1", cluster.model, *texts))
+        for text, (refusal, vector) in zip(texts, results, strict=True):
+            assert "check_embedding_ctx_length=False" in refusal
+            ids = cluster.http.post("/tokenize", json={"prompt": text, "add_special_tokens": False}).json()["tokens"]
+            bare = cluster.client.embeddings.create(model=cluster.model, input=[ids])
+            assert bare.usage.prompt_tokens == len(ids)
+            assert vector == cluster.client.embeddings.create(model=cluster.model, input=text).data[0].embedding

@@ -203,7 +203,8 @@ async def test_links_may_share_stream_ids_and_end_alone(decode, link, undisturbe
 async def test_a_link_that_is_not_read_holds_up_no_other(decode, link, undisturbed):
     async with link_to(decode.member) as unread:
         job = make_job(tokens(1000), 2, prompt_logprobs=500)  # 16 MB: more than gRPC and the kernel will buffer
-        await unread.start(make_start(job, indices=range(4)))
+        for stream in range(4):
+            await unread.start(make_start(job, stream))
         await eventually(lambda: decode.load.blocks_cached and not decode.load.blocks_held)
         start = make_start(make_job(tokens(30)))
         assert await asyncio.wait_for(link.generate(start), 60) == undisturbed(start)

@@ -92,7 +92,7 @@ def test_max_tokens_zero_gives_only_the_prompts_report(plain, length, scored, sc
     results = generate(plain, make_start(make_job(tokens(length), 0, prompt_logprobs=scored), indices=(0, 1)))
     for result in (results[0], results[1]):
         assert (result.token_ids, result.finish_reason, result.cached_tokens) == ([], LENGTH, 0)
-        assert len(result.prompt_scores) == scores
+    assert [len(results[index].prompt_scores) for index in (0, 1)] == [scores, 0]
 
 
 def test_tokens_and_prompt_logprobs_agree_with_transformers(smol):

@@ -7,7 +7,7 @@ import psutil
 import pytest
 from tokenizers import Tokenizer
 
-from tests.gateway.wire import FRANCE, FRANCE_IDS, HELLO
+from tests.gateway.wire import FRANCE, FRANCE_IDS, HELLO, refusal
 
 
 def test_base64_and_float_embeddings_are_the_same_unit_vectors(cluster):
@@ -87,3 +87,20 @@ def test_the_openapi_document_describes_routes_that_exist(cluster):
         schema = operation["responses"][str(response.status_code)]["content"]["application/json"]["schema"]
         if "$ref" in schema:
             assert set(schemas[schema["$ref"].rpartition("/")[2]]["required"]) == set(response.json())
+
+
+@pytest.mark.parametrize("ids", [[[15339]], [[15339, 1917]], [[15339, 1917], [100257]], [100257]], ids=str)
+def test_openais_token_ids_are_refused_with_langchains_flag(cluster, ids):
+    """In cl100k_base they are "hello", " world" and the end of a text."""
+    error = refusal(cluster.http.post("/v1/embeddings", json={"input": ids, "encoding_format": "base64"}))
+    assert error["param"] == "input" and "check_embedding_ctx_length=False" in error["message"]
+
+
+def test_ids_from_tokenize_and_ids_that_are_vouched_for_are_embedded(cluster):
+    def vectors(given, **fields):
+        return cluster.client.embeddings.create(model=cluster.model, input=given, extra_body=fields).data
+
+    texts = ["Ids of", "our own"]
+    ids = [cluster.http.post("/tokenize", json={"prompt": text}).json()["tokens"] for text in texts]
+    assert vectors(ids) == vectors(texts)
+    assert vectors([FRANCE_IDS[:3]], add_special_tokens=False) == vectors("The capital of")

@@ -1,6 +1,8 @@
 """Whatever the deltas, OpenAI's SDK adds a stream up to the whole reply."""
 
+import asyncio
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from hypothesis import given, settings
@@ -18,8 +20,10 @@ from cleave.gateway.http.bodies.completions import CompletionBody
 from cleave.gateway.http.bodies.responses import ResponseBody
 from cleave.gateway.http.replies.chat import ChatStream, chat_completion
 from cleave.gateway.http.replies.completions import CompletionStream, text_completion
+from cleave.gateway.http.replies.pieces import pieces as json_pieces
 from cleave.gateway.http.replies.responses import ResponseStream
 from cleave.gateway.http.replies.whole import WholeReply
+from cleave.gateway.reports import in_portions
 from cleave.v1.inference_pb2 import (
     LENGTH,
     STOP,
@@ -30,6 +34,7 @@ from cleave.v1.inference_pb2 import (
     Logprob,
     Part,
     PromptReport,
+    Request,
     ToolCall,
     Usage,
 )
@@ -55,7 +60,7 @@ def one_choice(draw, index=0):
         calls = [ToolCall(index=number, arguments=piece) for piece in draw(pieces(arguments))]
         calls[0].id, calls[0].name = f"call_{number}", "weather"
         deltas += [Delta(tool_calls=[call]) for call in calls]
-    deltas[0].prompt.token_ids[:] = [7, 8]
+    deltas[0].prompt.CopyFrom(PromptReport(token_ids=[] if index else [7, 8]))
     deltas[-1].finish_reason = TOOL_CALLS
     for token, delta in enumerate(deltas):
         delta.index = index
@@ -70,21 +75,31 @@ def three_choices(draw):
     return [choices[index].pop(0) for index in turns]
 
 
-def responses_of(deltas):
-    responses = [GenerateResponse(model="m", deltas=deltas[start : start + 2]) for start in range(0, len(deltas), 2)]
-    responses[-1].usage.CopyFrom(USAGE)
-    return responses
+def responses_of(deltas, n=1):
+    async def from_the_cluster():
+        for start in range(0, len(deltas), 2):
+            usage = USAGE if start + 2 >= len(deltas) else None
+            yield GenerateResponse(model="m", system_fingerprint="f", deltas=deltas[start : start + 2], usage=usage)
+
+    async def gather():
+        request = Request(sampling={"n": n}, reporting={"echo": True})
+        return [response async for response in in_portions(request, from_the_cluster())]
+
+    with ThreadPoolExecutor(1) as thread:  # which leaves this thread's event loop alone
+        return thread.submit(asyncio.run, gather()).result()
 
 
-def streamed(stream, deltas):
-    return event_data(b"".join(map(stream.feed, responses_of(deltas))) + stream.finish())
+def streamed(stream, deltas, n=1):
+    return event_data(
+        b"".join(b"".join(stream.feed(each)) for each in responses_of(deltas, n)) + b"".join(stream.finish())
+    )
 
 
 def whole(render, body, deltas):
     reply = WholeReply()
     for response in responses_of(deltas):
         reply.add(response)
-    return render(body, "id", reply)
+    return json.loads(b"".join(json_pieces(render(body, "id", reply))))
 
 
 def added_up(chunks):
@@ -98,12 +113,12 @@ def added_up(chunks):
 @given(deltas=three_choices(), ids=st.booleans())
 def test_chat_chunks_add_up_to_the_whole_reply(deltas, ids):
     body = ChatBody(messages=HELLO, n=3, return_token_ids=ids, stream_options={"include_usage": True})
-    chunks = streamed(ChatStream(body, "id"), deltas)
+    chunks = streamed(ChatStream(body, "id"), deltas, n=3)
     assert chunks[-1] == "[DONE]"
     assert [c["index"] for chunk in chunks[:-1] for c in chunk["choices"] if "role" in c["delta"]] == [0, 1, 2]
 
     for reply in added_up(chunks), ChatCompletion.model_validate(whole(chat_completion, body, deltas)):
-        assert [choice.index for choice in reply.choices] == [0, 1, 2]
+        assert ([choice.index for choice in reply.choices], reply.system_fingerprint) == ([0, 1, 2], "f")
         assert (reply.usage.total_tokens, reply.usage.completion_tokens_details.reasoning_tokens) == (11, 3)
         for choice in reply.choices:
             message = choice.message
@@ -192,7 +207,7 @@ def test_a_response_that_is_cut_off_is_incomplete(delta):
 def test_a_response_that_fails_says_so_twice():
     stream = ResponseStream(ResponseBody(input="a"), "id")
     stream.feed(GenerateResponse(deltas=[Delta(text="a")]))
-    error, failed = map(RESPONSE_EVENT.validate_python, event_data(stream.fail(Unavailable("Gone."))))
+    error, failed = map(RESPONSE_EVENT.validate_python, event_data(b"".join(stream.fail(Unavailable("Gone.")))))
     assert (error.type, error.message, error.error["code"]) == ("error", "Gone.", "unavailable")
     assert (failed.type, failed.response.error.message) == ("response.failed", "Gone.")
 
@@ -200,5 +215,5 @@ def test_a_response_that_fails_says_so_twice():
 def test_a_model_name_stays_text_in_the_prebuilt_frames():
     name = 'a"%d}\n'
     stream = ChatStream(ChatBody(messages=HELLO), "id")
-    events = stream.feed(GenerateResponse(model=name, deltas=[Delta(text="x")])).split(b"\n\n")[:-1]
+    events = b"".join(stream.feed(GenerateResponse(model=name, deltas=[Delta(text="x")]))).split(b"\n\n")[:-1]
     assert [json.loads(event[6:])["model"] for event in events] == [name, name]

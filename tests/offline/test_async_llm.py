@@ -96,3 +96,9 @@ async def test_closing_the_model_ends_its_streams_with_an_error(llm):
     await llm.close()
     with pytest.raises(CleaveError, match="closed before"):
         await ids(stream)
+
+
+async def test_the_first_output_of_several_choices_alone_has_the_prompts_report(llm):
+    results = [each async for each in llm.generate([7] * 600, params("a", 3, n=3, prompt_logprobs=20))]
+    assert [len(result.prompt_logprobs) for result in results] == [600] + [0] * (len(results) - 1)
+    assert sum(len(result.outputs[0].token_ids) for result in results) == 9 and results[-1].finished

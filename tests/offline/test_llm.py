@@ -3,11 +3,13 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from cleave import LLM, CleaveError, InvalidRequest, SamplingParams, StartupError
+from cleave.preprocessor import options
 from tests.checkpoints import tiny_checkpoint
 from tests.cluster.launch import SMOL
 
@@ -194,6 +196,7 @@ def test_the_progress_bar_counts_prompts_and_tokens_on_a_terminal(tiny, capsys, 
 def test_models_are_built_in_threads_that_end_and_paddle_stays_eager(tiny_folder):
     code = """
 import sys
+from dataclasses import replace
 from concurrent.futures import ThreadPoolExecutor
 from cleave import LLM, SamplingParams
 
@@ -217,3 +220,15 @@ def test_flags_without_effect_are_reported(tiny_folder, caplog):
 def test_importing_the_package_loads_nothing_heavy():
     code = "import sys; from cleave import SamplingParams; print({'paddle', 'numba', 'numpy'} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"
+
+
+def test_prompts_that_share_their_options_give_what_each_gives_alone(tiny, monkeypatch):
+    shared = SamplingParams(n=2, max_tokens=5, temperature=1, bad_words=["a"], prompt_logprobs=1, logprobs=1)
+    prompts = [[7, 8, 9 + place] for place in range(12)]  # more than start at once
+    params = [replace(shared, seed=place) for place in range(12)]
+    alone = [tiny.generate(prompt, each)[0] for prompt, each in zip(prompts, params, strict=True)]
+    tokenized, banned_runs = [], options.banned_runs
+    monkeypatch.setattr(options, "banned_runs", lambda *arguments: tokenized.append(1) or banned_runs(*arguments))
+    assert tiny.generate(prompts, params) == alone and len(tokenized) == 1
+    unseeded = tiny.generate([prompts[0]] * 4, shared)
+    assert len({tuple(result.outputs[0].token_ids) for result in unseeded}) > 1

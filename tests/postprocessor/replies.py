@@ -9,6 +9,7 @@ from safetensors.numpy import save_file
 
 from cleave.checkpoint.source import open_checkpoint
 from cleave.postprocessor.core import Postprocessor
+from cleave.postprocessor.stream import ReplyStream
 from cleave.settings import Settings
 from cleave.text.tokenizer import load_tokenizer
 from cleave.v1.decode_pb2 import Output
@@ -90,10 +91,16 @@ class Replier:
                 token_ids.append(piece)
         return token_ids
 
+    def open(self, job, choice):
+        stream = ReplyStream(self.postprocessor.rules(job), choice)
+        if choice.token_ids:
+            list(stream.catch_up(Output()))
+        return stream
+
     def deltas(self, token_ids, *, cuts=None, replayed=0, choice=0, **job):
         """One token to a step unless `cuts` says otherwise. With no end token, the reply ends for its length."""
         job = Job(**job)
-        stream = self.postprocessor.open(job, Choice(index=choice, token_ids=token_ids[:replayed]))
+        stream = self.open(job, Choice(index=choice, token_ids=token_ids[:replayed]))
         stopped = token_ids[-1] in (self.end, *job.sampling.stop_token_ids)
         inner = range(len(token_ids)) if cuts is None else sorted(set(cuts))
         edges = [replayed, *(cut for cut in inner if replayed < cut < len(token_ids)), len(token_ids)]

@@ -13,7 +13,7 @@ def scored(model, data, *, stop=(), **reporting):
         Scores(logprob=-0.5, rank=1, top_ids=[token_id, model.end], top_logprobs=[-0.5, -math.inf])
         for token_id in token_ids
     ]
-    stream = model.postprocessor.open(Job(sampling={"stop": stop}, reporting={"logprobs": 2, **reporting}), Choice())
+    stream = model.open(Job(sampling={"stop": stop}, reporting={"logprobs": 2, **reporting}), Choice())
     return stream.feed(Output(token_ids=token_ids, scores=scores)).logprobs
 
 
@@ -44,7 +44,7 @@ def test_the_first_delta_reports_the_prompt_even_with_no_token_after_it(model):
     reporting = {"echo": True, "return_token_ids": True, "prompt_logprobs": 0}
     job = Job(token_ids=prompt, prompt_text="abc", reporting=reporting)
     output = Output(finish_reason=LENGTH, prompt={"scores": [{"logprob": -1}, {"logprob": -2}]})
-    delta = model.postprocessor.open(job, Choice()).feed(output)
+    delta = model.open(job, Choice()).feed(output)
     assert (delta.prompt.token_ids, delta.prompt.text, delta.finish_reason) == (prompt, "abc", LENGTH)
     entries = [(entry.token, entry.logprob if entry.HasField("logprob") else None) for entry in delta.prompt.logprobs]
     assert entries == [("a", None), ("b", -1), ("c", -2)]
@@ -53,10 +53,10 @@ def test_the_first_delta_reports_the_prompt_even_with_no_token_after_it(model):
 def test_the_prompt_is_reported_once_and_no_more_of_it_than_was_asked_for(model):
     job = Job(token_ids=[7] * 20, prompt_text="secret")
     output = Output(token_ids=[9], prompt={"cached_tokens": 16})
-    stream = model.postprocessor.open(job, Choice())
+    stream = model.open(job, Choice())
     assert [(field.name, value) for field, value in stream.feed(output).prompt.ListFields()] == [("cached_tokens", 16)]
     assert not stream.feed(output).HasField("prompt")
-    assert not model.postprocessor.open(job, Choice(token_ids=[9])).feed(output).HasField("prompt")
+    assert not model.open(job, Choice(token_ids=[9])).feed(output).HasField("prompt")
 
 
 def test_choices_are_numbered_across_prompts(model):

@@ -3,7 +3,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cleave.postprocessor.stops import StopMatcher
+from cleave.postprocessor.stops import StopMatcher, Stops
 from cleave.v1.inference_pb2 import LENGTH, STOP
 from tests.postprocessor.replies import add_up
 
@@ -15,7 +15,7 @@ from tests.postprocessor.replies import add_up
     include=st.booleans(),
 )
 def test_the_matcher_agrees_with_a_search_from_every_position(pieces, stops, include):
-    matcher, seen, sent = StopMatcher(stops, include=include), "", ""
+    matcher, seen, sent = StopMatcher(Stops(stops), include=include), "", ""
     for piece in pieces:
         seen += piece
         sent += matcher.add(piece)
@@ -62,6 +62,6 @@ def test_stops_wait_for_min_tokens(model):
 
 
 def test_long_stops_that_nearly_match_are_followed_without_recursion():
-    matcher = StopMatcher(["a" * 20_000 + ending for ending in "bcd"], include=False)
+    matcher = StopMatcher(Stops("a" * 20_000 + ending for ending in "bcd"), include=False)
     sent = "".join(matcher.add(char) for char in "a" * 50_000 + "c")
     assert (len(sent), matcher.found[-2:]) == (30_000, "ac")

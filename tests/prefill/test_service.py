@@ -21,6 +21,7 @@ from cleave.v1.preprocessor_pb2_grpc import PreprocessorStub, add_PreprocessorSe
 from tests.checkpoints import tiny_checkpoint
 from tests.drawings import data_url, pattern, saved
 from tests.engine.jobs import generate, load, make_start, tokens
+from tests.preprocessor.asking import whole_jobs
 from tests.vision_checkpoints import tiny_vision_checkpoint
 from tests.workers import Hosted, eventually, link_to
 
@@ -77,7 +78,7 @@ class Vision:
             reporting=Reporting(logprobs=1),
         )
         call = PreprocessorStub(self.prefill.channels.get(self.source)).Prepare(PrepareRequest(request=request))
-        start = make_start((await call.read()).jobs[0], indices=(0, 1), prefill=self.prefill.peer)
+        start = make_start(whole_jobs(await call.read())[0], indices=(0, 1), prefill=self.prefill.peer)
         results = generate(self.local, start, pixels=self._core.prepare(PrepareRequest(request=request)).pixels)
         assert len(results[0].token_ids) == 12
         return start, [results[0], results[1]], call

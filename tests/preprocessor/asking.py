@@ -10,6 +10,7 @@ from cleave.preprocessor.core import Preprocessor
 from cleave.settings import Settings
 from cleave.text.tokenizer import load_tokenizer
 from cleave.v1.inference_pb2 import Message, Request
+from cleave.v1.job_pb2 import Job
 from cleave.v1.preprocessor_pb2 import PrepareRequest
 
 
@@ -34,6 +35,11 @@ def request(*prompts, **fields):
     return Request(prompts=[kinds[type(prompt)](prompt) for prompt in prompts], **fields)
 
 
+def whole_jobs(prepared):
+    shared = prepared.shared.SerializeToString()
+    return [Job.FromString(shared + own.SerializeToString()) for own in prepared.jobs]
+
+
 class Model:
     def __init__(self, model, **settings):
         settings = Settings(model=str(model), **settings)
@@ -49,7 +55,7 @@ class Model:
 
     def jobs(self, *prompts, pool=False, **fields):
         call = PrepareRequest(request_id="r1", request=request(*prompts, **fields), pooling=pool)
-        return self.preprocessor.prepare(call).jobs
+        return whole_jobs(self.preprocessor.prepare(call).to_message())
 
     def job(self, prompt, **fields):
         return self.jobs(prompt, **fields)[0]

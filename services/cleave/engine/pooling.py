@@ -1,8 +1,10 @@
 """A sequence whose hidden states become an embedding."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from cleave.engine.sequence import Sequence
 from cleave.ops.base import Floats
@@ -19,7 +21,7 @@ class Pooled(Sequence):
         self.pinned = True  # a replay would read its rows twice
         self._method = job.pooling.method
         self._dimensions = job.pooling.dimensions or None
-        self._rows: list[Floats] = []
+        self._rows: NDArray[Any] | None = None  # [tokens, dimensions] for ALL; else [1, dimensions], reduced so far
 
     def outputs(self, start: int, stop: int) -> range:
         if self._method == Pooling.CLS:
@@ -29,16 +31,34 @@ class Pooled(Sequence):
         return range(start, stop)
 
     def read(self, position: int, output: Floats) -> bool:
-        self._rows.append(output[: self._dimensions])
+        row = output[None, : self._dimensions]
+        if self._method == Pooling.ALL:
+            if self._rows is None:
+                self._rows = np.empty((self.target, row.shape[1]), np.float32)
+            self._rows[position] = self._normalized(row)
+        elif self._rows is None:
+            self._rows = row.astype(np.float64 if self._method == Pooling.MEAN else row.dtype)
+        else:
+            (np.add if self._method == Pooling.MEAN else np.maximum)(self._rows, row, out=self._rows)
         return True
 
     def take_embedding(self) -> Embedding:
         """Once nothing remains to compute."""
-        rows, self._rows = np.stack(self._rows), []
-        if self._method == Pooling.MEAN:
-            rows = rows.mean(axis=0, keepdims=True, dtype=np.float64)
-        elif self._method == Pooling.MAX:
-            rows = rows.max(axis=0, keepdims=True)
+        rows, self._rows = self._rows, None
+        assert rows is not None
+        if self._method != Pooling.ALL:
+            rows = self._normalized(rows / self.target if self._method == Pooling.MEAN else rows)
+        # Field 1, of packed floats: parsed in one copy, where Python floats would take eight times the memory.
+        width, values = rows.shape[1], rows.astype("<f4", copy=False)
+        embedding = Embedding.FromString(b"".join([b"\x0a", _varint(values.nbytes), values.data]))
+        embedding.dimensions = width
+        return embedding
+
+    def _normalized(self, row: NDArray[Any]) -> NDArray[Any]:
         if self.job.pooling.normalize:
-            rows = rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-12)
-        return Embedding(values=rows.ravel().tolist(), dimensions=rows.shape[1])
+            row = row / np.maximum(np.linalg.norm(row, axis=1, keepdims=True), 1e-12)
+        return row
+
+
+def _varint(number: int) -> bytes:
+    return bytes([number]) if number < 0x80 else bytes([number & 0x7F | 0x80]) + _varint(number >> 7)

@@ -34,6 +34,7 @@ class _Family:
     stem: Prompt | None = None
     unforked: set[Generation] = field(default_factory=set)
     reports: dict[Generation, PromptOutput] = field(default_factory=dict)  # that are still to be sent
+    reporter: Generation | None = None  # choice 0, whose report alone has the prompt's scores
     stopwatch: Stopwatch | None = None  # until the first output
 
 
@@ -137,19 +138,22 @@ class Streams:
         if any(len(prompt) - 1 in media.rows[-1:] for media in job.media):
             raise InvalidRequest("A prompt cannot end inside a picture.", param="messages")
         family = _Family(link, start.prefill if start.HasField("prefill") else None, stopwatch=Stopwatch())
-        scored = job.reporting.HasField("prompt_logprobs") and not all(choice.token_ids for choice in start.choices)
+        reporter = next((choice for choice in start.choices if choice.index == 0 and not choice.token_ids), None)
+        scored = reporter is not None and job.reporting.HasField("prompt_logprobs")
         if scored or (len(start.choices) > 1 and job.sampling.max_tokens):
             family.stem = Prompt(job, prompt, partial(self._hear_stem, family), scored=scored)
         plan = start.plan if start.HasField("plan") else None
         for choice in start.choices:
             if choice.token_ids:
-                self._engine.check(job, [*prompt, *choice.token_ids])
+                self._engine.check(job, choice.token_ids[:], len(prompt))
             generation = Generation(job, choice, self._sampler.open(job, plan, choice), partial(self._hear, family))
             generation.origin = family.stem
             family.members[choice.stream] = generation
         for choice in start.choices:
             if not choice.token_ids:
                 family.reports[family.members[choice.stream]] = PromptOutput()
+        if reporter is not None:
+            family.reporter = family.members[reporter.stream]
         if family.stem is not None:
             family.unforked = set(family.members.values())
         return family
@@ -164,7 +168,7 @@ class Streams:
     def _hear(self, family: _Family, generation: Generation) -> None:
         if family.stem is not None and generation in family.unforked:
             generation.work += family.stem.work
-            if report := family.reports.get(generation):
+            if generation is family.reporter and (report := family.reports.get(generation)):
                 report.scores.extend(family.stem.scores)
             self._spare_stem(family, generation)
         if (output := generation.take_output()) is not None:

@@ -63,7 +63,7 @@ class _Inference:
 
     def Generate(self, request: api.Request, call: Call) -> AsyncGenerator[api.GenerateResponse, None]:
         limits.check_request(request)
-        return public_responses(self._settings, self._dispatcher.generate(request, call))
+        return public_responses(self._settings, request, self._dispatcher.generate(request, call))
 
     async def Embed(self, request: api.Request, call: Call) -> AsyncGenerator[api.EmbedResponse, None]:
         limits.check_request(request)

@@ -30,6 +30,8 @@ TEMPLATE_ARGUMENTS_LENGTH = 4 << 20
 PROCESSOR_ARGUMENTS_LENGTH = 1 << 16
 SENTENCE_LENGTH = 4096
 NAME_LENGTH = 1024
+# Of generated tokens, in a reply that is not streamed. Each alternative counts.
+WHOLE_LOGPROBS = 1 << 23
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")

@@ -4,6 +4,7 @@ import asyncio
 import os
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, Self
 
 from cleave.errors import CleaveError
@@ -36,7 +37,7 @@ class AsyncLLM:
         self, prompt: Prompt, sampling_params: SamplingParams | None = None
     ) -> AsyncGenerator[RequestOutput, None]:
         """Carries on one prompt. Each output holds what is new since the last."""
-        return self._stream(completion_request(prompt, sampling_params or SamplingParams()))
+        return self._stream(prompt, completion_request(prompt, sampling_params or SamplingParams()))
 
     def chat(
         self,
@@ -54,7 +55,7 @@ class AsyncLLM:
         options = ChatOptions(
             tools, tool_choice, parallel_tool_calls, add_generation_prompt, continue_final_message, chat_template_kwargs
         )
-        return self._stream(chat_request(messages, sampling_params or SamplingParams(), options))
+        return self._stream(messages, chat_request(messages, sampling_params or SamplingParams(), options))
 
     async def embed(
         self,
@@ -68,13 +69,16 @@ class AsyncLLM:
         requests = (
             embedding_request(prompt, dimensions, normalize, truncate_prompt_tokens) for prompt in each_prompt(prompts)
         )
-        preparations = await asyncio.to_thread(
-            lambda: [self._pipeline.prepare(request, pooling=True) for request in requests]
-        )
+        batch, size = self._pipeline.batch(), self._pipeline.batch_size
+
+        def prepare() -> None:
+            for request in requests:
+                batch.add(request, pooling=True)
+
+        await asyncio.to_thread(prepare)
         results: list[EmbeddingOutput] = []
-        for at in range(0, len(preparations), self._pipeline.batch_size):
-            batch = preparations[at : at + self._pipeline.batch_size]
-            results += await asyncio.wrap_future(self._pipeline.embed(batch))
+        for at in range(0, len(batch.tasks), size):
+            results += await asyncio.wrap_future(self._pipeline.embed(batch.tasks[at : at + size]))
         return results
 
     async def close(self) -> None:
@@ -87,8 +91,9 @@ class AsyncLLM:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    async def _stream(self, request: Request) -> AsyncGenerator[RequestOutput, None]:
-        preparation = await asyncio.to_thread(self._pipeline.prepare, request)
+    async def _stream(self, given: object, request: Request) -> AsyncGenerator[RequestOutput, None]:
+        batch = self._pipeline.batch()
+        await asyncio.to_thread(batch.add, request)
         loop = asyncio.get_running_loop()
         events: asyncio.Queue[Delta | CleaveError] = asyncio.Queue()
 
@@ -96,12 +101,23 @@ class AsyncLLM:
             with suppress(RuntimeError):  # the loop has closed, and this stream's cancellation is on its way
                 loop.call_soon_threadsafe(events.put_nowait, event)
 
-        unfinished, first = preparation.jobs[0].sampling.n, True
-        with self._pipeline.running([preparation], listen):
+        unfinished = batch.tasks[0].n
+        # The first output has the prompt's report, which comes with choice 0. Until then the other choices wait.
+        early: list[Delta] | None = []
+        with self._pipeline.running(batch.tasks, listen):
             while unfinished:
                 event = await events.get()
                 if isinstance(event, CleaveError):
                     raise event
-                unfinished -= bool(event.finish_reason)
-                prompt, first = event.prompt if first else PromptReport(), False
-                yield request_output(request, prompt, [event], finished=not unfinished)
+                if early is None:
+                    due = [event]
+                elif event.index:
+                    early.append(event)
+                    continue
+                else:
+                    due, early = [event, *early], None
+                for delta in due:
+                    unfinished -= bool(delta.finish_reason)
+                    prompt = PromptReport() if delta.index else delta.prompt
+                    output = partial(request_output, given, prompt, [delta], finished=not unfinished)
+                    yield await asyncio.to_thread(output) if prompt.logprobs else output()

@@ -4,14 +4,16 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from queue import SimpleQueue
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TextColumn
 
 from cleave.errors import CleaveError
 from cleave.gateway.http.replies.whole import WholeReply
+from cleave.offline.batch import Batch
 from cleave.offline.params import SamplingParams
 from cleave.offline.pipeline import Pipeline, offline_settings
 from cleave.offline.requests import (
@@ -27,8 +29,9 @@ from cleave.offline.requests import (
     embedding_request,
 )
 from cleave.offline.results import EmbeddingOutput, RequestOutput, request_output
-from cleave.preprocessor.core import Preparation
 from cleave.v1.inference_pb2 import Delta, GenerateResponse, Request
+
+Given = TypeVar("Given")
 
 
 class LLM:
@@ -46,8 +49,7 @@ class LLM:
     ) -> list[RequestOutput]:
         """Carries on each prompt, given as text or token ids. The results are in the prompts' order."""
         each = each_prompt(prompts)
-        pairs = zip(each, each_params(sampling_params, len(each)), strict=True)
-        return self._run(len(each), (completion_request(prompt, params) for prompt, params in pairs), progress)
+        return self._run(each, sampling_params, completion_request, progress)
 
     def chat(
         self,
@@ -66,9 +68,7 @@ class LLM:
         options = ChatOptions(
             tools, tool_choice, parallel_tool_calls, add_generation_prompt, continue_final_message, chat_template_kwargs
         )
-        each = each_conversation(messages)
-        pairs = zip(each, each_params(sampling_params, len(each)), strict=True)
-        return self._run(len(each), (chat_request(chat, params, options) for chat, params in pairs), progress)
+        return self._run(each_conversation(messages), sampling_params, partial(chat_request, options=options), progress)
 
     def embed(
         self,
@@ -81,12 +81,13 @@ class LLM:
     ) -> list[EmbeddingOutput]:
         """Pools each prompt into one vector, as the model's own pooling settings say."""
         each = each_prompt(prompts)
-        requests = (embedding_request(prompt, dimensions, normalize, truncate_prompt_tokens) for prompt in each)
-        _, preparations = self._prepare(len(each), requests, pooling=True)
+        with self._checking(len(each)) as batch:
+            for prompt in each:
+                batch.add(embedding_request(prompt, dimensions, normalize, truncate_prompt_tokens), pooling=True)
         results: list[EmbeddingOutput] = []
         with _progress_bar("Embedding", len(each), progress) as show:
             for at in range(0, len(each), self._pipeline.batch_size):
-                results += self._pipeline.embed(preparations[at : at + self._pipeline.batch_size]).result()
+                results += self._pipeline.embed(batch.tasks[at : at + self._pipeline.batch_size]).result()
                 show(len(results), sum(len(result.prompt_token_ids) for result in results[at:]))
         return results
 
@@ -100,30 +101,36 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _prepare(
-        self, count: int, requests: Iterator[Request], *, pooling: bool
-    ) -> tuple[list[Request], list[Preparation]]:
-        """Checks every prompt before any is run, so that a bad one wastes no work."""
-        checked, preparations = [], []
+    @contextmanager
+    def _checking(self, count: int) -> Iterator[Batch]:
+        """Every prompt is checked before any is run, so that a bad one wastes no work."""
+        batch = self._pipeline.batch()
         try:
-            for request in requests:
-                preparations.append(self._pipeline.prepare(request, pooling=pooling))
-                checked.append(request)
+            yield batch
         except CleaveError as error:
             if count > 1:
-                error.add_note(f"This is about the prompt at index {len(checked)}.")
+                error.add_note(f"This is about the prompt at index {len(batch.tasks)}.")
             raise
-        return checked, preparations
 
-    def _run(self, count: int, unchecked: Iterator[Request], progress: bool) -> list[RequestOutput]:
-        requests, preparations = self._prepare(count, unchecked, pooling=False)
+    def _run(
+        self,
+        prompts: Sequence[Given],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None,
+        to_request: Callable[[Given, SamplingParams], Request],
+        progress: bool,
+    ) -> list[RequestOutput]:
+        count = len(prompts)
+        pairs = zip(prompts, each_params(sampling_params, count), strict=True)
+        with self._checking(count) as batch:
+            for prompt, params in pairs:
+                batch.add_sampled(partial(to_request, prompt), params)
         events: SimpleQueue[tuple[int, Delta | CleaveError]] = SimpleQueue()
-        unfinished = [preparation.jobs[0].sampling.n for preparation in preparations]
+        unfinished = [task.n for task in batch.tasks]
         replies: defaultdict[int, WholeReply] = defaultdict(WholeReply)
         results: dict[int, RequestOutput] = {}
         with (
             _progress_bar("Generating", count, progress) as show,
-            self._pipeline.running(preparations, lambda place, event: events.put((place, event))),
+            self._pipeline.running(batch.tasks, lambda place, event: events.put((place, event))),
         ):
             while len(results) < count:
                 place, event = events.get()
@@ -132,8 +139,9 @@ class LLM:
                 replies[place].add(GenerateResponse(deltas=[event]))
                 unfinished[place] -= bool(event.finish_reason)
                 if not unfinished[place]:
-                    whole = replies.pop(place).choices()
-                    results[place] = request_output(requests[place], whole[0].prompt, whole, finished=True)
+                    whole = replies.pop(place)
+                    choices = (choice.with_logprobs() for choice in whole.choices())
+                    results[place] = request_output(prompts[place], whole.report(0), choices, finished=True)
                 show(len(results), len(event.token_ids))
         return [results[place] for place in range(count)]
 

@@ -2,11 +2,11 @@
 
 import logging
 import threading
-import uuid
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count
 from typing import Any, TypeVar
 
@@ -15,36 +15,57 @@ from pydantic import ValidationError
 from cleave.checkpoint.source import open_checkpoint
 from cleave.engine.local import LocalEngine
 from cleave.errors import CleaveError, StartupError, Unavailable
-from cleave.gateway.limits import check_request
+from cleave.offline.batch import Batch, Task
 from cleave.offline.results import EmbeddingOutput
 from cleave.ops.gpu.allotment import allot
 from cleave.ops.gpu.choose import release_memory
+from cleave.postprocessor.backlog import Backlog
 from cleave.postprocessor.core import Postprocessor
 from cleave.postprocessor.stream import ReplyStream
-from cleave.preprocessor.core import Preparation, Preprocessor
+from cleave.preprocessor.core import Preprocessor
 from cleave.settings import MODEL_SERVICES, Settings, declared
-from cleave.v1.decode_pb2 import DecodeStart
-from cleave.v1.inference_pb2 import Delta, Request
+from cleave.v1.decode_pb2 import DecodeStart, Output
+from cleave.v1.inference_pb2 import Delta
 from cleave.v1.job_pb2 import Choice
-from cleave.v1.preprocessor_pb2 import PrepareRequest
 
 log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
-# Called on the engine's thread with a request's place in its batch, and a delta of it or the error that ends it.
+# Called on the engine's thread with a task's place in its call and a delta of it, or with an error that ends the call.
 Listener = Callable[[int, Delta | CleaveError], None]
 
 _OF_SERVICES = {
     *("bind_host", "bind_port", "advertise_host", "kv_port", "kv_transport"),
     *("local_prefill_tokens", "step_timeout"),
 }
+_BACKLOG_SECONDS = 0.02  # between two steps
 
 
-@dataclass(frozen=True)
-class _Stream:
-    reply: ReplyStream
+@dataclass(eq=False)
+class _Call:
     listener: Listener
+    waiting: deque[tuple[int, Task]]  # with their places
+    streams: set[int] = field(default_factory=set)
+
+
+@dataclass(eq=False)
+class _Stream:
+    id: int
+    call: _Call
     place: int
+    request_id: str
+    reply: ReplyStream
+    end: Callable[[int], None]
+
+    def take(self, output: Output) -> None:
+        delta = self.reply.feed(output)
+        if delta.finish_reason:
+            self.end(self.id)
+        self.call.listener(self.place, delta)
+
+    def crash(self, error: Exception) -> None:
+        self.end(self.id)
+        self.call.listener(self.place, _reported(error))
 
 
 def offline_settings(options: Mapping[str, Any]) -> Settings:
@@ -79,27 +100,28 @@ class Pipeline:
         # The rest belongs to this thread, which takes orders between steps.
         self._thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="cleave-engine")
         self._streams: dict[int, _Stream] = {}
+        self._calls: list[_Call] = []
+        self._backlog = Backlog()
         self._stepping = False
         self._engine = self._submit(lambda: LocalEngine(settings, checkpoint)).result()
 
-    def prepare(self, request: Request, *, pooling: bool = False) -> Preparation:
-        check_request(request)
-        return self._preprocessor.prepare(PrepareRequest(request_id=uuid.uuid4().hex, request=request, pooling=pooling))
+    def batch(self) -> Batch:
+        return Batch(self._preprocessor)
 
     @contextmanager
-    def running(self, preparations: Sequence[Preparation], listener: Listener) -> Iterator[None]:
-        """Generates for requests of one prompt each. Leaving the block cancels whatever is unfinished."""
-        streams: list[int] = []
+    def running(self, tasks: Sequence[Task], listener: Listener) -> Iterator[None]:
+        """Generates for the tasks. Leaving the block cancels whatever is unfinished."""
+        call = _Call(listener, deque(sorted(enumerate(tasks), key=lambda pair: pair[1].priority)))
         try:
-            self._submit(lambda: self._guarded(lambda: self._start(preparations, listener, streams)))
+            self._submit(lambda: self._guarded(lambda: self._begin(call)))
             yield
         finally:
             with suppress(Unavailable):
-                self._submit(lambda: self._guarded(lambda: self._cancel(streams)))
+                self._submit(lambda: self._guarded(lambda: self._cancel(call)))
 
-    def embed(self, preparations: Sequence[Preparation]) -> Future[list[EmbeddingOutput]]:
-        jobs = [job for preparation in preparations for job in preparation.jobs]
-        pixels = {digest: item for preparation in preparations for digest, item in preparation.pixels.items()}
+    def embed(self, tasks: Sequence[Task]) -> Future[list[EmbeddingOutput]]:
+        jobs = [task.job() for task in tasks]
+        pixels = {digest: item for task in tasks for digest, item in task.preparation.pixels.items()}
         return self._submit(
             lambda: [
                 EmbeddingOutput(list(job.token_ids), list(embedding.values))
@@ -120,28 +142,46 @@ class Pipeline:
                 raise Unavailable("The model has been closed.")
             return self._thread.submit(work)
 
-    def _start(self, preparations: Sequence[Preparation], listener: Listener, streams: list[int]) -> None:
-        for place, preparation in enumerate(preparations):
-            (job,) = preparation.jobs
-            choices = [Choice(stream=next(self._stream_ids), index=index) for index in range(job.sampling.n)]
-            try:
-                for choice in choices:
-                    self._streams[choice.stream] = _Stream(self._postprocessor.open(job, choice), listener, place)
-                    streams.append(choice.stream)
-                start = DecodeStart(job=job, choices=choices, plan=self._postprocessor.plan(job))
-                self._engine.start(start, preparation.pixels)
-            except Exception as error:
-                listener(place, _reported(error))
-                break
+    def _begin(self, call: _Call) -> None:
+        self._calls.append(call)
+        self._fill(call)
         self._keep_stepping()
 
-    def _cancel(self, streams: Sequence[int]) -> None:
-        for stream_id in streams:
-            if self._streams.pop(stream_id, None):
-                self._engine.cancel(stream_id)
+    def _fill(self, call: _Call) -> None:
+        """A started prompt has its own copy of the options, so no more start than keep the engine's batch full."""
+        while call.waiting and len(call.streams) < 2 * self.batch_size:
+            place, task = call.waiting.popleft()
+            try:
+                self._start(call, place, task)
+            except Exception as error:
+                call.listener(place, _reported(error))
+                self._cancel(call)
+
+    def _start(self, call: _Call, place: int, task: Task) -> None:
+        job = task.job()
+        rules = self._postprocessor.rules(job)
+        choices = [Choice(stream=next(self._stream_ids), index=index) for index in range(job.sampling.n)]
+        for choice in choices:
+            reply = ReplyStream(rules, choice)
+            self._streams[choice.stream] = _Stream(choice.stream, call, place, job.request_id, reply, self._end)
+            call.streams.add(choice.stream)
+        self._engine.start(DecodeStart(job=job, choices=choices, plan=rules.plan), task.preparation.pixels)
+
+    def _end(self, stream_id: int) -> None:
+        if stream := self._streams.pop(stream_id, None):
+            stream.call.streams.remove(stream_id)
+            self._backlog.drop(stream)
+            self._engine.cancel(stream_id)
+
+    def _cancel(self, call: _Call) -> None:
+        call.waiting.clear()
+        for stream_id in list(call.streams):
+            self._end(stream_id)
+        with suppress(ValueError):
+            self._calls.remove(call)
 
     def _keep_stepping(self) -> None:
-        if self._streams and not self._stepping:
+        if (self._streams or self._backlog) and not self._stepping:
             with suppress(Unavailable):
                 self._submit(lambda: self._guarded(self._step))
                 self._stepping = True
@@ -152,13 +192,12 @@ class Pipeline:
             if (stream := self._streams.get(output.stream)) is None:
                 continue
             if output.HasField("failure"):
-                del self._streams[output.stream]
-                stream.listener(stream.place, CleaveError.from_failure(output.failure))
-                continue
-            delta = stream.reply.feed(output)
-            if delta.finish_reason:
-                self._cancel([output.stream])
-            stream.listener(stream.place, delta)
+                stream.crash(CleaveError.from_failure(output.failure))
+            else:
+                self._backlog.add(stream, output)
+        self._backlog.work(_BACKLOG_SECONDS)
+        for call in [call for call in self._calls if call.waiting]:
+            self._fill(call)
         self._keep_stepping()
 
     def _guarded(self, work: Callable[[], None]) -> None:
@@ -169,9 +208,10 @@ class Pipeline:
             self._fail_all(_reported(error))
 
     def _fail_all(self, error: CleaveError) -> None:
-        for stream in self._streams.values():
-            stream.listener(stream.place, error)
-        self._cancel(list(self._streams))
+        for call in list(self._calls):
+            if call.streams or call.waiting:
+                call.listener(0, error)
+            self._cancel(call)
 
     def _shut_down(self) -> None:
         self._fail_all(Unavailable("The model was closed before the request was finished."))

@@ -72,10 +72,10 @@ class EmbeddingOutput:
 
 
 def request_output(
-    request: api.Request, prompt: api.PromptReport, choices: Iterable[api.Delta], *, finished: bool
+    given: object, prompt: api.PromptReport, choices: Iterable[api.Delta], *, finished: bool
 ) -> RequestOutput:
     return RequestOutput(
-        prompt=request.prompts[0].text if request.prompts[0].HasField("text") else None,
+        prompt=given if isinstance(given, str) else None,
         prompt_token_ids=list(prompt.token_ids),
         prompt_logprobs=[_logprob(entry) for entry in prompt.logprobs],
         num_cached_tokens=prompt.cached_tokens,

@@ -90,14 +90,14 @@ class _Spacing:
 class MarkedAnswer:
     """An answer that may have markers in or around it. Each method returns the text that it releases."""
 
-    def __init__(self, job: Job, choice: int, stops: StopMatcher) -> None:
+    def __init__(self, job: Job, choice: int, stops: StopMatcher, names: frozenset[str], *, constrained: bool) -> None:
         # The pieces of calls since the list was last emptied.
         self.calls: list[ToolCall] = []
         self.call_count = 0
         # A second call has begun where only one is allowed.
         self.surplus_call = False
         self._id_seed = f"{job.request_id}/{job.prompt_index}/{choice}"
-        self._names = frozenset(job.tool_use.names)
+        self._names = names
         self._parallel = job.tool_use.parallel
         self._stops = stops
         self._spacing = _Spacing(stops)
@@ -105,7 +105,7 @@ class MarkedAnswer:
             # The prompt ends at a marker, and what stands between that and <response> is no answer to stop in.
             self._spacing.marker()
         markers = answer_markers(job)
-        self._pattern = _pattern(markers, constrained=bool(job.grammar)) if markers else None
+        self._pattern = _pattern(markers, constrained=constrained) if markers else None
         self._held = ""  # the beginning of a marker
         self._in_response = False
         self._reader: CallReader | None = None

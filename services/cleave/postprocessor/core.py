@@ -2,12 +2,10 @@
 
 from cleave.checkpoint.source import Checkpoint
 from cleave.errors import StartupError
-from cleave.postprocessor.stream import ReplyStream
-from cleave.reasoning.plan import make_plan
+from cleave.postprocessor.stream import ReplyRules
 from cleave.settings import Settings
 from cleave.text.tokenizer import load_tokenizer
-from cleave.v1.job_pb2 import Choice, Job
-from cleave.v1.plan_pb2 import Plan
+from cleave.v1.job_pb2 import Job
 
 
 class Postprocessor:
@@ -15,12 +13,8 @@ class Postprocessor:
         self._image_ids = _image_ids(settings, checkpoint.config.vocab_size) if settings.enable_mm_output else None
         self._tokenizer = load_tokenizer(checkpoint)
 
-    def plan(self, job: Job) -> Plan | None:
-        return make_plan(job, self._tokenizer)
-
-    def open(self, job: Job, choice: Choice) -> ReplyStream:
-        """Replays `choice.token_ids` without emitting anything for them."""
-        return ReplyStream(job, choice, self.plan(job), self._tokenizer, self._image_ids)
+    def rules(self, job: Job) -> ReplyRules:
+        return ReplyRules(job, self._tokenizer, self._image_ids)
 
 
 def _image_ids(settings: Settings, vocab_size: int) -> range:

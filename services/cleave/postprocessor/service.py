@@ -2,13 +2,16 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import AsyncIterator
 
 import grpc
 
 from cleave.checkpoint.source import open_checkpoint
 from cleave.errors import CleaveError, PeerUnavailable
+from cleave.postprocessor.backlog import Backlog
 from cleave.postprocessor.core import Postprocessor
+from cleave.postprocessor.stream import ReplyRules, ReplyStream
 from cleave.rpc.channels import Channels
 from cleave.rpc.streams import Streams
 from cleave.scheduler.service import new_member, run_service
@@ -19,7 +22,7 @@ from cleave.v1.cluster_pb2 import Load, Member
 from cleave.v1.decode_pb2 import DecodeOrders, DecodeStart, Output, Step
 from cleave.v1.decode_pb2_grpc import DecodeStub
 from cleave.v1.inference_pb2 import FinishReason
-from cleave.v1.job_pb2 import Choice, Job
+from cleave.v1.job_pb2 import Choice
 from cleave.v1.postprocessor_pb2 import Replies, ReplyOrders, ReplyStart
 from cleave.v1.postprocessor_pb2_grpc import PostprocessorServicer, add_PostprocessorServicer_to_server
 
@@ -27,22 +30,31 @@ log = logging.getLogger(__name__)
 
 OutputStreams = Streams[DecodeStart, Step, Output]
 
+# How long the backlog, or a long list of starts, may keep the event loop at a time.
+_TURN_SECONDS = 0.002
+
 
 class _Gateway:
     """One gateway's link: its open streams, and the replies that wait to go to it."""
 
     def __init__(self, core: Postprocessor, outputs: OutputStreams, member: Member) -> None:
-        self.core = core
+        self._core = core
         self.outputs = outputs
         self.relays: dict[int, _Relay] = {}
         self.unsent = Replies()
         self.sendable = asyncio.Event()
+        self.backlog = Backlog()
+        self.behind = asyncio.Event()
         self._member = member
         self._spans = LinkSpans("postprocess")
 
     async def follow(self, orders: AsyncIterator[ReplyOrders]) -> None:
         async for order in orders:
+            turn = time.monotonic()
             for start in order.starts:
+                if time.monotonic() - turn > _TURN_SECONDS:
+                    await asyncio.sleep(0)
+                    turn = time.monotonic()
                 try:
                     self._start(start)
                 except Exception as error:
@@ -52,9 +64,17 @@ class _Gateway:
             for stream in order.cancels:
                 self.end(stream, "cancelled")
 
+    async def catch_up(self) -> None:
+        while await self.behind.wait():
+            while self.backlog:
+                self.backlog.work(_TURN_SECONDS)
+                await asyncio.sleep(0)
+            self.behind.clear()
+
     def end(self, stream: int, outcome: str, *, cancel: bool = True) -> None:
         self._spans.end(stream, outcome)
         if relay := self.relays.pop(stream, None):
+            self.backlog.drop(relay)
             self.outputs.close(relay.decode_stream, cancel=cancel)
 
     def fail(self, stream: int, error: CleaveError) -> None:
@@ -67,11 +87,14 @@ class _Gateway:
         own_id = self._member.peer.id
         if self._member.draining or start.job.model_key != self._member.model_key:
             raise PeerUnavailable(f"{own_id} is draining or serves another model.", member=own_id)
+        rules = self._core.rules(start.job)
         onward = DecodeStart(
-            job=start.job, plan=self.core.plan(start.job), prefill=start.prefill if start.HasField("prefill") else None
+            job=start.job, plan=rules.plan, prefill=start.prefill if start.HasField("prefill") else None
         )
+        onward.job.sampling.ClearField("stop")  # decode reads no text
+        onward.job.ClearField("prompt_text")
         for choice in start.choices:
-            relay = self.relays[choice.stream] = _Relay(self, start.job, choice)
+            relay = self.relays[choice.stream] = _Relay(self, rules, choice)
             relay.decode_stream = self.outputs.open(start.decode, relay)
             onward.choices.add(stream=relay.decode_stream, index=choice.index, token_ids=choice.token_ids)
         self.outputs.start(start.decode, onward)
@@ -80,33 +103,41 @@ class _Gateway:
 class _Relay:
     """One choice, between a decode worker and a gateway."""
 
-    def __init__(self, gateway: _Gateway, job: Job, choice: Choice) -> None:
+    def __init__(self, gateway: _Gateway, rules: ReplyRules, choice: Choice) -> None:
         self.decode_stream = 0
         self._gateway = gateway
         self._stream = choice.stream
-        self._request_id = job.request_id
         self._begun = False
-        self._reply = gateway.core.open(job, choice)
+        self.request_id = rules.job.request_id
+        self.reply = ReplyStream(rules, choice)
 
     def receive(self, item: Output) -> None:
         if item.HasField("failure"):
             self.fail(CleaveError.from_failure(item.failure))
             return
+        self._gateway.backlog.add(self, item)
+        if self.reply.behind:
+            self._gateway.behind.set()
+
+    def take(self, output: Output) -> None:
         try:
-            delta = self._reply.feed(item)
+            delta = self.reply.feed(output)
         except Exception as error:
-            self.fail(_expected(error, self._request_id))
+            self.crash(error)
             return
         gateway = self._gateway
         reply = gateway.unsent.replies.add(stream=self._stream, delta=delta)
         if not self._begun:
             self._begun = True
-            reply.timing.CopyFrom(item.timing)
+            reply.timing.CopyFrom(output.timing)
         gateway.sendable.set()
         if delta.finish_reason:
-            reply.thought_forced = self._reply.thought_forced
+            reply.thought_forced = self.reply.thought_forced
             REPLIES.labels(FinishReason.Name(delta.finish_reason).lower()).inc()
-            gateway.end(self._stream, "ok", cancel=not item.finish_reason)
+            gateway.end(self._stream, "ok", cancel=not output.finish_reason)
+
+    def crash(self, error: Exception) -> None:
+        self.fail(_expected(error, self.request_id))
 
     def fail(self, error: CleaveError) -> None:
         self._gateway.fail(self._stream, error)
@@ -137,6 +168,7 @@ class _Servicer(PostprocessorServicer):
         self._gateways.add(gateway)
         following = asyncio.create_task(gateway.follow(request_iterator))
         following.add_done_callback(lambda _: gateway.sendable.set())
+        catching_up = asyncio.create_task(gateway.catch_up())
         try:
             while not following.done():
                 await gateway.sendable.wait()
@@ -146,6 +178,7 @@ class _Servicer(PostprocessorServicer):
                     await context.write(replies)
         finally:
             following.cancel()
+            catching_up.cancel()
             self._gateways.remove(gateway)
             for stream in list(gateway.relays):
                 gateway.end(stream, "cancelled")

@@ -33,17 +33,25 @@ class _Prefix:
         del self.stops[1:]
 
 
+class Stops(_Prefix):
+    """A job's stops. A state depends on them alone, so the matchers of all its choices share the states."""
+
+    def __init__(self, stops: Iterable[str]) -> None:
+        super().__init__(0)
+        self.stops = ["", *stops]
+        self.expand(None)
+
+
 class StopMatcher:
     """The stop that ends first wins; of two that end together, the longer."""
 
-    def __init__(self, stops: Iterable[str], *, include: bool) -> None:
+    def __init__(self, stops: Stops, *, include: bool) -> None:
         self.found = ""
         # While false, stops pass as text.
         self.armed = True
         self._include = include
-        self._empty = self._held = _Prefix(0)
-        self._empty.stops = ["", *stops]
-        self._empty.expand(None)
+        self._empty: _Prefix = stops
+        self._held: _Prefix = stops
 
     def add(self, text: str) -> str:
         """The text that can no longer be part of a stop. Once `found` is set, nothing more may be added."""

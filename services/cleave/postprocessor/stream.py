@@ -1,42 +1,62 @@
 """One choice's reply, made token by token."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterator, Sequence
+from itertools import chain
 from typing import TYPE_CHECKING
 
 from cleave.postprocessor.answer import MarkedAnswer, answer_markers
 from cleave.postprocessor.detokenizer import Detokenizer
 from cleave.postprocessor.logprobs import LogprobWriter
 from cleave.postprocessor.overrun import Overrun, may_overrun
-from cleave.postprocessor.stops import StopMatcher
+from cleave.postprocessor.stops import StopMatcher, Stops
+from cleave.reasoning.plan import make_plan
 from cleave.reasoning.tracker import Kind, Piece, ThoughtTracker
 from cleave.text.forms import THINK_CLOSE, THINK_OPEN
 from cleave.v1.decode_pb2 import Output, PromptOutput
-from cleave.v1.inference_pb2 import STOP, TOOL_CALLS, Delta, FinishReason, PromptReport
+from cleave.v1.inference_pb2 import STOP, TOOL_CALLS, Delta, FinishReason
 from cleave.v1.job_pb2 import Choice, Job
-from cleave.v1.plan_pb2 import Plan
 
 if TYPE_CHECKING:
     from cleave.text.tokenizer import Tokenizer
+
+# Replayed tokens or logprobs in one step of `catch_up`.
+_STEP = 128
+
+
+class ReplyRules:
+    """What the choices of a job have in common. `image_ids` is None unless replies come in parts."""
+
+    def __init__(self, job: Job, tokenizer: "Tokenizer", image_ids: range | None) -> None:
+        self.job = job
+        self.tokenizer = tokenizer
+        self.image_ids = image_ids
+        self.plan = make_plan(job, tokenizer)
+        self.mute = _mute_ids(job, tokenizer)
+        self.stops = Stops(job.sampling.stop)
+        self.tool_names = frozenset(job.tool_use.names)
+        self.constrained = bool(job.grammar)
 
 
 class ReplyStream:
     """What it has emitted depends on the tokens alone, not on how they were cut into outputs.
 
-    So a new stream that replays `choice.token_ids` goes on exactly where a lost one stopped.
-    `image_ids` is None unless replies come in parts.
+    So a new stream that replays `choice.token_ids`, and emits nothing for them, goes on where a lost one stopped.
     """
 
-    def __init__(
-        self, job: Job, choice: Choice, plan: Plan | None, tokenizer: "Tokenizer", image_ids: range | None
-    ) -> None:
+    def __init__(self, rules: ReplyRules, choice: Choice) -> None:
+        job, plan, tokenizer = rules.job, rules.plan, rules.tokenizer
         sampling, reporting = job.sampling, job.reporting
         self._job = job
+        self._choice = choice
         self._index = job.prompt_index * max(sampling.n, 1) + choice.index
         self._token_bytes = tokenizer.token_bytes
-        self._mute = _mute_ids(job, tokenizer)
+        self._mute = rules.mute
         self._logprobs = LogprobWriter(tokenizer.token_bytes, reporting)
         self._scored = reporting.HasField("logprobs")
-        self._prompt_due = not choice.token_ids
+        # Whether `catch_up` may take long.
+        self.behind = bool(choice.token_ids) or (choice.index == 0 and reporting.HasField("prompt_logprobs"))
+        self._caught_up = False
+        self._first: Delta | None = None
         self._until_armed = sampling.min_tokens
 
         self._strips_space = tokenizer.strips_leading_space
@@ -45,33 +65,37 @@ class ReplyStream:
         self._answer_text = Detokenizer(strip_leading_space=strip)
         self._tracker = ThoughtTracker(plan, tokenizer.token_bytes) if plan else None
         self._overrun = Overrun(job, plan, choice, self._token_bytes) if plan and may_overrun(job, plan) else None
-        self._stops = StopMatcher(sampling.stop, include=reporting.include_stop_str_in_output)
-        self._marked = MarkedAnswer(job, choice.index, self._stops) if plan or answer_markers(job) else None
+        self._stops = StopMatcher(rules.stops, include=reporting.include_stop_str_in_output)
+        self._marked = None
+        if plan or answer_markers(job):
+            self._marked = MarkedAnswer(job, choice.index, self._stops, rules.tool_names, constrained=rules.constrained)
         self._answer = self._marked or self._stops
 
-        self._image_ids = image_ids
+        self._image_ids = rules.image_ids
         self._image: list[int] = []
 
         # What the delta in the making has so far. `_parts` holds the text before each picture, and that picture.
         self._text = self._reasoning = ""
         self._parts: list[tuple[str, list[int]]] = []
-        for token_id in choice.token_ids:
-            self._take(token_id, token_id in self._mute)
-            self._text = self._reasoning = ""
-        self._parts.clear()
-        if self._marked:
-            self._marked.calls.clear()
 
     @property
     def thought_forced(self) -> bool:
         return self._tracker is not None and self._tracker.was_cut
 
+    def catch_up(self, first: Output) -> Iterator[None]:
+        """Does, in short steps, what comes before the first output is fed: the replay, or the prompt's report."""
+        if self._choice.token_ids:
+            yield from self._replay()
+        else:
+            yield from self._report_prompt(first.prompt)
+        self._caught_up, self.behind = True, False
+
     def feed(self, output: Output) -> Delta:
         """Once a delta has a finish reason the stream is over, though decode may have run on."""
-        delta = Delta(index=self._index)
-        if self._prompt_due:
-            self._prompt_due = False
-            self._report_prompt(output.prompt, delta.prompt)
+        if not self._caught_up:
+            for _ in self.catch_up(output):
+                pass
+        delta, self._first = self._first or Delta(index=self._index), None
         if self._overrun:
             output = self._overrun.admit(output)
 
@@ -183,17 +207,34 @@ class ReplyStream:
         self._text = "".join(text for text, _ in self._parts) + self._text
         self._parts.clear()
 
-    def _report_prompt(self, output: PromptOutput, report: PromptReport) -> None:
-        job = self._job
+    def _replay(self) -> Iterator[None]:
+        for count, token_id in enumerate(self._choice.token_ids, 1):
+            self._take(token_id, token_id in self._mute)
+            self._text = self._reasoning = ""
+            if not count % _STEP:
+                yield
+        self._parts.clear()
+        if self._marked:
+            self._marked.calls.clear()
+
+    def _report_prompt(self, output: PromptOutput) -> Iterator[None]:
+        self._first = Delta(index=self._index)
+        job, report = self._job, self._first.prompt
         report.SetInParent()
         report.cached_tokens = min(output.cached_tokens, len(job.token_ids))
+        if self._choice.index:
+            return
         if job.reporting.return_token_ids:
             report.token_ids.extend(job.token_ids)
         if job.reporting.echo:
             report.text = job.prompt_text
         if job.reporting.HasField("prompt_logprobs"):
-            for token_id, scores in zip(job.token_ids, (None, *output.scores), strict=True):
+            step = _STEP // (job.reporting.prompt_logprobs + 1) + 1
+            pairs = zip(job.token_ids, chain([None], output.scores), strict=True)
+            for count, (token_id, scores) in enumerate(pairs, 1):
                 self._logprobs.append(report.logprobs, token_id, scores)
+                if not count % step:
+                    yield
 
 
 def _mute_ids(job: Job, tokenizer: "Tokenizer") -> Container[int]:

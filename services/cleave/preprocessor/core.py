@@ -1,10 +1,11 @@
 """The one place where a request is checked against the model and becomes jobs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from hashlib import sha256
 
 from cleave.checkpoint.source import Checkpoint
-from cleave.errors import ContextLengthExceeded, InvalidRequest, RequestTooLarge
+from cleave.errors import ContextLengthExceeded, InvalidRequest
 from cleave.kv.hashes import block_hashes
 from cleave.preprocessor import options
 from cleave.preprocessor.chat import RenderedChat
@@ -12,6 +13,7 @@ from cleave.preprocessor.conversation import media_parts, read_conversation
 from cleave.preprocessor.dialect import Dialect
 from cleave.preprocessor.grammar import Grammars
 from cleave.preprocessor.media.expand import media_expander
+from cleave.preprocessor.preparation import Preparation, check_output
 from cleave.preprocessor.prompt import PromptEncoder, Room
 from cleave.preprocessor.template import load_templates
 from cleave.preprocessor.thought import check_reasoning, make_thought
@@ -34,14 +36,7 @@ from cleave.v1.preprocessor_pb2 import Pixels, PrepareRequest
 
 # Clients tokenize long texts to learn how to cut them, so tokenizing goes past the context.
 MIN_TOKENIZE_LIMIT = 1 << 18
-# Each job has its own copy of the request's options and grammar.
-MAX_JOBS_BYTES = 128 << 20
-
-
-@dataclass(frozen=True)
-class Preparation:
-    jobs: list[Job]
-    pixels: dict[bytes, Pixels]  # by digest
+FOREIGN_IDS = " LangChain's OpenAIEmbeddings sends OpenAI's ids, unless it is given check_embedding_ctx_length=False."
 
 
 @dataclass
@@ -73,6 +68,11 @@ class Preprocessor:
         self._tool_parser = forms.tool_parser(settings, checkpoint, tokenizer, sources)
 
     def prepare(self, call: PrepareRequest) -> Preparation:
+        *_, preparation = self.preparing(call)
+        return preparation
+
+    def preparing(self, call: PrepareRequest) -> Iterator[Preparation]:
+        """Gives the same preparation again after each prompt."""
         request = call.request
         shared = self._pooling_job(request) if call.pooling else self._generating_job(request)
         shared.MergeFrom(
@@ -83,23 +83,32 @@ class Preprocessor:
                 model_key=self._checkpoint.key,
             )
         )
-        preparation, size = Preparation([], {}), 0
+        preparation, all_tokens = Preparation(shared), 0
         for index, prompt in enumerate(_prompts(request, pooling=call.pooling)):
-            room = self._room(request, prompt, self._checkpoint.max_model_len, pooling=call.pooling)
-            reading = self._read(request, prompt, room)
-            job = reading.job
-            if not job.token_ids or (prompt.HasField("text") and not prompt.text):
-                raise InvalidRequest(f"`{room.param}` cannot be empty.", param=room.param)
-            job.MergeFrom(shared)
-            job.prompt_index = index
-            if not call.pooling:
-                self._shape_reply(request, reading, room)
-                job.block_hashes.extend(block_hashes(job, self._settings.block_size))
-            if (size := size + job.ByteSize()) > MAX_JOBS_BYTES:
-                raise RequestTooLarge("The request is too large for so many prompts. Send fewer.", param=room.param)
-            preparation.jobs.append(job)
-            preparation.pixels.update(reading.pixels)
-        return preparation
+            own = self.add_prompt(preparation, request, prompt, tokens_before=all_tokens)
+            own.prompt_index = index
+            all_tokens += len(own.token_ids)
+            yield preparation
+
+    def add_prompt(self, preparation: Preparation, request: Request, prompt: Prompt, tokens_before: int = 0) -> Job:
+        """Adds a prompt with the options of `request`, which the preparation was made for. Gives its own job."""
+        shared, grammar = preparation.shared, ""
+        pooling = shared.HasField("pooling")
+        room = self._room(request, prompt, self._checkpoint.max_model_len, pooling=pooling)
+        reading = self._read(request, prompt, room)
+        job = reading.job
+        if not job.token_ids or (prompt.HasField("text") and not prompt.text):
+            raise InvalidRequest(f"`{room.param}` cannot be empty.", param=room.param)
+        tokens = len(job.token_ids)
+        check_output(shared, tokens, tokens_before + tokens, self._checkpoint.config.hidden_size)
+        if not pooling:
+            grammar = self._shape_reply(preparation, request, prompt, reading, room)
+            job.cache_salt = shared.cache_salt
+            job.block_hashes.extend(block_hashes(job, self._settings.block_size))
+            job.ClearField("cache_salt")
+        preparation.add(job, grammar)
+        preparation.pixels.update(reading.pixels)
+        return preparation.own[-1]
 
     def tokenize(self, request: Request) -> TokenizeResponse:
         context = self._checkpoint.max_model_len
@@ -139,13 +148,15 @@ class Preprocessor:
         vocab_size, reasoning = self._tokenizer.vocab_size, request.reasoning
         check_reasoning(reasoning)
         limited = reasoning.HasField("response_max_tokens") and reasoning.response_max_tokens >= 0
-        return Job(
+        job = Job(
             sampling=options.checked_sampling(request.sampling, self._checkpoint.generation, vocab_size),
             reporting=options.checked_reporting(request.reporting, min(self._settings.max_logprobs, vocab_size)),
             end_token_ids=self._tokenizer.end_ids,
             banned=options.banned_runs(request.sampling.bad_words, self._tokenizer),
             response_max_tokens=reasoning.response_max_tokens if limited else None,
         )
+        job.sampling.ClearField("min_tokens")  # a prompt may make it 0, which a merge cannot
+        return job
 
     def _room(self, request: Request, prompt: Prompt, limit: int, *, pooling: bool) -> Room:
         context = self._checkpoint.max_model_len
@@ -175,7 +186,8 @@ class Preprocessor:
             token_ids, cut = self._encoder.encode(text, room, special=special)
             reading = _Reading(Job(token_ids=token_ids), None if cut else prompt.text)
         # A tokenizer, too, may have more tokens than its model.
-        options.check_token_ids(room.param, reading.job.token_ids, self._tokenizer.vocab_size)
+        advice = FOREIGN_IDS if room.param == "input" and prompt.HasField("tokens") else ""
+        options.check_token_ids(room.param, reading.job.token_ids, self._tokenizer.vocab_size, advice)
         return reading
 
     def _read_chat(self, request: Request, chat: Chat, room: Room) -> _Reading:
@@ -215,19 +227,24 @@ class Preprocessor:
                 raise room.exceeded(f"{len(expanded.token_ids)} tokens, pictures included")
         raise InvalidRequest("A prompt with pictures or video cannot be truncated.", param="truncate_prompt_tokens")
 
-    def _shape_reply(self, request: Request, reading: _Reading, room: Room) -> None:
-        """Sets all that depends on both the prompt and the options: the length, the thought, the tools, the grammar."""
-        job, tools = reading.job, reading.tools
+    def _shape_reply(
+        self, preparation: Preparation, request: Request, prompt: Prompt, reading: _Reading, room: Room
+    ) -> str:
+        """Sets what depends on both the prompt and the options: length, thought and tools. Gives the grammar."""
+        shared, job, tools = preparation.shared, reading.job, reading.tools
+        job.sampling.min_tokens = request.sampling.min_tokens
+        if shared.sampling.HasField("max_tokens"):
+            job.sampling.max_tokens = shared.sampling.max_tokens
         _limit_length(job, room)
         job.continues_text = reading.chat is None or reading.chat.continued
-        if job.reporting.echo:
+        if shared.reporting.echo:
             job.prompt_text = self._tokenizer.decode(job.token_ids) if reading.text is None else reading.text
         thought, turn = None, ""
         if self._reasoning_parser:
             turn = reading.chat.last_turn() if reading.chat else self._tokenizer.decode(job.token_ids)
             thought = make_thought(self._reasoning_parser, request.reasoning, turn)
             job.thought.CopyFrom(thought)
-        no_answer = job.HasField("response_max_tokens") and job.response_max_tokens == 0
+        no_answer = shared.HasField("response_max_tokens") and shared.response_max_tokens == 0
         if no_answer and (thought is None or thought.state == Thought.CLOSED):
             job.sampling.max_tokens = job.sampling.min_tokens = 0
         if tools and not tools.required and self._settings.tool_call_parser == "none":
@@ -236,7 +253,15 @@ class Preprocessor:
             names = [function.name for function in tools.callable]
             parser = self._tool_parser or forms.HERMES
             job.tool_use.CopyFrom(ToolUse(parser=parser, names=names, parallel=tools.parallel))
-        job.grammar = self._grammars.build(request.format, tools, thought, turn)
+        answer = self._grammars.answer_rule(thought, turn)
+        key = answer, _tools_key(prompt.chat) if tools and tools.callable else None
+        return preparation.grammar(key, lambda: self._grammars.build(request.format, tools, answer))
+
+
+def _tools_key(chat: Chat) -> bytes:
+    parallel = chat.parallel_tool_calls if chat.HasField("parallel_tool_calls") else None
+    tools = Chat(tools=chat.tools, tool_choice=chat.tool_choice, parallel_tool_calls=parallel)
+    return sha256(tools.SerializeToString()).digest()
 
 
 def _prompts(request: Request, *, pooling: bool) -> Sequence[Prompt]:

@@ -33,8 +33,8 @@ class Grammars:
         self._special = {token: tokenizer.spelling(token) for token in tokenizer.special_ids}
         self._fault = lru_cache(maxsize=32)(self._compile)
 
-    def build(self, output: OutputFormat, tools: Tools | None, thought: Thought | None, turn: str) -> str:
-        """Empty when the reply is free. `turn` is the opening of the reply that the prompt holds."""
+    def build(self, output: OutputFormat, tools: Tools | None, answer_rule: str) -> str:
+        """Empty when the reply is free."""
         parts: dict[str, Part] = {}  # by the request field that each comes from
         kind = output.WhichOneof("kind")
         if kind and (kind != "json_object" or output.json_object):
@@ -51,7 +51,7 @@ class Grammars:
         rules = self._call_rules(tools) if tools and functions else []
         options = ["calls"] if functions else []
         if answers:
-            options.append(self._wrapped_answer(thought, turn))
+            options.append(answer_rule)
         elif tools and not tools.required:
             options = ["prose"]
             rules += self._prose_rules(tools)
@@ -90,8 +90,11 @@ class Grammars:
         token_id = self._tokenizer.token_id(text)
         return f"<[{token_id}]>" if token_id in self._tokenizer.special_ids else _literal(text)
 
-    def _wrapped_answer(self, thought: Thought | None, turn: str) -> str:
-        """Newlines are allowed only next to markers, where the parser drops them."""
+    def answer_rule(self, thought: Thought | None, turn: str) -> str:
+        """How a format's answer follows the prompt. `turn` is the opening of the reply that the prompt holds.
+
+        Newlines are allowed only next to markers, where the parser drops them.
+        """
         if thought is None or thought.parser != forms.ERNIE_X1:
             return "GAP? @answer" if thought is not None and thought.state == Thought.OPEN else "@answer"
         # The closing marker is optional because a pattern like .* takes it in, and would then never be let go.

@@ -21,11 +21,12 @@ def check_range(param: str, value: float, low: float, high: float | None = None)
         raise InvalidRequest(f"`{param}` must be {allowed}, not {value}.", param=param)
 
 
-def check_token_ids(param: str, token_ids: Collection[int], vocab_size: int) -> None:
+def check_token_ids(param: str, token_ids: Collection[int], vocab_size: int, advice: str = "") -> None:
     for token_id in (min(token_ids), max(token_ids)) if token_ids else ():
         if not 0 <= token_id < vocab_size:
             raise InvalidRequest(
-                f"`{param}` has the token id {token_id}, which is outside the vocabulary (0 to {vocab_size - 1}).",
+                f"`{param}` has the token id {token_id}, which is outside the vocabulary (0 to {vocab_size - 1})."
+                + advice,
                 param=param,
             )
 

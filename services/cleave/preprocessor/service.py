@@ -2,12 +2,14 @@
 
 import asyncio
 import math
+import sys
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, contextmanager
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any
 
 import grpc
 
@@ -15,6 +17,8 @@ from cleave.checkpoint.memory import memory_limit
 from cleave.checkpoint.source import open_checkpoint
 from cleave.errors import Overloaded, PeerUnavailable
 from cleave.preprocessor.core import Preprocessor
+from cleave.preprocessor.lanes import Lanes, request_lane, sized_lane
+from cleave.preprocessor.preparation import Preparation
 from cleave.rpc.status import reporting
 from cleave.scheduler.service import new_member, run_service
 from cleave.settings import Settings
@@ -32,13 +36,14 @@ from cleave.v1.inference_pb2 import (
 from cleave.v1.preprocessor_pb2 import Pixels, PixelsRequest, Prepared, PrepareRequest
 from cleave.v1.preprocessor_pb2_grpc import PreprocessorServicer, add_PreprocessorServicer_to_server
 
-# Many more than cores, so that long prompts, large schemas and slow downloads leave threads for the others.
-_THREADS = 32
+# Enough for many lanes. They are made as they are needed.
+_THREADS = 256
+_TURN_SECONDS = 0.05  # after which a request of many prompts goes to the back of its lane
+# The event loop waits this long for the GIL each time that it wakes beside a busy thread.
+_SWITCH_SECONDS = 0.0005
 _PIXELS_SHARE = 8  # held pixels take at most this fraction of the memory
 
 Context = grpc.aio.ServicerContext[Any, Any]
-Given = TypeVar("Given")
-Result = TypeVar("Result")
 
 
 class HeldPixels:
@@ -73,7 +78,7 @@ class Servicer(PreprocessorServicer):
         self.requests = 0
         self._preprocessor = preprocessor
         self._member = member
-        self._threads = threads
+        self._lanes = Lanes(threads)
         self._held = HeldPixels(memory_limit() // _PIXELS_SHARE)
 
     async def Prepare(self, request: PrepareRequest, context: Context) -> None:  # type: ignore[override]
@@ -81,13 +86,13 @@ class Servicer(PreprocessorServicer):
         async with self._call(context):
             began = time.monotonic()
             with Span("prepare", request.traceparent, request.request_id):
-                preparation = await self._work(self._preprocessor.prepare, request)
+                preparation, prepared = await self._prepare(request)
             PREPARE_TIME.observe(time.monotonic() - began)
-            for job in preparation.jobs:
+            for job in prepared.jobs:
                 if job.media:
                     job.media_source.CopyFrom(self._member.peer)
             with self._held.holding(preparation.pixels):
-                await context.write(Prepared(jobs=preparation.jobs))
+                await context.write(prepared)
                 if preparation.pixels:
                     await asyncio.Event().wait()  # until the caller ends the call
 
@@ -99,11 +104,12 @@ class Servicer(PreprocessorServicer):
 
     async def Tokenize(self, request: Request, context: Context) -> TokenizeResponse:
         async with self._call(context):
-            return await self._work(self._preprocessor.tokenize, request)
+            return await self._lanes.run(request_lane("", request), partial(self._preprocessor.tokenize, request))
 
     async def Detokenize(self, request: DetokenizeRequest, context: Context) -> DetokenizeResponse:
         async with self._call(context):
-            return await self._work(self._preprocessor.detokenize, request)
+            lane = sized_lane("", request.ByteSize())
+            return await self._lanes.run(lane, partial(self._preprocessor.detokenize, request))
 
     async def GetTokenizerInfo(self, request: TokenizerInfoRequest, context: Context) -> TokenizerInfo:
         return self._preprocessor.tokenizer_info()
@@ -117,13 +123,26 @@ class Servicer(PreprocessorServicer):
         finally:
             self.requests -= 1
 
-    async def _work(self, function: Callable[[Given], Result], given: Given) -> Result:
-        return await asyncio.get_running_loop().run_in_executor(self._threads, function, given)
+    async def _prepare(self, request: PrepareRequest) -> tuple[Preparation, Prepared]:
+        lane, steps = request_lane(request.caller, request.request), self._preprocessor.preparing(request)
+        count = len(request.request.prompts)
+
+        def turn() -> tuple[Preparation, Prepared] | None:
+            deadline = time.monotonic() + _TURN_SECONDS
+            while len((preparation := next(steps)).own) < count:
+                if time.monotonic() > deadline:
+                    return None
+            return preparation, preparation.to_message()
+
+        while (done := await self._lanes.run(lane, turn)) is None:
+            pass
+        return done
 
 
 async def run(settings: Settings) -> None:
     checkpoint = open_checkpoint(settings, weights=False)
     preprocessor = Preprocessor(settings, checkpoint)
+    sys.setswitchinterval(_SWITCH_SECONDS)
     member = new_member("preprocessor")
     member.model_key = checkpoint.key
     member.model_names.extend(settings.model_names)

@@ -198,7 +198,7 @@ class PromptOutput(_message.Message):
     cached_tokens: _builtins.int
     @_builtins.property
     def scores(self) -> _containers.RepeatedCompositeFieldContainer[Global___Scores]:
-        """One for each prompt token but the first, when the job asks for them."""
+        """Choice 0 only: one for each prompt token but the first, when the job asks for them."""
 
     def __init__(
         self,

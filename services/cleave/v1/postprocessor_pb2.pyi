@@ -118,7 +118,9 @@ class Reply(_message.Message):
     thought_forced: _builtins.bool
     """With the finish reason: a budget ended the choice's thought."""
     @_builtins.property
-    def delta(self) -> _inference_pb2.Delta: ...
+    def delta(self) -> _inference_pb2.Delta:
+        """Only choice 0 reports its prompt's ids, text and logprobs. The gateway repeats them for the other choices."""
+
     @_builtins.property
     def failure(self) -> _cluster_pb2.Failure: ...
     @_builtins.property

@@ -28,11 +28,14 @@ class PrepareRequest(_message.Message):
     REQUEST_FIELD_NUMBER: _builtins.int
     POOLING_FIELD_NUMBER: _builtins.int
     TRACEPARENT_FIELD_NUMBER: _builtins.int
+    CALLER_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     pooling: _builtins.bool
     """The jobs are to be pooled, and generate nothing."""
     traceparent: _builtins.str
     """As in Job."""
+    caller: _builtins.str
+    """As in Job. One caller's requests do not wait for another's."""
     @_builtins.property
     def request(self) -> _inference_pb2.Request:
         """Its seed is set."""
@@ -44,10 +47,11 @@ class PrepareRequest(_message.Message):
         request: _inference_pb2.Request | None = ...,
         pooling: _builtins.bool = ...,
         traceparent: _builtins.str = ...,
+        caller: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["request", b"request"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["pooling", b"pooling", "request", b"request", "request_id", b"request_id", "traceparent", b"traceparent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["caller", b"caller", "pooling", b"pooling", "request", b"request", "request_id", b"request_id", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

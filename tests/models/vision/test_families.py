@@ -73,7 +73,7 @@ def test_pixel_values_and_positions_match_transformers(spelling, folder):
         want = reference(spelling, case, folder)
         request = chat_request(openai_messages(chat(case)), GREEDY, ChatOptions())
         preparation = preprocessor.prepare(PrepareRequest(request=request))
-        (job,) = preparation.jobs
+        job = preparation.job(0)
         assert list(job.rotary_positions) == want.get("positions", [])
         attached = [preparation.pixels[media.digest] for media in job.media]
         assert {"video" if pixels.video else "image" for pixels in attached} == set(want["pixels"])

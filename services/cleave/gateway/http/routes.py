@@ -1,8 +1,9 @@
 """What each HTTP route does: read a body, ask the dispatcher, write the reply."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager, nullcontext
 from typing import TypeVar
 
 from fastapi import Request, Response
@@ -18,6 +19,8 @@ from cleave.gateway.http.bodies.prompts import PromptedBody
 from cleave.gateway.http.bodies.responses import ResponseBody
 from cleave.gateway.http.bodies.tokens import DetokenizeBody, TokenizeBody
 from cleave.gateway.http.decoding import decode_json
+from cleave.gateway.http.holding import Holding
+from cleave.gateway.http.own_ids import OwnIds
 from cleave.gateway.http.replies import shapes
 from cleave.gateway.http.replies.chat import ChatStream, chat_completion
 from cleave.gateway.http.replies.cluster import cluster_member, model_card, tokenizer_facts
@@ -25,8 +28,9 @@ from cleave.gateway.http.replies.completions import CompletionStream, text_compl
 from cleave.gateway.http.replies.pooling import embedding_list, pooling_list
 from cleave.gateway.http.replies.responses import ResponseBuilder, ResponseStream
 from cleave.gateway.http.replies.whole import WholeReply
-from cleave.gateway.http.sending import Events, EventStream, json_response
+from cleave.gateway.http.sending import Events, EventStream, LongJson, json_response
 from cleave.gateway.images import with_images
+from cleave.gateway.reports import in_portions
 from cleave.settings import Settings
 from cleave.v1 import inference_pb2 as api
 
@@ -34,8 +38,11 @@ Prompted = TypeVar("Prompted", bound=PromptedBody)
 Completing = TypeVar("Completing", bound=ChatBody | CompletionBody)
 Result = TypeVar("Result")
 
-# Bodies and replies past about this many bytes are worked on in a thread, so that others' streams keep flowing.
+# Bodies past about this many bytes are worked on in a thread, so that others' streams keep flowing.
 _LARGE = 1 << 16
+# Bodies past this many are read one at a time: parsed, each is many times its size, and holds the GIL.
+_HUGE = 1 << 20
+_HUGE_READER = ThreadPoolExecutor(1, "read")
 
 
 class Routes:
@@ -44,6 +51,8 @@ class Routes:
     def __init__(self, settings: Settings, dispatcher: Dispatcher) -> None:
         self._settings = settings
         self._dispatcher = dispatcher
+        self._holding = Holding()
+        self._own_ids = OwnIds(settings, dispatcher)
 
     async def chat(self, http: Request) -> Response:
         """Answers a conversation."""
@@ -59,30 +68,36 @@ class Routes:
         responses = self._generate(request, http.state.call)
         if body.stream:
             return EventStream(responses, ResponseStream(body, http.state.id), http.state.id)
-        builder = ResponseBuilder(body, http.state.id)
-        async with aclosing(responses):
-            async for response in responses:
-                builder.add(response)
-        builder.finish()
-        return json_response(builder.render())
+
+        @asynccontextmanager
+        async def reply() -> AsyncIterator[object]:
+            builder = ResponseBuilder(body, http.state.id)
+            async with self._holding.gathered(request, responses, builder.add):
+                builder.finish()
+                yield builder.render()
+
+        return LongJson(reply())
 
     async def embeddings(self, http: Request) -> Response:
         """Gives one vector for each input."""
         body, request = await _read(http, EmbeddingBody)
+        if body.ids_in_doubt:
+            await self._own_ids.check(request, http.state.call)
         response = await self._dispatcher.embed(request, http.state.call)
-        return await _aside(response.ByteSize(), lambda: json_response(embedding_list(body, response)))
+        return LongJson(nullcontext(embedding_list(body, response)))
 
     async def pooling(self, http: Request) -> Response:
         """Pools each input's hidden states by a chosen method, or gives them all."""
         body, request = await _read(http, PoolingBody)
         response = await self._dispatcher.embed(request, http.state.call)
-        return await _aside(response.ByteSize(), lambda: json_response(pooling_list(body, response)))
+        return LongJson(nullcontext(pooling_list(body, response)))
 
     async def tokenize(self, http: Request) -> Response:
         """Gives the token ids of a text, or of a conversation after the chat template."""
         body, request = await _read(http, TokenizeBody)
         response = await self._dispatcher.tokenize(request, http.state.call)
         tokens = response.prompts[0]
+        await self._own_ids.remember(tokens.ids[:], http.state.call)
         return json_response(
             shapes.Tokenized(
                 count=len(tokens.ids),
@@ -140,11 +155,17 @@ class Routes:
         responses = self._generate(request, http.state.call)
         if body.stream:
             return EventStream(responses, events(body, http.state.id), http.state.id)
-        whole, size = await _gather(responses)
-        return await _aside(size, lambda: json_response(render(body, http.state.id, whole)))
+
+        @asynccontextmanager
+        async def reply() -> AsyncIterator[object]:
+            whole = WholeReply()
+            async with self._holding.gathered(request, responses, whole.add):
+                yield render(body, http.state.id, whole)
+
+        return LongJson(reply())
 
     def _generate(self, request: api.Request, call: Call) -> AsyncGenerator[api.GenerateResponse, None]:
-        responses = self._dispatcher.generate(request, call)
+        responses = in_portions(request, self._dispatcher.generate(request, call))
         return with_images(self._settings, responses) if self._settings.enable_mm_output else responses
 
 
@@ -160,14 +181,7 @@ async def _read(http: Request, kind: type[Prompted]) -> tuple[Prompted, api.Requ
     return await _aside(len(data), convert)
 
 
-async def _gather(responses: AsyncGenerator[api.GenerateResponse, None]) -> tuple[WholeReply, int]:
-    whole, size = WholeReply(), 0
-    async with aclosing(responses):
-        async for response in responses:
-            whole.add(response)
-            size += response.ByteSize()
-    return whole, size
-
-
 async def _aside(size: int, work: Callable[[], Result]) -> Result:
-    return await asyncio.to_thread(work) if size > _LARGE else work()
+    if size <= _LARGE:
+        return work()
+    return await asyncio.get_running_loop().run_in_executor(_HUGE_READER if size > _HUGE else None, work)

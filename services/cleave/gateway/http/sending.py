@@ -1,7 +1,9 @@
 """Replies as ASGI responses: JSON, errors, and streams of server-sent events."""
 
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
+import asyncio
+import time
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import AbstractAsyncContextManager, aclosing
 from typing import Protocol
 
 import orjson
@@ -11,7 +13,12 @@ from starlette.types import Receive, Scope, Send
 from cleave.errors import CleaveError, Overloaded, Unauthenticated
 from cleave.gateway.faults import fit_to_show
 from cleave.gateway.http.replies.errors import error_reply
+from cleave.gateway.http.replies.pieces import pieces
 from cleave.v1.inference_pb2 import GenerateResponse
+
+# A long reply is rendered for this long, or up to this size, and then sent while other requests have their turn.
+_TURN_SECONDS = 0.002
+_TURN_BYTES = 1 << 18
 
 
 def json_response(content: object, status: int = 200) -> Response:
@@ -30,9 +37,9 @@ def error_response(error: CleaveError) -> Response:
 class Events(Protocol):
     """Writes one route's stream."""
 
-    def feed(self, response: GenerateResponse) -> bytes: ...
-    def finish(self) -> bytes: ...
-    def fail(self, error: CleaveError) -> bytes: ...
+    def feed(self, response: GenerateResponse) -> Iterator[bytes]: ...
+    def finish(self) -> Iterator[bytes]: ...
+    def fail(self, error: CleaveError) -> Iterator[bytes]: ...
 
 
 class EventStream(Response):
@@ -45,21 +52,60 @@ class EventStream(Response):
         self._request_id = request_id
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        feed = self._events.feed
+        events = self._events
         async with aclosing(self._responses) as responses:
-            first = feed(await anext(responses))
+            first = await anext(responses)
             headers = [
                 (b"content-type", b"text/event-stream; charset=utf-8"),
                 (b"cache-control", b"no-cache"),
                 (b"x-accel-buffering", b"no"),  # or nginx holds the events back
             ]
             await send({"type": "http.response.start", "status": 200, "headers": headers})
-            await send({"type": "http.response.body", "body": first, "more_body": True})
             try:
+                await _send_pieces(send, events.feed(first))
                 async for response in responses:
-                    if events := feed(response):
-                        await send({"type": "http.response.body", "body": events, "more_body": True})
-                last = self._events.finish()
+                    await _send_pieces(send, events.feed(response))
+                last = events.finish()
             except Exception as error:
-                last = self._events.fail(fit_to_show(error, self._request_id))
-        await send({"type": "http.response.body", "body": last})
+                last = events.fail(fit_to_show(error, self._request_id))
+        await _send_pieces(send, last, end=True)
+
+
+class LongJson(Response):
+    """A reply that may have long lists. What `reply` holds for it is let go once it is sent, or the client has left."""
+
+    def __init__(self, reply: AbstractAsyncContextManager[object]) -> None:
+        self.background = None
+        self._reply = reply
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with self._reply as content:
+            first, more = _turn(rest := pieces(content))
+            headers = [(b"content-type", b"application/json")]
+            if not more:
+                headers.append((b"content-length", b"%d" % len(first)))
+            await send({"type": "http.response.start", "status": 200, "headers": headers})
+            await send({"type": "http.response.body", "body": first, "more_body": more})
+            if more:
+                await _send_pieces(send, rest, end=True)
+
+
+async def _send_pieces(send: Send, rest: Iterator[bytes], *, end: bool = False) -> None:
+    while True:
+        body, more = _turn(rest)
+        if body or (end and not more):
+            await send({"type": "http.response.body", "body": body, "more_body": more or not end})
+        if not more:
+            return
+        await asyncio.sleep(0)  # sending waits only when the client is behind
+
+
+def _turn(rest: Iterator[bytes]) -> tuple[bytes, bool]:
+    """The next pieces, and whether there may be more."""
+    body, deadline = bytearray(), time.monotonic() + _TURN_SECONDS
+    for piece in rest:
+        body += piece
+        # A short reply goes out whole however busy the machine is.
+        if len(body) > _TURN_BYTES or (len(body) > _TURN_BYTES >> 4 and time.monotonic() > deadline):
+            return bytes(body), True
+    return bytes(body), False

@@ -23,6 +23,10 @@ class CompletionBody(ChoicesBody):
     echo: Bool | None = None
     best_of: Int32 | None = None
 
+    @property
+    def reports_prompt(self) -> bool:
+        return bool(self.echo) or super().reports_prompt
+
     def prompts(self) -> list[Prompt]:
         return to_prompts(self.prompt)
 

@@ -137,6 +137,11 @@ class ChoicesBody(GenerationBody):
         """Whether every chunk of the stream reports the usage so far."""
         return bool(self.stream and self.stream_options and self.stream_options.continuous_usage_stats)
 
+    @property
+    def reports_prompt(self) -> bool:
+        """Whether the reply has the prompt's ids, text or logprobs."""
+        return bool(self.return_token_ids) or self.prompt_logprobs is not None
+
     def to_request(self) -> Request:
         request = super().to_request()
         reporting = Reporting(

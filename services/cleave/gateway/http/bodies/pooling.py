@@ -18,6 +18,12 @@ class EmbeddingBody(PromptedBody, Conversation):
     dimensions: Int32 | None = None
     normalize: Bool | None = None
 
+    @property
+    def ids_in_doubt(self) -> bool:
+        """Whether the body could be LangChain's, with OpenAI's token ids."""
+        lists = isinstance(self.input, list) and all(isinstance(item, list) and item for item in self.input)
+        return lists and bool(self.input) and self.add_special_tokens is None
+
     def prompts(self) -> list[Prompt]:
         if (self.input is None) == (self.messages is None):
             raise InvalidRequest("Give either `input` or `messages`.", param="input")

@@ -2,6 +2,7 @@
 
 import time
 from collections import defaultdict
+from collections.abc import Iterable
 
 from cleave.gateway.http.bodies.chat import ChatBody
 from cleave.gateway.http.replies.choices import (
@@ -12,7 +13,8 @@ from cleave.gateway.http.replies.choices import (
     stop_reason,
     token_usage,
 )
-from cleave.gateway.http.replies.logprobs import prompt_logprobs, token_logprobs
+from cleave.gateway.http.replies.logprobs import RenderedPrompt, token_logprobs
+from cleave.gateway.http.replies.pieces import Runs, long_list, one_by_one
 from cleave.gateway.http.replies.shapes import (
     ChatChoice,
     ChatChunkChoice,
@@ -21,26 +23,32 @@ from cleave.gateway.http.replies.shapes import (
     ReplyMessage,
     ReplyToolCall,
 )
-from cleave.gateway.http.replies.whole import WholeReply
-from cleave.v1.inference_pb2 import Delta, ToolCall
+from cleave.gateway.http.replies.whole import WholeChoice, WholeReply
+from cleave.v1.inference_pb2 import Delta, Logprob, PromptReport, ToolCall
 
 
 def chat_completion(body: ChatBody, request_id: str, whole: WholeReply) -> ChatCompletion:
-    choices = whole.choices()
+    prompt = _rendered(body, whole.report(0))
     reply: ChatCompletion = {
         "id": f"chatcmpl-{request_id}",
         "object": "chat.completion",
         "created": int(time.time()),
         "model": whole.model,
-        "choices": [_whole_choice(body, choice) for choice in choices],
+        "system_fingerprint": whole.fingerprint,
+        "choices": one_by_one(_whole_choice(body, choice, prompt) for choice in whole.choices()),
         "usage": token_usage(whole.usage),
     }
     if body.prompt_logprobs is not None:
-        reply["prompt_logprobs"] = prompt_logprobs(choices[0].prompt, body.prompt_logprobs)
+        reply["prompt_logprobs"] = prompt.logprobs()
     return reply
 
 
-def _whole_choice(body: ChatBody, choice: Delta) -> ChatChoice:
+def _rendered(body: ChatBody, report: PromptReport) -> RenderedPrompt:
+    return RenderedPrompt(report, body.prompt_logprobs, None, shared=(body.n or 1) > 1)
+
+
+def _whole_choice(body: ChatBody, whole: WholeChoice, prompt: RenderedPrompt) -> ChatChoice:
+    choice = whole.total()
     message: ReplyMessage = {
         "role": "assistant",
         "content": None if choice.tool_calls and not choice.text else choice.text,
@@ -52,19 +60,19 @@ def _whole_choice(body: ChatBody, choice: Delta) -> ChatChoice:
     if choice.parts:
         message["multimodal_content"] = [reply_part(part) for part in choice.parts]
     if body.return_token_ids:
-        message["prompt_token_ids"] = list(choice.prompt.token_ids)
+        message["prompt_token_ids"] = prompt.token_ids()
         message["completion_token_ids"] = list(choice.token_ids)
     return {
         "index": choice.index,
         "message": message,
-        "logprobs": _logprobs(choice) if body.logprobs else None,
+        "logprobs": _logprobs(whole.logprobs) if body.logprobs else None,
         "finish_reason": FINISH_NAMES.get(choice.finish_reason),
         "stop_reason": stop_reason(choice),
     }
 
 
-def _logprobs(delta: Delta) -> ChatLogprobs:
-    return {"content": token_logprobs(delta.logprobs), "refusal": None}
+def _logprobs(entries: Iterable[Logprob]) -> ChatLogprobs:
+    return {"content": long_list(Runs(token_logprobs(entries))), "refusal": None}
 
 
 def _tool_call(call: ToolCall) -> ReplyToolCall:
@@ -88,20 +96,23 @@ class ChatStream(ChoiceStream):
     def opening(self, index: int, *, silent: bool) -> ChatChunkChoice:
         return {"index": index, "delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
 
-    def choice(self, delta: Delta) -> ChatChunkChoice:
+    def rendered(self, report: PromptReport) -> RenderedPrompt:
+        return _rendered(self._body, report)
+
+    def choice(self, delta: Delta, prompt: RenderedPrompt | None) -> ChatChunkChoice:
         choice: ChatChunkChoice = {
             "index": delta.index,
-            "delta": self._message(delta),
-            "logprobs": _logprobs(delta) if delta.logprobs else None,
+            "delta": self._message(delta, prompt),
+            "logprobs": _logprobs(delta.logprobs) if delta.logprobs else None,
             "finish_reason": FINISH_NAMES.get(delta.finish_reason),
         }
         if delta.finish_reason:
             choice["stop_reason"] = stop_reason(delta)
-        if self._body.prompt_logprobs is not None and delta.index == 0 and delta.HasField("prompt"):
-            choice["prompt_logprobs"] = prompt_logprobs(delta.prompt, self._body.prompt_logprobs)
+        if self._body.prompt_logprobs is not None and delta.index == 0 and prompt is not None:
+            choice["prompt_logprobs"] = prompt.logprobs()
         return choice
 
-    def _message(self, delta: Delta) -> ReplyMessage:
+    def _message(self, delta: Delta, prompt: RenderedPrompt | None) -> ReplyMessage:
         message: ReplyMessage = {}
         if delta.reasoning:
             message["reasoning_content"] = delta.reasoning
@@ -112,7 +123,7 @@ class ChatStream(ChoiceStream):
         if delta.parts:
             message["multimodal_content"] = self._parts[delta.index].render(delta.parts)
         if self._body.return_token_ids:
-            if delta.HasField("prompt"):
-                message["prompt_token_ids"] = list(delta.prompt.token_ids)
+            if prompt is not None:
+                message["prompt_token_ids"] = prompt.token_ids()
             message["completion_token_ids"] = list(delta.token_ids)
         return message

@@ -2,15 +2,18 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import orjson
 
 from cleave.errors import CleaveError
 from cleave.gateway.http.bodies.generation import ChoicesBody
 from cleave.gateway.http.replies.errors import error_reply
+from cleave.gateway.http.replies.logprobs import RenderedPrompt
+from cleave.gateway.http.replies.pieces import pieces
 from cleave.gateway.http.replies.shapes import FinishName, ReplyPart, TokenUsage
-from cleave.v1.inference_pb2 import LENGTH, STOP, TOOL_CALLS, Delta, GenerateResponse, Part, Usage
+from cleave.gateway.reports import Reports
+from cleave.v1.inference_pb2 import LENGTH, STOP, TOOL_CALLS, Delta, GenerateResponse, Part, PromptReport, Usage
 
 FINISH_NAMES: dict[int, FinishName] = {STOP: "stop", LENGTH: "length", TOOL_CALLS: "tool_calls"}
 
@@ -63,10 +66,13 @@ class ChoiceStream(ABC):
     def __init__(self, body: ChoicesBody, reply_id: str, *, logprobs: bool) -> None:
         self._id = reply_id
         self._n = body.n or 1
+        self._reported = body.reports_prompt
         self._final_usage = body.running_usage or bool(body.stream_options and body.stream_options.include_usage)
         self._running_usage = body.running_usage
         self._every_token = bool(logprobs or body.return_token_ids or body.running_usage)
         self._usage = Usage()
+        self._reports = Reports(self._n)
+        self._prompt: tuple[int, RenderedPrompt] | None = None  # the last that a choice began with, and its index
         self._head = b""
         self._tail = b'],"usage":null}\n\n' if self._final_usage else b"]}\n\n"
         self._text_heads: list[bytes] = []
@@ -77,19 +83,24 @@ class ChoiceStream(ABC):
         """What announces a choice, if anything must. A `silent` one is opened only to keep the order."""
 
     @abstractmethod
-    def choice(self, delta: Delta) -> object: ...
+    def choice(self, delta: Delta, prompt: RenderedPrompt | None) -> object:
+        """`prompt` comes with a choice's first delta."""
 
-    def feed(self, response: GenerateResponse) -> bytes:
+    @abstractmethod
+    def rendered(self, report: PromptReport) -> RenderedPrompt: ...
+
+    def feed(self, response: GenerateResponse) -> Iterator[bytes]:
+        """No choice may come before its prompt's report."""
         if not self._head:
             envelope = {"id": self._id, "object": self.kind, "created": int(time.time()), "model": response.model}
+            envelope["system_fingerprint"] = response.system_fingerprint
             self._head = b"data: " + orjson.dumps(envelope)[:-1] + b',"choices":['
-        events: list[bytes] = []
         for delta in response.deltas:
             index = delta.index
             if self._running_usage:
                 self._count(delta)
             if index >= len(self._text_heads):
-                events += self._open_through(index)
+                yield from self._open_through(index)
             if (
                 self._every_token
                 or delta.finish_reason
@@ -98,29 +109,41 @@ class ChoiceStream(ABC):
                 or delta.tool_calls
                 or delta.parts
             ):
-                events.append(self._event(self.choice(delta)))
+                yield from self._event(self.choice(delta, self._begin(delta) if delta.HasField("prompt") else None))
             elif text := delta.text:
-                events += self._text_heads[index], orjson.dumps(text), self._text_tail
+                yield self._text_heads[index] + orjson.dumps(text) + self._text_tail
         if response.HasField("usage"):
             self._usage = response.usage
-        return b"".join(events)
 
-    def finish(self) -> bytes:
-        return (self._head + self._usage_tail() if self._final_usage else b"") + b"data: [DONE]\n\n"
+    def finish(self) -> Iterator[bytes]:
+        yield (self._head + self._usage_tail() if self._final_usage else b"") + b"data: [DONE]\n\n"
 
-    def fail(self, error: CleaveError) -> bytes:
-        return b"data: " + orjson.dumps(error_reply(error)) + b"\n\n"
+    def fail(self, error: CleaveError) -> Iterator[bytes]:
+        yield b"data: " + orjson.dumps(error_reply(error)) + b"\n\n"
 
-    def _open_through(self, last: int) -> list[bytes]:
-        events = []
+    def _begin(self, delta: Delta) -> RenderedPrompt | None:
+        if not self._reported:
+            return None
+        prompt, choice = divmod(delta.index, self._n)
+        if not choice:
+            self._reports.keep(delta)
+            self._prompt = prompt, self.rendered(delta.prompt)
+        else:
+            report = self._reports.take(delta.index)
+            if self._prompt is None or self._prompt[0] != prompt:
+                self._prompt = prompt, self.rendered(PromptReport.FromString(report))
+        return self._prompt[1]
+
+    def _open_through(self, last: int) -> Iterator[bytes]:
         for index in range(len(self._text_heads), last + 1):
             self._text_heads.append(self._head + self.text_frame[0] % index)
             if (opening := self.opening(index, silent=index < last)) is not None:
-                events.append(self._event(opening))
-        return events
+                yield from self._event(opening)
 
-    def _event(self, choice: object) -> bytes:
-        return self._head + orjson.dumps(choice) + (self._usage_tail() if self._running_usage else self._tail)
+    def _event(self, choice: object) -> Iterator[bytes]:
+        yield self._head
+        yield from pieces(choice)
+        yield self._usage_tail() if self._running_usage else self._tail
 
     def _usage_tail(self) -> bytes:
         return b'],"usage":' + orjson.dumps(token_usage(self._usage)) + b"}\n\n"

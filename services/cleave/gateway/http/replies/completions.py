@@ -2,6 +2,7 @@
 
 import time
 from collections import defaultdict
+from collections.abc import Iterable, Iterator
 
 from cleave.gateway.http.bodies.completions import CompletionBody
 from cleave.gateway.http.replies.choices import (
@@ -12,10 +13,11 @@ from cleave.gateway.http.replies.choices import (
     stop_reason,
     token_usage,
 )
-from cleave.gateway.http.replies.logprobs import TextScores, prompt_logprobs
+from cleave.gateway.http.replies.logprobs import RenderedPrompt, TextScores
+from cleave.gateway.http.replies.pieces import one_by_one
 from cleave.gateway.http.replies.shapes import ReplyPart, TextChoice, TextCompletion
 from cleave.gateway.http.replies.whole import WholeReply
-from cleave.v1.inference_pb2 import Delta
+from cleave.v1.inference_pb2 import Delta, Logprob, PromptReport
 
 
 def text_completion(body: CompletionBody, request_id: str, whole: WholeReply) -> TextCompletion:
@@ -24,21 +26,39 @@ def text_completion(body: CompletionBody, request_id: str, whole: WholeReply) ->
         "object": "text_completion",
         "created": int(time.time()),
         "model": whole.model,
-        "choices": [
-            _choice(body, choice, TextScores(body.logprobs or 0), [reply_part(part) for part in choice.parts])
-            for choice in whole.choices()
-        ],
+        "system_fingerprint": whole.fingerprint,
+        "choices": one_by_one(_whole_choices(body, whole)),
         "usage": token_usage(whole.usage),
     }
 
 
-def _choice(body: CompletionBody, delta: Delta, scores: TextScores, parts: list[ReplyPart]) -> TextChoice:
-    first = delta.HasField("prompt")
-    echoed = delta.prompt if first and body.echo else None
+def _whole_choices(body: CompletionBody, whole: WholeReply) -> Iterator[TextChoice]:
+    prompt = None
+    for choice in whole.choices():
+        total = choice.total()
+        if body.reports_prompt and not total.index % (body.n or 1):
+            prompt = _rendered(body, whole.report(total.index))
+        parts = [reply_part(part) for part in total.parts]
+        yield _choice(body, total, choice.logprobs, prompt, TextScores(body.logprobs or 0), parts)
+
+
+def _rendered(body: CompletionBody, report: PromptReport) -> RenderedPrompt:
+    return RenderedPrompt(report, body.prompt_logprobs, body.logprobs, shared=(body.n or 1) > 1)
+
+
+def _choice(
+    body: CompletionBody,
+    delta: Delta,
+    logprobs: Iterable[Logprob],
+    prompt: RenderedPrompt | None,
+    scores: TextScores,
+    parts: list[ReplyPart],
+) -> TextChoice:
+    echoed = prompt if body.echo else None
     choice: TextChoice = {
         "index": delta.index,
         "text": delta.text if echoed is None else echoed.text + delta.text,
-        "logprobs": None if body.logprobs is None else scores.render(delta.logprobs, echoed),
+        "logprobs": None if body.logprobs is None else scores.render(logprobs, echoed),
         "finish_reason": FINISH_NAMES.get(delta.finish_reason),
     }
     if delta.finish_reason:
@@ -47,11 +67,11 @@ def _choice(body: CompletionBody, delta: Delta, scores: TextScores, parts: list[
         choice["reasoning_content"] = delta.reasoning
     if parts:
         choice["multimodal_content"] = parts
-    if first and body.prompt_logprobs is not None:
-        choice["prompt_logprobs"] = prompt_logprobs(delta.prompt, body.prompt_logprobs)
+    if prompt is not None and body.prompt_logprobs is not None:
+        choice["prompt_logprobs"] = prompt.logprobs()
     if body.return_token_ids:
-        if first:
-            choice["prompt_token_ids"] = list(delta.prompt.token_ids)
+        if prompt is not None:
+            choice["prompt_token_ids"] = prompt.token_ids()
         choice["completion_token_ids"] = list(delta.token_ids)
     return choice
 
@@ -69,5 +89,9 @@ class CompletionStream(ChoiceStream):
     def opening(self, index: int, *, silent: bool) -> TextChoice | None:
         return {"index": index, "text": "", "logprobs": None, "finish_reason": None} if silent else None
 
-    def choice(self, delta: Delta) -> TextChoice:
-        return _choice(self._body, delta, self._scores[delta.index], self._parts[delta.index].render(delta.parts))
+    def rendered(self, report: PromptReport) -> RenderedPrompt:
+        return _rendered(self._body, report)
+
+    def choice(self, delta: Delta, prompt: RenderedPrompt | None) -> TextChoice:
+        parts = self._parts[delta.index].render(delta.parts)
+        return _choice(self._body, delta, delta.logprobs, prompt, self._scores[delta.index], parts)

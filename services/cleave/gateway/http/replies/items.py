@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
+from cleave.gateway.http.replies.pieces import Runs, long_list
 from cleave.gateway.http.replies.shapes import (
     ItemStatus,
     OutputFunctionCall,
@@ -90,22 +91,23 @@ class Answer(_Prose):
 
     def __init__(self, request_id: str, index: int) -> None:
         super().__init__(request_id, index)
-        self._logprobs: list[TokenLogprob] = []
+        self._logprobs: list[Runs[TokenLogprob]] = []
 
-    def add(self, text: str, logprobs: Sequence[TokenLogprob]) -> Event:
+    def add(self, text: str, logprobs: Sequence[Runs[TokenLogprob]]) -> Event:
         self._pieces.append(text)
         self._logprobs += logprobs
-        return "output_text.delta", {**self._place, "delta": text, "logprobs": logprobs}
+        return "output_text.delta", {**self._place, "delta": text, "logprobs": long_list(*logprobs)}
 
     def render(self) -> OutputMessage:
         content = [self._part()] if self._has_part else []
         return {"type": "message", "id": self.id, "status": self.status, "role": "assistant", "content": content}
 
     def _part(self) -> OutputText:
-        return {"type": "output_text", "text": self.text, "annotations": [], "logprobs": list(self._logprobs)}
+        return {"type": "output_text", "text": self.text, "annotations": [], "logprobs": long_list(*self._logprobs)}
 
     def _closing(self) -> list[Event]:
-        done: Event = "output_text.done", {**self._place, "text": self.text, "logprobs": self._logprobs}
+        logprobs = long_list(*self._logprobs)
+        done: Event = "output_text.done", {**self._place, "text": self.text, "logprobs": logprobs}
         return [done, *super()._closing()]
 
 

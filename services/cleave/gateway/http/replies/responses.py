@@ -1,15 +1,14 @@
 """Replies to POST /v1/responses."""
 
 import time
-from collections.abc import Iterable
-
-import orjson
+from collections.abc import Iterable, Iterator
 
 from cleave.errors import CleaveError, Overloaded
 from cleave.gateway.http.bodies.responses import ResponseBody
 from cleave.gateway.http.replies.errors import error_reply
 from cleave.gateway.http.replies.items import Answer, Call, Event, Item, Thought
 from cleave.gateway.http.replies.logprobs import token_logprobs
+from cleave.gateway.http.replies.pieces import Runs, pieces
 from cleave.gateway.http.replies.shapes import ItemStatus, ModelResponse, ResponseUsage, TokenLogprob
 from cleave.v1.inference_pb2 import LENGTH, Delta, GenerateResponse, Usage
 
@@ -23,7 +22,7 @@ class ResponseBuilder:
         self._items: list[Item] = []
         self._calls: dict[int, Call] = {}
         # Of tokens whose text is still held back.
-        self._logprobs: list[TokenLogprob] = []
+        self._logprobs: list[Runs[TokenLogprob]] = []
         self._started = False
         self._status: ItemStatus = "completed"
 
@@ -61,7 +60,8 @@ class ResponseBuilder:
         return {**self._response, "output": [item.render() for item in self._items]}
 
     def _add_delta(self, delta: Delta, events: list[Event]) -> None:
-        self._logprobs += token_logprobs(delta.logprobs)
+        if delta.logprobs:
+            self._logprobs.append(Runs.at_once(token_logprobs(delta.logprobs)))
         if delta.reasoning:
             if not isinstance(thought := self._last(), Thought):
                 events += self._begin(thought := Thought(self._request_id, len(self._items)))
@@ -102,25 +102,28 @@ class ResponseStream:
         self._builder = ResponseBuilder(body, request_id)
         self._sequence = -1
 
-    def feed(self, response: GenerateResponse) -> bytes:
+    def feed(self, response: GenerateResponse) -> Iterator[bytes]:
         return self._frames(self._builder.add(response))
 
-    def finish(self) -> bytes:
+    def finish(self) -> Iterator[bytes]:
         return self._frames(self._builder.finish())
 
-    def fail(self, error: CleaveError) -> bytes:
+    def fail(self, error: CleaveError) -> Iterator[bytes]:
         # The event's own fields are the documented ones; OpenAI's SDK raises only on the nested `error`.
         reply = error_reply(error)
         fields: dict[str, object] = {"code": error.code, "message": error.message, "param": error.param or None}
-        return self._frame("error", {**fields, **reply}) + self._frames([self._builder.fail(error)])
+        yield from self._frame("error", {**fields, **reply})
+        yield from self._frames([self._builder.fail(error)])
 
-    def _frames(self, events: Iterable[Event]) -> bytes:
-        return b"".join([self._frame(f"response.{name}", fields) for name, fields in events])
+    def _frames(self, events: Iterable[Event]) -> Iterator[bytes]:
+        for name, fields in events:
+            yield from self._frame(f"response.{name}", fields)
 
-    def _frame(self, kind: str, fields: dict[str, object]) -> bytes:
+    def _frame(self, kind: str, fields: dict[str, object]) -> Iterator[bytes]:
         self._sequence += 1
-        data = orjson.dumps({"type": kind, "sequence_number": self._sequence, **fields})
-        return b"event: %b\ndata: %b\n\n" % (kind.encode(), data)
+        yield b"event: %b\ndata: " % kind.encode()
+        yield from pieces({"type": kind, "sequence_number": self._sequence, **fields})
+        yield b"\n\n"
 
 
 def _empty_response(body: ResponseBody, request_id: str) -> ModelResponse:

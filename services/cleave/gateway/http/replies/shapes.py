@@ -110,6 +110,7 @@ class ChatCompletion(TypedDict):
     object: Literal["chat.completion"]
     created: int
     model: str
+    system_fingerprint: str
     choices: list[ChatChoice]
     usage: TokenUsage
     prompt_logprobs: NotRequired[PromptLogprobs]
@@ -142,6 +143,7 @@ class TextCompletion(TypedDict):
     object: Literal["text_completion"]
     created: int
     model: str
+    system_fingerprint: str
     choices: list[TextChoice]
     usage: TokenUsage
 
@@ -251,6 +253,7 @@ class EmbeddingList(TypedDict):
     object: Literal["list"]
     created: int
     model: str
+    system_fingerprint: str
     data: list[EmbeddingItem]
     usage: PoolingUsage
 
@@ -266,6 +269,7 @@ class PoolingList(TypedDict):
     object: Literal["list"]
     created: int
     model: str
+    system_fingerprint: str
     data: list[PoolingItem]
     usage: PoolingUsage
 

@@ -1,0 +1,97 @@
+"""A prompt's report (its ids, text and logprobs) comes from the cluster once, with choice 0. The APIs repeat it."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import AsyncGenerator, Iterable, Iterator
+from contextlib import aclosing
+
+from cleave.v1.inference_pb2 import Delta, GenerateResponse, Request
+
+Responses = AsyncGenerator[GenerateResponse, None]
+
+# A response is cut at about this size, which takes a few milliseconds to render.
+_PORTION_BYTES = 1 << 16
+
+
+class Reports:
+    """Keeps each report until its prompt's last choice has begun: serialized, in a fraction of the memory."""
+
+    def __init__(self, n: int) -> None:
+        self._n = n
+        self._kept: dict[int, tuple[bytes, int]] = {}  # by prompt, with the choices that have yet to begin
+
+    def keep(self, first: Delta) -> None:
+        """Takes the first delta of a choice 0."""
+        if self._n > 1:
+            self._kept[first.index // self._n] = first.prompt.SerializeToString(), self._n - 1
+
+    def take(self, index: int) -> bytes:
+        """Once for each of the other choices."""
+        report, left = self._kept.pop(prompt := index // self._n)
+        if left > 1:
+            self._kept[prompt] = report, left - 1
+        return report
+
+
+def in_portions(request: Request, responses: Responses, *, repeat_reports: bool = False) -> Responses:
+    """Gives no choice before its prompt's report, and cuts large responses up, with other work in between."""
+    reporting = request.reporting
+    reported = reporting.echo or reporting.return_token_ids or reporting.HasField("prompt_logprobs")
+    if not (reported or reporting.HasField("logprobs")):
+        return responses
+    return _in_portions(responses, max(request.sampling.n, 1) if reported else 1, repeat_reports)
+
+
+async def _in_portions(responses: Responses, n: int, repeat_reports: bool) -> Responses:
+    order, reports = _ReportsFirst(n), Reports(n)
+    async with aclosing(responses):
+        async for response in responses:
+            if n == 1 and len(response.deltas) == 1:
+                yield response
+                continue
+            portion, size = _envelope(response), 0
+            for delta in order.admit(response.deltas):
+                if size >= _PORTION_BYTES:
+                    yield portion
+                    await asyncio.sleep(0)
+                    portion, size = _envelope(response), 0
+                portion.deltas.append(delta)
+                if repeat_reports and delta.HasField("prompt"):
+                    if delta.index % n:
+                        report = portion.deltas[-1].prompt
+                        report.MergeFromString(reports.take(delta.index))
+                        report.cached_tokens = delta.prompt.cached_tokens
+                    else:
+                        reports.keep(delta)
+                if len(portion.deltas[-1].prompt.logprobs) > _PORTION_BYTES >> 7:
+                    size = _PORTION_BYTES  # measuring it would serialize it
+                    await asyncio.sleep(0)
+                else:
+                    size += portion.deltas[-1].ByteSize()
+            if response.HasField("usage"):
+                portion.usage.CopyFrom(response.usage)
+            if portion.deltas or portion.HasField("usage"):
+                yield portion
+
+
+class _ReportsFirst:
+    def __init__(self, n: int) -> None:
+        self._n = n
+        self._reported: set[int] = set()
+        self._early: defaultdict[int, list[bytes]] = defaultdict(list)  # by prompt
+
+    def admit(self, deltas: Iterable[Delta]) -> Iterator[Delta]:
+        for delta in deltas:
+            prompt, choice = divmod(delta.index, self._n)
+            if prompt in self._reported:
+                yield delta
+            elif choice:
+                self._early[prompt].append(delta.SerializeToString())
+            else:
+                self._reported.add(prompt)
+                yield delta
+                yield from map(Delta.FromString, self._early.pop(prompt, ()))
+
+
+def _envelope(response: GenerateResponse) -> GenerateResponse:
+    return GenerateResponse(id=response.id, model=response.model, system_fingerprint=response.system_fingerprint)
