@@ -162,7 +162,7 @@ async def test_sentinel_leads_to_the_master_and_to_its_successor(tmp_path):
                         with contextlib.suppress(StoreUnreachable):
                             await assert_works(store)
                             break
-                assert replica.client.hlen("cleave:members") >= 1
+                assert replica.client.keys("cleave:*members")
 
 
 @pytest.mark.parametrize(
