@@ -41,6 +41,15 @@ def test_every_choice_has_its_prompts_report(cluster, stream):
         assert [entry[str(token)]["logprob"] for entry, token in ranked] == expected
 
 
+def test_a_long_report_reaches_every_choice_before_its_tokens(cluster):
+    body = {"prompt": FRANCE_IDS * 60, "n": 2, "max_tokens": 3, "ignore_eos": True, "echo": True, "logprobs": 1}
+    reply = cluster.http.post("/v1/completions", json=body).json()
+    assert reply["usage"]["completion_tokens"] == 6
+    for choice in reply["choices"]:
+        tokens = choice["logprobs"]["tokens"]
+        assert ("".join(tokens[:300]), len(tokens)) == (FRANCE * 60, 303)
+
+
 def test_every_grpc_choice_has_its_prompts_report(cluster):
     request = Request(
         prompts=[{"tokens": {"ids": prompt}} for prompt in PROMPTS],
@@ -56,13 +65,15 @@ def test_every_grpc_choice_has_its_prompts_report(cluster):
 async def test_repeated_reports_come_in_messages_of_their_own_though_choice_0_is_last():
     report = PromptReport(logprobs=[ENTRY] * 1000, cached_tokens=1)
     others = GenerateResponse(deltas=[Delta(index=index, prompt={"cached_tokens": 2}) for index in range(1, 8)])
-    last = GenerateResponse(deltas=[Delta(prompt=report)], usage={"prompt_tokens": 1}, system_fingerprint="f")
+    deltas = [others.deltas.pop(), Delta(prompt=report)]
+    last = GenerateResponse(deltas=deltas, usage={"prompt_tokens": 1}, system_fingerprint="f")
     request = Request(sampling={"n": 8}, reporting={"prompt_logprobs": 20})
     sent = [each async for each in in_portions(request, from_the_cluster(others, last), repeat_reports=True)]
     assert [[(d.index, len(d.prompt.logprobs), d.prompt.cached_tokens) for d in each.deltas] for each in sent] == [
         [(index, 1000, 2 if index else 1)] for index in range(8)
     ]
     assert [(each.system_fingerprint, each.HasField("usage")) for each in sent] == [("f", False)] * 7 + [("f", True)]
+    assert sent[-1].usage.prompt_tokens == 1
 
 
 def test_a_long_reply_is_written_in_small_pieces():

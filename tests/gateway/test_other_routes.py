@@ -7,7 +7,7 @@ import psutil
 import pytest
 from tokenizers import Tokenizer
 
-from tests.gateway.wire import FRANCE, FRANCE_IDS, HELLO, refusal
+from tests.gateway.wire import FRANCE, FRANCE_IDS, HELLO, event_data, refusal
 
 
 def test_base64_and_float_embeddings_are_the_same_unit_vectors(cluster):
@@ -104,3 +104,13 @@ def test_ids_from_tokenize_and_ids_that_are_vouched_for_are_embedded(cluster):
     ids = [cluster.http.post("/tokenize", json={"prompt": text}).json()["tokens"] for text in texts]
     assert vectors(ids) == vectors(texts)
     assert vectors([FRANCE_IDS[:3]], add_special_tokens=False) == vectors("The capital of")
+
+
+def test_replies_and_chunks_carry_one_system_fingerprint(cluster):
+    seen = [cluster.http.post(path, json={"input": "a"}).json() for path in ("/v1/embeddings", "/pooling")]
+    for path, body in ("/v1/completions", {"prompt": "a"}), ("/v1/chat/completions", {"messages": HELLO}):
+        body |= {"max_tokens": 2, "stream_options": {"include_usage": True}}
+        seen.append(cluster.http.post(path, json=body).json())
+        seen += event_data(cluster.http.post(path, json=body | {"stream": True}).content)[:-1]
+    (fingerprint,) = {reply["system_fingerprint"] for reply in seen}
+    assert fingerprint

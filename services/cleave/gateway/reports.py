@@ -11,6 +11,7 @@ Responses = AsyncGenerator[GenerateResponse, None]
 
 # A response is cut at about this size, which takes a few milliseconds to render.
 _PORTION_BYTES = 1 << 16
+_LONG_REPORT = 256  # tokens
 
 
 class Reports:
@@ -32,6 +33,15 @@ class Reports:
             self._kept[prompt] = report, left - 1
         return report
 
+    def repeat(self, first: Delta) -> None:
+        """Keeps the report in a choice's first delta, or puts it there."""
+        if first.index % self._n:
+            cached_tokens = first.prompt.cached_tokens
+            first.prompt.MergeFromString(self.take(first.index))
+            first.prompt.cached_tokens = cached_tokens
+        else:
+            self.keep(first)
+
 
 def in_portions(request: Request, responses: Responses, *, repeat_reports: bool = False) -> Responses:
     """Gives no choice before its prompt's report, and cuts large responses up, with other work in between."""
@@ -49,29 +59,47 @@ async def _in_portions(responses: Responses, n: int, repeat_reports: bool) -> Re
             if n == 1 and len(response.deltas) == 1:
                 yield response
                 continue
-            portion, size = _envelope(response), 0
-            for delta in order.admit(response.deltas):
-                if size >= _PORTION_BYTES:
-                    yield portion
-                    await asyncio.sleep(0)
-                    portion, size = _envelope(response), 0
-                portion.deltas.append(delta)
-                if repeat_reports and delta.HasField("prompt"):
-                    if delta.index % n:
-                        report = portion.deltas[-1].prompt
-                        report.MergeFromString(reports.take(delta.index))
-                        report.cached_tokens = delta.prompt.cached_tokens
-                    else:
-                        reports.keep(delta)
-                if len(portion.deltas[-1].prompt.logprobs) > _PORTION_BYTES >> 7:
-                    size = _PORTION_BYTES  # measuring it would serialize it
-                    await asyncio.sleep(0)
-                else:
-                    size += portion.deltas[-1].ByteSize()
-            if response.HasField("usage"):
-                portion.usage.CopyFrom(response.usage)
-            if portion.deltas or portion.HasField("usage"):
+            usage = response.usage if response.HasField("usage") else None
+            portions = _cut(response, order.admit(list(response.deltas)), reports if repeat_reports else None)
+            portion = next(portions, None) or _envelope(response)
+            for following in portions:
+                await asyncio.sleep(0)
                 yield portion
+                await asyncio.sleep(0)
+                portion = following
+            if usage is not None:
+                portion.usage.CopyFrom(usage)
+            if portion.deltas or usage is not None:
+                yield portion
+
+
+def _cut(response: GenerateResponse, deltas: Iterable[Delta], reports: Reports | None) -> Iterator[GenerateResponse]:
+    """Takes `response` apart: its longest report stays in it, and so need not be copied."""
+    lengths = [len(delta.prompt.logprobs) for delta in response.deltas]
+    staying = None
+    if max(lengths, default=0) > _LONG_REPORT:
+        place = lengths.index(max(lengths))
+        staying = response.deltas[place]
+        del response.deltas[place + 1 :], response.deltas[:place]
+        response.ClearField("usage")
+    portion, size = _envelope(response), 0
+    for delta in deltas:
+        if delta is staying:
+            if portion.deltas:
+                yield portion
+            portion = response
+        else:
+            portion.deltas.append(delta)
+        added = portion.deltas[-1]
+        if reports is not None and added.HasField("prompt"):
+            reports.repeat(added)
+        # Measuring a long report would serialize it.
+        size += _PORTION_BYTES if len(added.prompt.logprobs) > _LONG_REPORT else added.ByteSize()
+        if size >= _PORTION_BYTES:
+            yield portion
+            portion, size = _envelope(response), 0
+    if portion.deltas:
+        yield portion
 
 
 class _ReportsFirst:

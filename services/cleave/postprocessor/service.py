@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections import deque
 from collections.abc import AsyncIterator
 
 import grpc
@@ -23,7 +24,7 @@ from cleave.v1.decode_pb2 import DecodeOrders, DecodeStart, Output, Step
 from cleave.v1.decode_pb2_grpc import DecodeStub
 from cleave.v1.inference_pb2 import FinishReason
 from cleave.v1.job_pb2 import Choice
-from cleave.v1.postprocessor_pb2 import Replies, ReplyOrders, ReplyStart
+from cleave.v1.postprocessor_pb2 import Replies, Reply, ReplyOrders, ReplyStart
 from cleave.v1.postprocessor_pb2_grpc import PostprocessorServicer, add_PostprocessorServicer_to_server
 
 log = logging.getLogger(__name__)
@@ -32,6 +33,7 @@ OutputStreams = Streams[DecodeStart, Step, Output]
 
 # How long the backlog, or a long list of starts, may keep the event loop at a time.
 _TURN_SECONDS = 0.002
+_LONG_REPORT = 256  # tokens
 
 
 class _Gateway:
@@ -41,7 +43,7 @@ class _Gateway:
         self._core = core
         self.outputs = outputs
         self.relays: dict[int, _Relay] = {}
-        self.unsent = Replies()
+        self.unsent = deque([Replies()])  # replies are added to the last
         self.sendable = asyncio.Event()
         self.backlog = Backlog()
         self.behind = asyncio.Event()
@@ -79,7 +81,7 @@ class _Gateway:
 
     def fail(self, stream: int, error: CleaveError) -> None:
         self.end(stream, error.code)
-        self.unsent.replies.add(stream=stream, failure=error.to_failure())
+        self.unsent[-1].replies.add(stream=stream, failure=error.to_failure())
         self.sendable.set()
 
     def _start(self, start: ReplyStart) -> None:
@@ -107,9 +109,10 @@ class _Relay:
         self.decode_stream = 0
         self._gateway = gateway
         self._stream = choice.stream
-        self._begun = False
+        # A long report is made in the message that it leaves in.
+        self._first: Replies | None = Replies(replies=[Reply(stream=choice.stream)])
         self.request_id = rules.job.request_id
-        self.reply = ReplyStream(rules, choice)
+        self.reply = ReplyStream(rules, choice, self._first.replies[0].delta)
 
     def receive(self, item: Output) -> None:
         if item.HasField("failure"):
@@ -126,9 +129,13 @@ class _Relay:
             self.crash(error)
             return
         gateway = self._gateway
-        reply = gateway.unsent.replies.add(stream=self._stream, delta=delta)
-        if not self._begun:
-            self._begun = True
+        first, self._first = self._first, None
+        if first is not None and len(delta.prompt.logprobs) > _LONG_REPORT:
+            reply = first.replies[0]
+            gateway.unsent += first, Replies()
+        else:
+            reply = gateway.unsent[-1].replies.add(stream=self._stream, delta=delta)
+        if first is not None:
             reply.timing.CopyFrom(output.timing)
         gateway.sendable.set()
         if delta.finish_reason:
@@ -159,7 +166,8 @@ class _Servicer(PostprocessorServicer):
         self._gateways: set[_Gateway] = set()
 
     def load(self) -> Load:
-        return Load(requests=sum(len(gateway.relays) + len(gateway.unsent.replies) for gateway in self._gateways))
+        unsent = sum(len(message.replies) for gateway in self._gateways for message in gateway.unsent)
+        return Load(requests=unsent + sum(len(gateway.relays) for gateway in self._gateways))
 
     async def Link(  # type: ignore[override]  # the stubs do not know of context.write
         self, request_iterator: AsyncIterator[ReplyOrders], context: grpc.aio.ServicerContext[ReplyOrders, Replies]
@@ -173,7 +181,11 @@ class _Servicer(PostprocessorServicer):
             while not following.done():
                 await gateway.sendable.wait()
                 gateway.sendable.clear()
-                replies, gateway.unsent = gateway.unsent, Replies()
+                replies = gateway.unsent.popleft()
+                if gateway.unsent:
+                    gateway.sendable.set()
+                else:
+                    gateway.unsent.append(Replies())
                 if replies.replies:
                     await context.write(replies)
         finally:

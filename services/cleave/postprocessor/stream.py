@@ -43,7 +43,8 @@ class ReplyStream:
     So a new stream that replays `choice.token_ids`, and emits nothing for them, goes on where a lost one stopped.
     """
 
-    def __init__(self, rules: ReplyRules, choice: Choice) -> None:
+    def __init__(self, rules: ReplyRules, choice: Choice, first: Delta | None = None) -> None:
+        """The first delta is written into `first`, for a caller that would otherwise have to copy a long report."""
         job, plan, tokenizer = rules.job, rules.plan, rules.tokenizer
         sampling, reporting = job.sampling, job.reporting
         self._job = job
@@ -56,7 +57,8 @@ class ReplyStream:
         # Whether `catch_up` may take long.
         self.behind = bool(choice.token_ids) or (choice.index == 0 and reporting.HasField("prompt_logprobs"))
         self._caught_up = False
-        self._first: Delta | None = None
+        self._first: Delta | None = first or Delta()
+        self._first.index = self._index
         self._until_armed = sampling.min_tokens
 
         self._strips_space = tokenizer.strips_leading_space
@@ -218,7 +220,7 @@ class ReplyStream:
             self._marked.calls.clear()
 
     def _report_prompt(self, output: PromptOutput) -> Iterator[None]:
-        self._first = Delta(index=self._index)
+        assert self._first is not None
         job, report = self._job, self._first.prompt
         report.SetInParent()
         report.cached_tokens = min(output.cached_tokens, len(job.token_ids))

@@ -83,7 +83,7 @@ Global___ReplyStart: _TypeAlias = ReplyStart  # noqa: Y015
 
 @_typing.final
 class Replies(_message.Message):
-    """At most one message per engine step."""
+    """One message per engine step, and one of its own for a long report on a prompt."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
