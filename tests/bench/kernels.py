@@ -16,10 +16,10 @@ import paddle
 from ml_dtypes import bfloat16
 
 from cleave.ops.base import Attention, KVLayout, Rotary
-from cleave.ops.reference import ReferenceOps
-from cleave.ops.tuned.cores import usable_cores
-from cleave.ops.tuned.ops import TunedOps
-from cleave.ops.tuned.targets import host_targets
+from cleave.ops.cpu.cores import usable_cores
+from cleave.ops.cpu.ops import CpuOps as TunedOps
+from cleave.ops.cpu.targets import host_targets
+from cleave.ops.reference.ops import ReferenceOps
 from cleave.settings import Settings
 from tests.ops.maths import batch_of, normal
 

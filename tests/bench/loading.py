@@ -15,7 +15,7 @@ import numpy as np
 from cleave.checkpoint.source import open_checkpoint
 from cleave.models.loading import load_model
 from cleave.ops.base import Batch
-from cleave.ops.choose import make_ops
+from cleave.resources.backend import make_ops
 from cleave.settings import Settings
 
 

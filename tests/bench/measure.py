@@ -12,7 +12,7 @@ import uvloop
 from cleave.bench.client import Endpoint, play
 from cleave.bench.figures import Targets, summarize
 from cleave.bench.workloads import WORKLOADS, Arrival
-from cleave.ops.tuned.cores import usable_cores
+from cleave.ops.cpu.cores import usable_cores
 
 # Greedy text after a random prompt soon repeats itself, which guessing from the context would turn into a false lead.
 NO_GUESSING = ("--speculative-tokens", 0)

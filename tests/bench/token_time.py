@@ -10,8 +10,8 @@ from cleave.bench.figures import gaps
 from cleave.bench.workloads import Arrival
 from cleave.checkpoint.source import open_checkpoint
 from cleave.models.loading import load_model
-from cleave.ops.choose import make_ops
-from cleave.ops.tuned.cores import usable_cores
+from cleave.ops.cpu.cores import usable_cores
+from cleave.resources.backend import make_ops
 from cleave.settings import Settings
 from tests.bench.measure import NO_GUESSING, bandwidth, table, traces, warm
 from tests.cluster.launch import SMOL, Cluster

@@ -10,7 +10,7 @@ import numpy as np
 from cleave.engine.ahead import AheadEngine
 from cleave.engine.sampling.host import choose
 from cleave.errors import CleaveError
-from cleave.ops.sampling import DeviceSampler
+from cleave.ops.base import DeviceSampler
 from cleave.settings import Settings
 from tests.engine.jobs import load
 

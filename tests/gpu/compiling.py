@@ -13,8 +13,8 @@ import triton
 
 from cleave.models.loading import load_model
 from cleave.ops.base import Attention, Routing
-from cleave.ops.gpu.compiler import compile_variant, variant_of
-from cleave.ops.gpu.device import Buffer, Device
+from cleave.ops.device import Buffer, Device
+from cleave.ops.gpu.driver.compiler import compile_variant, variant_of
 from cleave.ops.gpu.kv import Strided, move_blocks
 from cleave.ops.gpu.ops import GpuOps
 from cleave.settings import Settings

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from cleave.ops.gpu.choose import open_device
-from cleave.ops.gpu.device import DeviceError
-from cleave.ops.gpu.driver import Driver
+from cleave.ops.device import DeviceError
+from cleave.ops.gpu.driver.api import Driver
+from cleave.resources.backend import open_device
 from cleave.settings import Settings
 
 HERE = Path(__file__).parent

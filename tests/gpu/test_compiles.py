@@ -38,7 +38,7 @@ def test_all_tilings_of_a_product_use_one_instruction(compiled):
 
 CACHED = """
 import pathlib, sys
-from cleave.ops.gpu.compiler import compile_variant
+from cleave.ops.gpu.driver.compiler import compile_variant
 from cleave.ops.gpu.sampling import GpuSampler
 from tests.gpu.compiling import SHARED_BYTES, Collector
 

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from cleave import LLM, StartupError
-from cleave.ops.gpu.device import DeviceError
-from cleave.ops.gpu.libraries.builds import choose_build, interpreting
+from cleave.ops.device import DeviceError
+from cleave.resources.builds import choose_build, interpreting
 from cleave.settings import Settings
 from tests.checkpoints import tiny_checkpoint
 from tests.models.agreement import reference

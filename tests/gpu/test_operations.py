@@ -185,7 +185,7 @@ def test_experts(gpu_ops, rows, top_k, normalize, special, quantization):
 
 
 def test_a_captured_model_agrees_with_the_reference(ops):
-    reference = pytest.importorskip("cleave.ops.reference", reason="The reference runs on Paddle.")
+    reference = pytest.importorskip("cleave.ops.reference.ops", reason="The reference runs on Paddle.")
     tokens = np.arange(60) * 7 % Model.VOCABULARY
     steps = [
         batch_of((tokens, [3, 1, 4, 0], 0, 30), outputs=[]),

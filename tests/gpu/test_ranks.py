@@ -3,8 +3,8 @@
 import pytest
 
 from cleave.kv.gpu import GpuMemory
-from cleave.ops.gpu.device import DeviceError
-from cleave.ops.gpu.driver import Driver
+from cleave.ops.device import DeviceError
+from cleave.ops.gpu.driver.api import Driver
 from tests.checkpoints import tiny_checkpoint
 from tests.engine.jobs import generate, load, make_job, make_start, tokens
 

@@ -6,7 +6,7 @@ import signal
 import psutil
 import pytest
 
-from cleave.ops.gpu.libraries.builds import interpreting
+from cleave.resources.builds import interpreting
 from tests.checkpoints import tiny_checkpoint
 from tests.cluster.launch import Cluster, until
 from tests.models.agreement import reference

@@ -4,10 +4,10 @@ import itertools
 
 import pytest
 
-from cleave.ops.reference import ReferenceOps
-from cleave.ops.tuned.library import object_code
-from cleave.ops.tuned.ops import TunedOps
-from cleave.ops.tuned.targets import host_targets
+from cleave.ops.cpu.library import object_code
+from cleave.ops.cpu.ops import CpuOps
+from cleave.ops.cpu.targets import host_targets
+from cleave.ops.reference.ops import ReferenceOps
 from cleave.settings import Settings
 
 
@@ -26,7 +26,7 @@ def tuned(cache_dir):
 
     def make(target=None, key=None, decodes=False, **flags):
         settings = Settings(cache_dir=cache_dir, **flags)
-        return TunedOps(settings, key or str(next(keys)), target or host_targets()[0], decodes=decodes)
+        return CpuOps(settings, key or str(next(keys)), target or host_targets()[0], decodes=decodes)
 
     return make
 

@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from cleave.ops.tuned import memory, program
-from cleave.ops.tuned.instructions import ENTRY, RUN, START
-from cleave.ops.tuned.library import object_code
-from cleave.ops.tuned.targets import TARGETS
-from cleave.ops.tuned.team import Team
+from cleave.ops.cpu import memory, program
+from cleave.ops.cpu.instructions import ENTRY, RUN, START
+from cleave.ops.cpu.library import object_code
+from cleave.ops.cpu.targets import TARGETS
+from cleave.ops.cpu.team import Team
 from tests.ops.maths import Model, batch_of
 
 COMPILER, EMULATOR, PAGE = "aarch64-linux-gnu-gcc", "qemu-aarch64", 4096
@@ -39,11 +39,11 @@ int main(void) {{
 
 
 def pages_of(held):
-    """The pages of some `Memory`, and of all that it points to if it is a record."""
+    """The pages of some `Region`, and of all that it points to if it is a record."""
     owner, pages = held.owner, set()
     if isinstance(owner, tuple):
         owner, record = owner
-        pages = pages.union(*(pages_of(field) for field in record if isinstance(field, memory.Memory)))
+        pages = pages.union(*(pages_of(field) for field in record if isinstance(field, memory.Region)))
     if isinstance(owner, array | np.ndarray):
         start, size = np.asarray(owner).ctypes.data, np.asarray(owner).nbytes
     else:
@@ -63,7 +63,7 @@ def test_arm_gives_the_same_bits(tuned, cache_dir, tmp_path, monkeypatch, target
 
     def copy_and_run(team, code, count):
         held = [team._crew, code, *(field for record in records for field in record)]
-        pages = set().union(*(pages_of(each) for each in held if isinstance(each, memory.Memory)))
+        pages = set().union(*(pages_of(each) for each in held if isinstance(each, memory.Region)))
         image = b"".join(struct.pack("q", page) + ctypes.string_at(page, PAGE) for page in sorted(pages))
         calls.append((team._crew.address, code.address, count, image))
         run(team, code, count)

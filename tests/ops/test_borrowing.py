@@ -16,7 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 from cleave.ops.base import KVLayout
 from cleave.ops.paddle_tensors import PaddleTensors
-from cleave.ops.tuned.weights import WeightStore
+from cleave.ops.cpu.weights import WeightStore
 
 store, layout = WeightStore(pathlib.Path(sys.argv[1]), "key", None), KVLayout(1, 1, 32, 16)
 

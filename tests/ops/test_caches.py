@@ -19,9 +19,9 @@ from numpy.testing import assert_array_equal
 from cleave.errors import StartupError
 from cleave.ops import sources
 from cleave.ops.cache import make_once
-from cleave.ops.choose import make_ops
-from cleave.ops.tuned import library
-from cleave.ops.tuned.targets import NEON, host_targets
+from cleave.ops.cpu import library
+from cleave.ops.cpu.targets import NEON, host_targets
+from cleave.resources.backend import make_ops
 from cleave.settings import Settings
 from tests.checkpoints import tiny_checkpoint
 from tests.models.running import Runner
@@ -125,7 +125,7 @@ ON_A_SMALL_DISK = """
 import os, pathlib, shutil, sys
 import numpy as np
 from cleave.errors import StartupError
-from cleave.ops.choose import make_ops
+from cleave.resources.backend import make_ops
 from cleave.settings import Settings
 
 disk, kernels = map(pathlib.Path, sys.argv[1:])
@@ -205,7 +205,7 @@ def test_kernels_are_compiled_again_only_when_damaged(cache_dir, tmp_path, monke
 
 def test_a_change_to_any_kernel_source_changes_the_digest(tmp_path, monkeypatch):
     monkeypatch.setattr(sources, "PACKAGE", shutil.copytree(sources.PACKAGE, tmp_path / "cleave"))
-    source = sources.PACKAGE / "ops/tuned"
+    source = sources.PACKAGE / "ops/cpu"
     digests = [sources.source_digest(*library.SOURCES)]
     for path in (source / "instructions.py", source / "targets.py", *source.glob("kernels/*.py")):
         path.write_text(path.read_text() + "\n")

@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from cleave.ops.base import Attention
-from cleave.ops.tuned.targets import host_targets
+from cleave.ops.cpu.targets import host_targets
 from tests.ops.maths import Model, batch_of, ints, normal
 
 LENGTH = 600  # three ranges of keys

@@ -8,7 +8,7 @@ from ml_dtypes import bfloat16
 from numpy.testing import assert_allclose, assert_array_equal
 
 from cleave.ops.base import Attention, KVLayout, Rotary, Routing
-from cleave.ops.reference import ReferenceOps
+from cleave.ops.reference.ops import ReferenceOps
 from tests.ops import maths
 from tests.ops.maths import Model, batch_of, dirty_pool, ints, normal
 

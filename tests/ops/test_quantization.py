@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from cleave.checkpoint.source import open_checkpoint
 from cleave.errors import StartupError
 from cleave.models.loading import load_model
-from cleave.ops.choose import make_ops
+from cleave.resources.backend import make_ops
 from cleave.settings import Settings
 from cleave.text.tokenizer import load_tokenizer
 from tests.ops.maths import batch_of, dirty_pool, normal, softmax

@@ -10,8 +10,8 @@ import psutil
 import pytest
 from numpy.testing import assert_array_equal
 
-from cleave.ops.tuned.cores import cpu_quota, seat_on_board, usable_cores
-from cleave.ops.tuned.instructions import BUSY_UNTIL
+from cleave.ops.cpu.cores import cpu_quota, seat_on_board, usable_cores
+from cleave.ops.cpu.instructions import BUSY_UNTIL
 from tests.ops.maths import Model, batch_of, normal
 
 CORES, NAME = usable_cores()

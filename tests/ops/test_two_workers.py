@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from cleave.ops.tuned.cores import usable_cores
+from cleave.ops.cpu.cores import usable_cores
 from tests.cluster.launch import until
 
 CORES, _ = usable_cores()

@@ -9,7 +9,7 @@ from pathlib import Path
 from subprocess import PIPE, Popen
 
 from cleave.ops.group_paddle import PaddleGroup
-from cleave.ops.group_store import Store
+from cleave.ops.rendezvous import Rendezvous as Store
 
 _NUMBERS = count(1)
 

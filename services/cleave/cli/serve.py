@@ -21,7 +21,7 @@ from cleave.cli.logs import report_workers, start_logging
 from cleave.cli.options import SettingsCommand
 from cleave.cli.version import Services, Version
 from cleave.errors import StartupError
-from cleave.ops.gpu.allotment import allot
+from cleave.resources.allotment import allot
 from cleave.rpc.server import check_port
 from cleave.scheduler.preflight import check_redis
 from cleave.settings import WORKERS, Settings

@@ -90,7 +90,7 @@ def _end_if_hung(role: str, loaded: threading.Event) -> None:
 def _allot(role: str, given: Settings) -> Settings:
     # Imported here, as a gateway or a postprocessor would wait for it in vain.
     from cleave.checkpoint.source import open_checkpoint
-    from cleave.ops.gpu.allotment import allot
+    from cleave.resources.allotment import allot
 
     (worker,) = allot(given, open_checkpoint(given, weights=False), [given.tensor_parallel_size])
     report_workers(given, [(role, worker)])

@@ -13,8 +13,8 @@ from cleave.engine.paged import PagedEngine
 from cleave.engine.sequence import Chunk
 from cleave.kv.memory import KVMemory
 from cleave.models.base import Decoder
-from cleave.ops.base import Batch, Ops, Tensor
-from cleave.ops.sampling import Ask, DeviceSampler, Drawn
+from cleave.ops.base import Batch, DeviceSampler, Ops, Tensor
+from cleave.ops.sampling import Ask, Drawn
 from cleave.settings import Settings
 
 # A step with guesses makes the device wait for the host. Every stream pays for that, and only the guessing one gains.

@@ -12,9 +12,9 @@ from cleave.engine.ranks.followers import Followers
 from cleave.engine.ranks.leader import Leader
 from cleave.engine.ranks.part import Part, load_part
 from cleave.engine.sequence import Sequence
-from cleave.kv.sizing import pool_blocks
 from cleave.models.base import Decoder, Encoder
 from cleave.ops.base import Floats
+from cleave.resources.kv_blocks import pool_blocks
 from cleave.settings import Settings
 from cleave.v1.job_pb2 import Job
 

@@ -5,7 +5,7 @@ from cleave.errors import StartupError
 from cleave.kv.host import HostMemory
 from cleave.kv.memory import KVMemory
 from cleave.ops.base import KVLayout
-from cleave.ops.gpu.device import Device, DeviceError
+from cleave.ops.device import Device, DeviceError
 
 
 def allocate_memory(

@@ -10,7 +10,7 @@ import numpy as np
 
 from cleave.kv.memory import Blocks, Frame, Memory, OutOfReach, Shard, Source
 from cleave.ops.base import KVLayout
-from cleave.ops.gpu.device import Buffer, Device, DeviceError, Event
+from cleave.ops.device import Buffer, Device, DeviceError, Event
 from cleave.ops.gpu.kv import Strided, move_blocks
 from cleave.v1.prefill_pb2 import SharedPool
 

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from cleave.errors import StartupError
 from cleave.ops.base import KVLayout
-from cleave.ops.gpu.device import Event
+from cleave.ops.device import Event
 from cleave.v1.prefill_pb2 import SharedPool
 
 Blocks = NDArray[np.uint8]  # [blocks, block bytes]

@@ -13,7 +13,7 @@ from cleave.errors import PeerLost
 from cleave.kv.handles import Delivery, TransferError
 from cleave.kv.memory import KVMemory
 from cleave.kv.routes import Routes
-from cleave.ops.gpu.device import Event
+from cleave.ops.device import Event
 from cleave.rpc.channels import Channels
 from cleave.rpc.status import from_rpc
 from cleave.settings import Settings

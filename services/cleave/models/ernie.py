@@ -7,7 +7,7 @@ from pydantic import NonNegativeInt, PositiveInt
 from cleave.checkpoint.config import ModelConfig
 from cleave.checkpoint.files import Section, parse
 from cleave.models.layers import Experts, GatedMlp, check_routing, expert_stacks
-from cleave.models.rotary import make_rotary
+from cleave.models.rope import make_rotary
 from cleave.models.transformer import Design
 from cleave.models.weights import Weights
 from cleave.ops.base import Routing

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from cleave.errors import StartupError
-from cleave.models.shares import Split
+from cleave.models.parallel import Split
 from cleave.models.weights import Linear, Weights
 from cleave.ops.base import Activation, Attention, Batch, Read, Routing, Tensor, Weight
 

@@ -8,7 +8,7 @@ from cleave.checkpoint.shards import list_tensors
 from cleave.checkpoint.source import Checkpoint
 from cleave.models import bert, ernie, granite, llama, qwen, smollm3
 from cleave.models.base import Decoder, Encoder
-from cleave.models.shares import Split
+from cleave.models.parallel import Split
 from cleave.models.transformer import Design, Transformer
 from cleave.models.vision.ernie import ErnieVL
 from cleave.models.vision.qwen import QwenVL

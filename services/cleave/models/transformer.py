@@ -8,7 +8,7 @@ from cleave.checkpoint.head import HEAD, TABLE, head_is_table
 from cleave.errors import InvalidRequest
 from cleave.models.base import Decoder
 from cleave.models.layers import GatedMlp, Mlp, RMSNorm, SelfAttention
-from cleave.models.rotary import make_rotary
+from cleave.models.rope import make_rotary
 from cleave.models.weights import Linear, Weights
 from cleave.ops.base import Attention, Batch, Forward, KVLayout, Rotary, Tensor, Weight
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from cleave.checkpoint.progress import Advance
 from cleave.checkpoint.shards import Stored
 from cleave.errors import StartupError
-from cleave.models.shares import Share, Split, read_shares
+from cleave.models.parallel import Share, Split, read_shares
 from cleave.ops.base import Floats, Ops, Read, Tensor, Weight
 
 

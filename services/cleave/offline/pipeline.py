@@ -17,12 +17,12 @@ from cleave.engine.local import LocalEngine
 from cleave.errors import CleaveError, StartupError, Unavailable
 from cleave.offline.batch import Batch, Task
 from cleave.offline.results import EmbeddingOutput
-from cleave.ops.gpu.allotment import allot
-from cleave.ops.gpu.choose import release_memory
 from cleave.postprocessor.backlog import Backlog
 from cleave.postprocessor.core import Postprocessor
 from cleave.postprocessor.stream import ReplyStream
 from cleave.preprocessor.core import Preprocessor
+from cleave.resources.allotment import allot
+from cleave.resources.backend import release_memory
 from cleave.settings import MODEL_SERVICES, Settings, declared
 from cleave.v1.decode_pb2 import DecodeStart, Output
 from cleave.v1.inference_pb2 import Delta

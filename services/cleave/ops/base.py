@@ -1,18 +1,16 @@
 """`Ops` and `Tensors`: all that models, the engine and the KV pool know of the tensor runtime."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import Any, Literal, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from cleave.ops.device import Device
 from cleave.ops.group import Group
-
-if TYPE_CHECKING:
-    from cleave.ops.gpu.device import Device
-    from cleave.ops.sampling import DeviceSampler
+from cleave.ops.sampling import Ask, Drawn
 
 Ints = NDArray[np.int32]
 Floats = NDArray[np.float32]
@@ -126,6 +124,21 @@ class Tensors(ABC):
         """The cache over `memory` [blocks, block bytes], which may be shared with other processes. Not a copy."""
 
 
+class DeviceSampler(ABC):
+    """Samples where the logits lie. A row's result depends on its logits and its rules alone."""
+
+    rows: int  # the most that one call may ask about
+    slots: int
+
+    @abstractmethod
+    def begin(self, logits: Tensor, asks: Sequence[Ask]) -> Callable[[], list[Drawn | Exception]]:
+        """Queues the work. Call the result once: it waits, and gives each ask its token or its own error."""
+
+    @abstractmethod
+    def fence(self) -> Callable[[], None]:
+        """A call that waits for all that the device has been given so far."""
+
+
 Forward = Callable[[Batch], Tensor]
 
 
@@ -135,9 +148,9 @@ class Ops(ABC):
     variant: str  # part of a worker's fingerprint: what decides its bits, beside Cleave's own code
     tensors: Tensors
     group: Group | None = None  # the ranks that share the model, if there are several
-    device: "Device | None" = None  # where the KV cache lies, if not in host memory
+    device: Device | None = None  # where the KV cache lies, if not in host memory
 
-    def sampler(self, vocab_size: int) -> "DeviceSampler | None":
+    def sampler(self, vocab_size: int) -> DeviceSampler | None:
         """None where the logits lie in host memory."""
         return None
 

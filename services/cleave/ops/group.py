@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from typing import Any, Protocol
 
 
-class Span(Protocol):
+class ByteSpan(Protocol):
     """Bytes inside `owner`, a one-dimensional tensor of the library. Address and size are multiples of 4."""
 
     @property
@@ -31,13 +31,13 @@ class Group(ABC):
         """Takes the handle of a CUDA stream on this rank's GPU."""
 
     @abstractmethod
-    def all_gather(self, target: Span, source: Span) -> None:
+    def all_gather(self, target: ByteSpan, source: ByteSpan) -> None:
         """Fills `target` with the ranks' sources, end to end in the order of the ranks."""
 
     @abstractmethod
-    def broadcast(self, span: Span) -> None:
+    def broadcast(self, span: ByteSpan) -> None:
         """Gives every rank the bytes of rank 0."""
 
     @abstractmethod
-    def merge(self, span: Span) -> None:
+    def merge(self, span: ByteSpan) -> None:
         """Each 4-byte word is zero on all ranks but one at most, and every rank gets that one's."""

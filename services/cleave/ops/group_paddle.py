@@ -11,15 +11,15 @@ import paddle
 from paddle.base import core
 
 from cleave.errors import StartupError
-from cleave.ops.group import Group, Span
-from cleave.ops.group_store import HOST
+from cleave.ops.group import ByteSpan, Group
+from cleave.ops.rendezvous import HOST
 
 _ENVIRONMENT = Lock()  # threads may load models at once
 
 
 class PaddleGroup(Group):
     def __init__(self, rank: int, size: int, port: int, number: int, gpu: int | None) -> None:
-        """Waits for all the ranks at the `Store` on `port`. Paddle wants a new `number` for each group of a process."""
+        """Waits for all ranks at the `Rendezvous` on `port`. Paddle wants a new `number` for each of its groups."""
         backend = "ProcessGroupGloo" if gpu is None else "ProcessGroupNCCL"
         if not hasattr(core, backend):
             raise StartupError(f"This build of Paddle has no {backend}, so the tensor-parallel size must be 1.")
@@ -43,21 +43,21 @@ class PaddleGroup(Group):
         # For each call, not for good: Paddle keeps a bare pointer to its current stream, and may outlive this one.
         self._on_stream = paddle.device.stream_guard(paddle.device.get_stream_from_external(stream, f"gpu:{self._gpu}"))
 
-    def all_gather(self, target: Span, source: Span) -> None:
+    def all_gather(self, target: ByteSpan, source: ByteSpan) -> None:
         if self._gpu is None:
             self._group.all_gather_into_tensor(_tensor(target), _tensor(source), True)
         else:
             with self._on_stream:
                 self._group.all_gather_into_tensor_on_calc_stream(_tensor(target), _tensor(source))
 
-    def broadcast(self, span: Span) -> None:
+    def broadcast(self, span: ByteSpan) -> None:
         if self._gpu is None:
             self._group.broadcast(_tensor(span), 0, True)
         else:
             with self._on_stream:
                 self._group.broadcast_on_calc_stream(_tensor(span), 0)
 
-    def merge(self, span: Span) -> None:
+    def merge(self, span: ByteSpan) -> None:
         # A sum of one number and zeros is the same in any order, whether it is taken by floats or by bytes.
         if self._gpu is None:
             self._group.all_reduce(_tensor(span), core.ReduceOp.SUM, True)
@@ -66,7 +66,7 @@ class PaddleGroup(Group):
                 self._group.all_reduce_on_calc_stream(_tensor(span), core.ReduceOp.SUM)
 
 
-def _tensor(span: Span) -> Any:
+def _tensor(span: ByteSpan) -> Any:
     """A view, not a copy."""
     item = span.owner.element_size()
     first = (span.address - span.owner.data_ptr()) // item

@@ -31,14 +31,14 @@ def borrow(array: NDArray[Any]) -> paddle.Tensor:
 
 
 @dataclass(frozen=True, eq=False)
-class KVCache:
+class HostKVCache:
     blocks: paddle.Tensor  # float16 [blocks, layers, kv heads, keys and values, block size * head size]
     layout: KVLayout
 
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Leading:
-    """A one-dimensional tensor's first bytes, as a `Span`."""
+    """A one-dimensional tensor's first bytes, as a `ByteSpan`."""
 
     owner: paddle.Tensor
     size: int
@@ -62,4 +62,4 @@ class PaddleTensors(Tensors):
 
     def kv_cache(self, memory: NDArray[np.uint8], layout: KVLayout) -> Tensor:
         shape = (len(memory), layout.layers, layout.kv_heads, 2, layout.block_size * layout.head_size)
-        return KVCache(borrow(memory.view(np.float16).reshape(shape)), layout)
+        return HostKVCache(borrow(memory.view(np.float16).reshape(shape)), layout)

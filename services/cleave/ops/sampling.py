@@ -1,19 +1,15 @@
-"""The rules by which one row of logits becomes a token, and a device that applies them where the logits lie."""
+"""The rules by which one row of logits becomes a token."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from math import inf
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from cleave.errors import CleaveError, InvalidRequest
 from cleave.v1.decode_pb2 import Scores
-
-if TYPE_CHECKING:
-    from cleave.ops.base import Floats, Tensor
 
 Mask = NDArray[np.uint8]  # a bit for each token, lowest first
 TokenIds = Sequence[int] | NDArray[np.intp]  # may be shared among choices: never changed in place
@@ -42,7 +38,7 @@ class Rules:
     """In the order that they apply."""
 
     forced: int | None = None  # the token, whatever the logits and the other rules say
-    processors: Sequence[Callable[["Floats"], None]] = ()  # each changes the row in place
+    processors: Sequence[Callable[[NDArray[np.float32]], None]] = ()  # each changes the row in place
     bias: Table | None = None  # added
     repetition: float = 1.0
     factors: Table | None = None  # 1 or `repetition`, which divides a positive logit and multiplies a negative one
@@ -92,18 +88,3 @@ class Ask(NamedTuple):
     row: int  # of the logits
     rules: Rules
     slot: int = -1  # where the device keeps the token, so that -1 - slot stands for it in the next `Batch`
-
-
-class DeviceSampler(ABC):
-    """A row's result depends on its logits and its rules alone."""
-
-    rows: int  # the most that one call may ask about
-    slots: int
-
-    @abstractmethod
-    def begin(self, logits: "Tensor", asks: Sequence[Ask]) -> Callable[[], list[Drawn | Exception]]:
-        """Queues the work. Call the result once: it waits, and gives each ask its token or its own error."""
-
-    @abstractmethod
-    def fence(self) -> Callable[[], None]:
-        """A call that waits for all that the device has been given so far."""

@@ -13,12 +13,12 @@ from typing import Any
 
 import grpc
 
-from cleave.checkpoint.memory import memory_limit
 from cleave.checkpoint.source import open_checkpoint
 from cleave.errors import Overloaded, PeerUnavailable
 from cleave.preprocessor.core import Preprocessor
 from cleave.preprocessor.lanes import Lanes, request_lane, sized_lane
 from cleave.preprocessor.preparation import Preparation
+from cleave.resources.memory import memory_limit
 from cleave.rpc.status import reporting
 from cleave.scheduler.service import new_member, run_service
 from cleave.settings import Settings

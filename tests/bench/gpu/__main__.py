@@ -9,7 +9,7 @@ from functools import partial
 from importlib.util import find_spec
 
 from cleave.errors import StartupError
-from cleave.ops.gpu.choose import open_device
+from cleave.resources.backend import open_device
 from cleave.settings import Settings
 from tests.bench.gpu import engines, handoff, sampling, timing
 from tests.bench.gpu.shapes import ERNIE, LLAMA

@@ -127,7 +127,7 @@ def _compute_alone(engine, job, pipe):
 
 
 if __name__ == "__main__":
-    from cleave.ops.gpu.choose import open_device
+    from cleave.resources.backend import open_device
     from tests.bench.gpu.shapes import LLAMA
 
     for transport, result in measure(open_device(Settings(device="gpu")), LLAMA).items():

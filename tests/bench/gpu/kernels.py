@@ -9,9 +9,10 @@ from torch.nn.functional import linear, scaled_dot_product_attention
 
 from cleave.ops.base import Attention, KVLayout
 from cleave.ops.gpu.attention import paged_attention
-from cleave.ops.gpu.products import Product
-from cleave.ops.gpu.tensors import KVCache, Rows
-from cleave.ops.gpu.work import Count
+from cleave.ops.gpu.matmul import LazyMatmul as Product
+from cleave.ops.gpu.queue import GridRows as Count
+from cleave.ops.gpu.tensors import GpuKVCache as KVCache
+from cleave.ops.gpu.tensors import GpuTensor as Rows
 from tests.bench.gpu.shapes import LLAMA, SHAPES, normal, random_matrix
 from tests.bench.gpu.timing import Noted, in_turns, of_launches, of_torch
 from tests.bench.measure import table

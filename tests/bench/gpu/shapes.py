@@ -15,8 +15,9 @@ import triton.language as tl
 from cleave.checkpoint.source import open_checkpoint
 from cleave.engine.loading import load_engine
 from cleave.models.weights import Weights
+from cleave.ops.device import Launch
+from cleave.ops.gpu.driver.arguments import Pointer
 from cleave.ops.gpu.kernels.prelude import begin, jit
-from cleave.ops.gpu.launch import Launch, Pointer
 from cleave.ops.gpu.weights import allocate_matrix, write_lines
 from tests.checkpoints import tiny_checkpoint, tiny_config
 

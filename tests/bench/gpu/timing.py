@@ -4,7 +4,7 @@ import statistics
 import time
 from functools import partial
 
-from cleave.ops.gpu.work import Work
+from cleave.ops.gpu.queue import LaunchQueue as Work
 
 _ROUNDS, _ROUND_SECONDS = 7, 0.03
 

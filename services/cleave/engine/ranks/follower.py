@@ -17,8 +17,8 @@ from cleave.engine.ranks.batches import unpack_batch
 from cleave.engine.ranks.part import join_group, load_part
 from cleave.engine.ranks.pulse import answer_pings, say_last
 from cleave.errors import CleaveError
-from cleave.kv.sizing import pool_blocks
 from cleave.models.base import Decoder
+from cleave.resources.kv_blocks import pool_blocks
 from cleave.settings import Settings
 from cleave.v1.ranks_pb2 import RankLoaded, RankOrder, RankStart
 

@@ -17,7 +17,7 @@ from cleave.engine.ranks.pulse import LOADING_TICKS, SERVING_TICKS, TICK_SECONDS
 from cleave.errors import CleaveError, StartupError
 from cleave.kv.memory import KVMemory
 from cleave.ops.group import Group
-from cleave.ops.group_store import Store
+from cleave.ops.rendezvous import Rendezvous as Store
 from cleave.settings import Settings
 from cleave.v1.prefill_pb2 import SharedPool
 from cleave.v1.ranks_pb2 import RankLoaded, RankOrder, RankStart

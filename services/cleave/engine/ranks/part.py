@@ -10,9 +10,9 @@ from cleave.kv.memory import KVMemory
 from cleave.models.base import Decoder, Encoder
 from cleave.models.loading import load_model
 from cleave.ops.base import Ops
-from cleave.ops.choose import make_ops
-from cleave.ops.gpu.libraries.builds import interpreting
 from cleave.ops.group import Group
+from cleave.resources.backend import make_ops
+from cleave.resources.builds import interpreting
 from cleave.settings import Settings
 from cleave.v1.ranks_pb2 import RankStart
 

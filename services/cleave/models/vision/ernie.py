@@ -13,7 +13,7 @@ from cleave.checkpoint.vision import VisionConfig, vision_config
 from cleave.errors import StartupError
 from cleave.models import ernie
 from cleave.models.layers import Experts, GatedMlp, LayerNorm, Mlp, RMSNorm, check_routing, expert_stacks
-from cleave.models.rotary import make_rotary
+from cleave.models.rope import make_rotary
 from cleave.models.transformer import Design, Transformer
 from cleave.models.vision.encoder import Block, Layer, PlainMlp, activation, kept, merged, one_segment
 from cleave.models.vision.patches import CLIP_MEAN, CLIP_STD, Frames, Patcher, steps

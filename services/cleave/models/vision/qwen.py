@@ -11,7 +11,7 @@ from cleave.checkpoint.vision import VisionConfig, vision_config
 from cleave.errors import StartupError
 from cleave.models import qwen
 from cleave.models.layers import GatedMlp, RMSNorm
-from cleave.models.rotary import make_rotary
+from cleave.models.rope import make_rotary
 from cleave.models.transformer import Design, Transformer
 from cleave.models.vision.encoder import Block, PlainMlp, activation, convolution, kept, merged, one_segment
 from cleave.models.vision.patches import CLIP_MEAN, CLIP_STD, Frames, Patcher, steps

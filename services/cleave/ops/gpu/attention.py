@@ -5,19 +5,22 @@ import math
 import numpy as np
 
 from cleave.ops.base import Attention, Batch, Floats, Ints, KVLayout, Rotary, require, segments
+from cleave.ops.device import Launch
 from cleave.ops.gpu.attention_plan import KEYS, PARTIAL_QUERIES, QUERIES, RANGE, Planner
+from cleave.ops.gpu.driver.arguments import Pointer, cdiv, next_power_of_2
 from cleave.ops.gpu.kernels import attention as kernels
-from cleave.ops.gpu.kernels.rotary import store, turn
-from cleave.ops.gpu.launch import Launch, Pointer, cdiv, next_power_of_2
-from cleave.ops.gpu.tensors import KVCache, Rows, check, vector
-from cleave.ops.gpu.work import Work, padded
+from cleave.ops.gpu.kernels.rope import store, turn
+from cleave.ops.gpu.queue import LaunchQueue, padded
+from cleave.ops.gpu.tensors import GpuKVCache, GpuTensor, check, vector
 
 _PAGE = 16  # tokens in a block of an encoder's passing cache
 _PROGRAMS_AT_ONCE = 2  # on one processor, for their registers
 _ITEMS_PER_PROGRAM = 4  # aimed at, so that all end at about the same time
 
 
-def paged_attention(work: Work, qkv: Rows, attention: Attention, cache: KVCache, layer: int, batch: Batch) -> Rows:
+def paged_attention(
+    work: LaunchQueue, qkv: GpuTensor, attention: Attention, cache: GpuKVCache, layer: int, batch: Batch
+) -> GpuTensor:
     layout, rotary = cache.layout, attention.rotary
     require((layout.kv_heads, layout.head_size) == (attention.kv_heads, attention.head_size), "Heads differ.")
     require(0 <= layer < layout.layers, f"The KV cache has no layer {layer}.")
@@ -25,11 +28,13 @@ def paged_attention(work: Work, qkv: Rows, attention: Attention, cache: KVCache,
     return _attend(work, qkv, attention, cache, layer, batch, turns, bool(rotary and rotary.interleaved), causal=True)
 
 
-def full_attention(work: Work, qkv: Rows, attention: Attention, starts: Ints, angles: Floats | None) -> Rows:
+def full_attention(
+    work: LaunchQueue, qkv: GpuTensor, attention: Attention, starts: Ints, angles: Floats | None
+) -> GpuTensor:
     """Paged attention without a mask, over a cache that lasts for this call."""
     batch, blocks = segments(starts, _PAGE)
     layout = KVLayout(1, attention.kv_heads, attention.head_size, _PAGE)
-    cache, turns = KVCache(work.device.allocate(blocks * layout.block_bytes), layout), None
+    cache, turns = GpuKVCache(work.device.allocate(blocks * layout.block_bytes), layout), None
     if angles is not None:
         require(angles.shape == (len(batch.positions), attention.head_size // 2), "The angles do not fit the heads.")
         given = Pointer(work.device.upload(angles.astype(np.float32)), "fp32")
@@ -40,17 +45,17 @@ def full_attention(work: Work, qkv: Rows, attention: Attention, starts: Ints, an
 
 
 def _attend(
-    work: Work,
-    qkv: Rows,
+    work: LaunchQueue,
+    qkv: GpuTensor,
     attention: Attention,
-    cache: KVCache,
+    cache: GpuKVCache,
     layer: int,
     batch: Batch,
     turns: Pointer | None,
     interleaved: bool,
     *,
     causal: bool,
-) -> Rows:
+) -> GpuTensor:
     device, layout, count = work.device, cache.layout, work.rows(batch)
     heads, kv_heads, size, rows = attention.heads, attention.kv_heads, attention.head_size, count.rows
     require(heads % kv_heads == 0, f"{heads} heads cannot share {kv_heads} KV heads.")
@@ -103,7 +108,7 @@ def _attend(
         work.launch(Launch(kernels.attend, grid, arguments))
         work.launch(Launch(kernels.merge, (kv_heads, min(rows, 2 * programs)), arguments))
 
-    return Rows(work, count, heads * size, recipe, "bf16")
+    return GpuTensor(work, count, heads * size, recipe, "bf16")
 
 
 class _LastPlan:
@@ -119,7 +124,7 @@ class _LastPlan:
         return self._last[1]
 
 
-def _slots(batch: Batch, cache: KVCache) -> Ints:
+def _slots(batch: Batch, cache: GpuKVCache) -> Ints:
     size, starts = cache.layout.block_size, batch.starts
     blocks = batch.block_tables[
         np.repeat(np.arange(len(starts) - 1), starts[1:] - starts[:-1]), batch.positions // size
@@ -129,7 +134,7 @@ def _slots(batch: Batch, cache: KVCache) -> Ints:
     return slots
 
 
-def _turns_by_position(work: Work, rotary: Rotary, batch: Batch) -> Pointer:
+def _turns_by_position(work: LaunchQueue, rotary: Rotary, batch: Batch) -> Pointer:
     rows, pairs = work.rows(batch).rows, len(rotary.frequencies)
 
     def fill(batch: Batch) -> Ints:
@@ -150,7 +155,7 @@ def _turns_by_position(work: Work, rotary: Rotary, batch: Batch) -> Pointer:
     )
 
 
-def _turns(work: Work, rows: int, pairs: int, scale: float, **sources: Pointer | None) -> Pointer:
+def _turns(work: LaunchQueue, rows: int, pairs: int, scale: float, **sources: Pointer | None) -> Pointer:
     turns, width = work.allocate(rows, 2 * pairs, "fp32"), next_power_of_2(pairs)
     together = max(1, work.device.grain // 4 // width)
     arguments = {"turns": turns, "rows": rows, "scale": scale, "PAIRS": pairs, "ROWS": together, "PADDED": width}

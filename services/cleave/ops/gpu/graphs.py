@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from cleave.ops.base import Batch
-from cleave.ops.gpu.device import Buffer, Device, Event
-from cleave.ops.gpu.launch import Launch, Pointer, Tiles
-from cleave.ops.gpu.tensors import Rows
-from cleave.ops.gpu.work import Count, Fill, Work
+from cleave.ops.device import Buffer, Device, Event, Launch
+from cleave.ops.gpu.driver.arguments import Pointer, Tiles
+from cleave.ops.gpu.queue import Fill, GridRows, LaunchQueue
+from cleave.ops.gpu.tensors import GpuTensor
 
 _STEPS_AHEAD = 3  # that may be queued before the host waits
 _SECTION_WORDS = 1 << 16  # and `_WORDS_PER_ROW` more for each row
@@ -75,7 +75,7 @@ class _Mailbox:
         self._copies.append(self._stream.mark())
 
 
-class _Recording(Work):
+class _Recording(LaunchQueue):
     def __init__(self, device: Device, rows: int, mailbox: _Mailbox, scratch: list[Buffer]) -> None:
         super().__init__(device)
         self.sections: list[tuple[int, Fill]] = []
@@ -83,11 +83,13 @@ class _Recording(Work):
         self._rows, self._mailbox, self._low = rows, mailbox, mailbox.middle
         self._scratch, self._idle = scratch, list(scratch)
 
-    def rows(self, batch: Batch) -> Count:
-        return Count(self._rows, self.numbers(batch, "rows", 1, lambda batch: np.array(len(batch.positions))))
+    def rows(self, batch: Batch) -> GridRows:
+        return GridRows(self._rows, self.numbers(batch, "rows", 1, lambda batch: np.array(len(batch.positions))))
 
-    def output_rows(self, batch: Batch) -> Count:
-        return Count(self._rows, self.numbers(batch, "output rows", 1, lambda batch: np.array(len(batch.output_rows))))
+    def output_rows(self, batch: Batch) -> GridRows:
+        return GridRows(
+            self._rows, self.numbers(batch, "output rows", 1, lambda batch: np.array(len(batch.output_rows)))
+        )
 
     def numbers(self, batch: Batch, key: Hashable, most: int | None, fill: Fill) -> Pointer:
         def reserve() -> Pointer:
@@ -116,7 +118,7 @@ class _Recording(Work):
 class _Graph:
     """Calls among ranks cut it in pieces."""
 
-    def __init__(self, recording: _Recording, result: Rows) -> None:
+    def __init__(self, recording: _Recording, result: GpuTensor) -> None:
         self.sections, self.width, self.result = recording.sections, result.width, _unleased(result.exactly("fp32"))
         self.pieces: list[Callable[[], None]] = []
         for launches, run in groupby(recording.steps, lambda step: isinstance(step, Launch)):
@@ -127,14 +129,14 @@ class _Graph:
 class Graphs:
     """They share their scratch memory, so a result lasts only until the next step runs."""
 
-    def __init__(self, device: Device, most_rows: int, forward: Callable[[Work, Batch], Rows]) -> None:
+    def __init__(self, device: Device, most_rows: int, forward: Callable[[LaunchQueue, Batch], GpuTensor]) -> None:
         self._device, self._forward = device, forward
-        self._at_once = Work(device)
+        self._at_once = LaunchQueue(device)
         self._ladder = ladder(most_rows)
         self._graphs: list[_Graph] = []
         self._mailbox: _Mailbox | None = None
 
-    def __call__(self, batch: Batch) -> Rows:
+    def __call__(self, batch: Batch) -> GpuTensor:
         rung = bisect_left(self._ladder, len(batch.positions))
         if batch.media is not None or rung == len(self._ladder):
             result = self._forward(self._at_once, batch)
@@ -146,7 +148,7 @@ class Graphs:
         self._mailbox.send(graph.sections, batch)
         for piece in graph.pieces:
             piece()
-        return Rows.holding(self._at_once, Count(len(batch.output_rows)), graph.width, graph.result)
+        return GpuTensor.holding(self._at_once, GridRows(len(batch.output_rows)), graph.width, graph.result)
 
     def _record(self, batch: Batch) -> _Mailbox:
         """All of them at once, so that no later step waits for a compiler."""

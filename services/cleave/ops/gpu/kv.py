@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from cleave.ops.gpu.device import Buffer
-from cleave.ops.gpu.kv_kernel import UNIT_WORDS, move_pieces
-from cleave.ops.gpu.launch import Launch, Pointer
+from cleave.ops.device import Buffer, Launch
+from cleave.ops.gpu.driver.arguments import Pointer
+from cleave.ops.gpu.kernels.kv import UNIT_WORDS, move_pieces
 
 _TILE_WORDS = 4096
 _UNIT_BYTES = 4 * UNIT_WORDS.value

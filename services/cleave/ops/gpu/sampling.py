@@ -10,12 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cleave.errors import StartupError
-from cleave.ops.base import Floats, Tensor
-from cleave.ops.gpu.compiler import annotations
-from cleave.ops.gpu.device import Buffer, Device, Event
+from cleave.ops.base import DeviceSampler, Floats, Tensor
+from cleave.ops.device import Buffer, Device, Event, Launch
+from cleave.ops.gpu.driver.arguments import Pointer, next_power_of_2
+from cleave.ops.gpu.driver.compiler import annotations
 from cleave.ops.gpu.kernels import sampling as kernels
-from cleave.ops.gpu.launch import Launch, Pointer, next_power_of_2
-from cleave.ops.sampling import NEGLIGIBLE, Ask, DeviceSampler, Drawn, Mask, Rules, Table, TokenIds, certain
+from cleave.ops.sampling import NEGLIGIBLE, Ask, Drawn, Mask, Rules, Table, TokenIds, certain
 from cleave.v1.decode_pb2 import Scores
 
 _TILE = 2048  # tokens

@@ -9,18 +9,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cleave.ops.base import Floats, KVLayout, Tensors, require
-from cleave.ops.gpu.device import Buffer, Device
+from cleave.ops.device import Buffer, Device
+from cleave.ops.gpu.driver.arguments import Kind, Pointer
 from cleave.ops.gpu.kernels.rows import select
-from cleave.ops.gpu.launch import Kind, Pointer
-from cleave.ops.gpu.work import Count, Work
+from cleave.ops.gpu.queue import GridRows, LaunchQueue
 
 Recipe = Callable[[Pointer], None]  # launches what writes the rows there
 
 
-class Rows:
+class GpuTensor:
     """[rows, width], in float32 or bfloat16 as their first reader asks. `kind` is for a reader that takes either."""
 
-    def __init__(self, work: Work, count: Count, width: int, recipe: Recipe | None, kind: Kind = "fp32") -> None:
+    def __init__(
+        self, work: LaunchQueue, count: GridRows, width: int, recipe: Recipe | None, kind: Kind = "fp32"
+    ) -> None:
         self.work, self.count, self.width = work, count, width
         self.recipe = recipe  # None once they have been computed
         self.shape: tuple[int, ...] = (count.rows, width)
@@ -28,7 +30,7 @@ class Rows:
         self._copies: dict[Kind, Pointer] = {}
 
     @classmethod
-    def holding(cls, work: Work, count: Count, width: int, pointer: Pointer) -> "Rows":
+    def holding(cls, work: LaunchQueue, count: GridRows, width: int, pointer: Pointer) -> "GpuTensor":
         rows = cls(work, count, width, None)
         rows.settle(pointer)
         return rows
@@ -53,7 +55,7 @@ class Rows:
 
 
 @dataclass(frozen=True, eq=False)
-class KVCache:
+class GpuKVCache:
     """Each block is float16 [layers, KV heads, keys and values, block size, head size]."""
 
     memory: Buffer
@@ -66,11 +68,11 @@ class KVCache:
 
 class GpuTensors(Tensors):
     def __init__(self, device: Device) -> None:
-        self._work = Work(device)
+        self._work = LaunchQueue(device)
 
-    def from_numpy(self, array: NDArray[Any]) -> Rows:
+    def from_numpy(self, array: NDArray[Any]) -> GpuTensor:
         pointer = Pointer(self._work.device.upload(array.astype(np.float32, copy=False)), "fp32")
-        rows = Rows.holding(self._work, Count(prod(array.shape[:-1])), array.shape[-1], pointer)
+        rows = GpuTensor.holding(self._work, GridRows(prod(array.shape[:-1])), array.shape[-1], pointer)
         rows.shape = array.shape
         return rows
 
@@ -86,10 +88,10 @@ class GpuTensors(Tensors):
         buffer: Buffer = tensor.exactly("fp32").buffer.part(0, 4 * prod(tensor.shape))
         return buffer
 
-    def kv_cache(self, memory: Any, layout: KVLayout) -> KVCache:
+    def kv_cache(self, memory: Any, layout: KVLayout) -> GpuKVCache:
         if not isinstance(memory, Buffer):
             raise TypeError("The GPU kernels need a KV pool in the GPU's memory.")
-        return KVCache(memory, layout)
+        return GpuKVCache(memory, layout)
 
 
 def vector(tensor: Any, width: int) -> Pointer | None:
@@ -100,6 +102,6 @@ def vector(tensor: Any, width: int) -> Pointer | None:
     return pointer
 
 
-def check(x: Rows, count: Count, width: int) -> None:
+def check(x: GpuTensor, count: GridRows, width: int) -> None:
     require(x.width == width, f"Rows of {x.width} numbers were given where {width} are needed.")
     require(x.count.rows == count.rows, "The numbers of rows differ.")

@@ -6,7 +6,7 @@ picks another instruction, which takes 8-bit weights in another order.
 
 from typing import NamedTuple
 
-from cleave.ops.gpu.device import Device
+from cleave.ops.device import Device
 from cleave.ops.gpu.weights import Matrix
 
 

@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cleave.ops.base import require
-from cleave.ops.gpu.device import Buffer, Device
-from cleave.ops.gpu.kernels.linear import pack
-from cleave.ops.gpu.launch import BYTES, Kind, Launch, Pointer, cdiv, next_power_of_2
+from cleave.ops.device import Buffer, Device, Launch
+from cleave.ops.gpu.driver.arguments import BYTES, Kind, Pointer, cdiv, next_power_of_2
+from cleave.ops.gpu.kernels.matmul import pack
 
 _KINDS: dict[str, Kind] = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 _PIECE_BYTES = 64 << 20  # uploaded at a time, beside the matrix itself

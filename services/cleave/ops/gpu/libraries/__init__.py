@@ -1,1 +1,0 @@
-"""The tensor libraries that can hold the GPU path's memory and streams."""

@@ -1,0 +1,1 @@
+"""The reference backend, which the others are compared with."""

@@ -1,0 +1,1 @@
+"""Device choice and memory budgets. Importing any of it loads no tensor library and no kernel compiler."""
