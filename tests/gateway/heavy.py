@@ -35,7 +35,7 @@ BODIES = {
     "wide text": lambda: _chat("😀".encode() + b"a" * SIZE),  # Python then takes four bytes for each character
     "ignored text": lambda: _completion(b'"x": "%s"' % (b"a" * SIZE)),
     "token ids": lambda: ("/v1/completions", b'{"prompt": [%s1]}' % (b"12345, " * 3_999_000)),
-    "strings": lambda: _completion(b'"x": [%s1]' % (b'"abcd",' * 3_999_000)),
+    "strings": lambda: _completion(b'"x": [%s1]' % (b'"abcd",' * 999_000 + b"12345, " * 3_000_000)),
     "keys": lambda: _completion(b'"logits_processors_args": {%s}' % _keys(SIZE // 9, 0)),
     "fewer keys": lambda: _completion(
         b'"logits_processors_args": {%s, "x": [%s1]}' % (_keys(490_000, '"ab"'), b"12345, " * 3_400_000)

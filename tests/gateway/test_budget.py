@@ -49,10 +49,12 @@ async def test_a_caller_with_nothing_is_not_overtaken_and_does_not_wait_for_ever
         await Claim(room, "greedy", 7000).grow(7000)
 
 
-def test_keys_are_limited_and_colons_in_text_are_not():
+def test_strings_and_keys_are_limited_and_colons_in_text_are_not():
     assert decode_json(b'{"a": "\\\\\\"%s"}' % (b":" * 600_000))
     with pytest.raises(InvalidRequest, match="500000 JSON keys"):
-        decode_json(b"{%s}" % b",".join([b'"a" : ""'] * 500_001))
+        decode_json(b"{%s}" % b",".join([b'"a" : 0'] * 500_001))
+    with pytest.raises(InvalidRequest, match="1000000 JSON strings"):
+        decode_json(b"[%s0]" % (b'"",' * 1_000_001))
 
 
 @pytest.mark.chaos

@@ -12,7 +12,9 @@ from cleave.gateway import limits
 from cleave.gateway.http.bodies.base import field_path
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_KEYS = 500_000  # each takes some 200 bytes once it is parsed and validated
+# Once parsed, a short string takes some 90 bytes and a key 200. With more, one body could outgrow the budget for all.
+_STRINGS, _KEYS = 1_000_000, 500_000
+_EXPLAINED_BYTES = 4 << 20  # finding the field at fault takes two more copies of a body
 _NOT_QUOTE_OR_COLON = bytes(set(range(256)) - set(b'":'))
 
 Fault = tuple[list[str | int], str]
@@ -21,17 +23,22 @@ Fault = tuple[list[str | int], str]
 def decode_json(body: bytes) -> object:
     body = body.removeprefix(codecs.BOM_UTF8)
     limits.check_json(body, "")
-    if body.count(b":") > _KEYS and _count_keys(body) > _KEYS:
-        raise limits.exceeded("", _KEYS, "JSON keys")
+    _check_strings(body)
     try:
         return orjson.loads(body)
     except orjson.JSONDecodeError as error:
-        raise _name_field(body) or InvalidRequest(f"The request body is not valid JSON: {error}.") from None
+        named = _name_field(body) if len(body) <= _EXPLAINED_BYTES else None
+        raise named or InvalidRequest(f"The request body is not valid JSON: {error}.") from None
 
 
-def _count_keys(body: bytes) -> int:
+def _check_strings(body: bytes) -> None:
+    if len(body) < _KEYS:
+        return
     marks = body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_QUOTE_OR_COLON)
-    return sum(map(len, marks.replace(b'""', b"").split(b'"')[::2]))
+    if marks.count(b'"') // 2 > _STRINGS:
+        raise limits.exceeded("", _STRINGS, "JSON strings")
+    if sum(map(len, marks.split(b'"')[::2])) > _KEYS:
+        raise limits.exceeded("", _KEYS, "JSON keys")
 
 
 def _name_field(body: bytes) -> InvalidRequest | None:
