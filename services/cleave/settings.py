@@ -8,6 +8,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BaseModel, ByteSize, ConfigDict, Field, model_validator
 from pydantic.fields import FieldInfo
 
+from cleave.errors import StartupError
+
 WORKERS = ("prefill", "decode")
 MODEL_SERVICES = ("preprocessor", "postprocessor", *WORKERS)
 SERVICES = ("gateway", *MODEL_SERVICES)
@@ -304,4 +306,7 @@ class Settings(BaseModel):
 
     @property
     def cache_folder(self) -> Path:
-        return self.cache_dir or Path.home() / ".cache" / "cleave"
+        try:
+            return self.cache_dir or Path.home() / ".cache" / "cleave"
+        except RuntimeError:
+            raise StartupError("There is no home folder to keep caches in. Set HOME, or give cache_dir.") from None

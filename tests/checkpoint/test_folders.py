@@ -225,7 +225,9 @@ def test_key_ignores_files_that_are_not_read(folder, original):
 def test_key_changes_with_the_config_and_the_tokenizer(folder):
     keys = {opened(folder).key, opened(configured(folder, rope_theta=1e6)).key}
     tokenizers.write_byte_level(folder, added=["<new>"])
-    assert len(keys | {opened(folder).key}) == 3
+    keys.add(opened(folder).key)
+    (folder / "generation_config.json").write_text('{"temperature": 0.123}')
+    assert len(keys | {opened(folder).key}) == 4
 
 
 @pytest.mark.parametrize("megabytes", [1, 40])

@@ -1,4 +1,4 @@
-"""A checkpoint's key: equal for copies of one model on any host, and different when its weights or tokenizer are."""
+"""A checkpoint's key: equal for copies on any host, and different when weights, tokenizer or configs are."""
 
 import json
 from collections.abc import Sequence
@@ -8,9 +8,10 @@ from pathlib import Path
 import xxhash
 
 from cleave.checkpoint.config import ModelConfig
-from cleave.checkpoint.files import folder_sizes
+from cleave.checkpoint.files import folder_sizes, read_json_value
 from cleave.checkpoint.progress import Advance, show_progress
-from cleave.checkpoint.selection import tokenizer_file
+from cleave.checkpoint.selection import small_files, tokenizer_file
+from cleave.checkpoint.shards import INDEX
 from cleave.errors import StartupError
 
 _PIECE_BYTES = 1 << 20
@@ -20,9 +21,12 @@ _DIGEST_LENGTH = 32
 
 def model_key(folder: Path, config: ModelConfig, weights: str) -> str:
     """`weights` is a hub commit, or `weights_digest`."""
-    used = (tokenizer_file(folder_sizes(folder)), "added_tokens.json")
-    tokenizer = [_digest(folder / name) for name in used if name and (folder / name).is_file()]
-    return xxhash.xxh3_128_hexdigest(json.dumps([weights, config.raw, tokenizer], sort_keys=True).encode())
+    names = folder_sizes(folder)
+    tokenizer = tokenizer_file(names)
+    others = [name for name in small_files(names, config, templates=False) if name.endswith(".json")]
+    options = {name: read_json_value(folder / name) for name in others if name not in (tokenizer, INDEX)}
+    facts = [weights, tokenizer and _digest(folder / tokenizer), options]
+    return xxhash.xxh3_128_hexdigest(json.dumps(facts, sort_keys=True).encode())
 
 
 def weights_digest(shards: Sequence[Path], cache_folder: Path, *, bar: bool) -> str:

@@ -42,6 +42,7 @@ class Stored:
     size: int  # bytes
     dtype: str
     shape: tuple[int, ...]
+    written: int  # the file's modification time when its header was read, in nanoseconds
 
     def float_type(self) -> np.dtype[Any]:
         import ml_dtypes  # noqa: F401  Teaches NumPy bfloat16. It is slow to import, and front ends never get here.
@@ -71,6 +72,8 @@ class Stored:
         dtype, count = self.float_type(), math.prod(self.shape)
         try:
             array = np.fromfile(self.path, dtype, count, offset=self.offset)
+            if self.path.stat().st_mtime_ns != self.written:
+                raise StartupError(f"{self.path} changed while it was read.")
         except OSError as error:
             raise StartupError(f"Cannot read {self.path}: {error.strerror}.") from None
         if array.size != count:
@@ -103,7 +106,7 @@ def list_tensors(shards: Sequence[Path]) -> dict[str, Stored]:
 
 def _read_header(path: Path) -> list[Stored]:
     try:
-        size = path.stat().st_size
+        stat = path.stat()
         with path.open("rb") as file:
             first = file.read(8)
             length = int.from_bytes(first, "little")
@@ -121,8 +124,8 @@ def _read_header(path: Path) -> list[Stored]:
     for name, fields in header.items():
         entry = parse(_Entry, fields, f"{path}: {name}")
         start, end = entry.data_offsets
-        tensors.append(Stored(name, path, 8 + length + start, end - start, entry.dtype, entry.shape))
+        tensors.append(Stored(name, path, 8 + length + start, end - start, entry.dtype, entry.shape, stat.st_mtime_ns))
     whole = max((tensor.offset + tensor.size for tensor in tensors), default=0)
-    if size < whole:
+    if (size := stat.st_size) < whole:
         raise StartupError(f"{path} is truncated: it has {size:,} of {whole:,} bytes. Download it again.")
     return tensors

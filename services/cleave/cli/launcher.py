@@ -15,7 +15,7 @@ from cleave.cli.child import Child, redis_command
 from cleave.cli.stall import STALLED_AFTER
 from cleave.cli.version import Services, Version
 from cleave.errors import StartupError
-from cleave.scheduler.store import Store, StoreDenied, StoreUnreachable
+from cleave.scheduler.store import Store, StoreUnreachable
 from cleave.settings import MODEL_SERVICES, WORKERS, Settings
 from cleave.v1.cluster_pb2 import Member
 
@@ -127,7 +127,7 @@ class Launcher:
             try:
                 return await self._store.members()
             except StoreUnreachable as error:
-                if isinstance(error, StoreDenied) or time.monotonic() > deadline:
+                if time.monotonic() > deadline:
                     raise StartupError(f"Redis cannot be used: {error}") from error
                 await asyncio.sleep(0.05)
 

@@ -31,6 +31,21 @@ class Turns:
             own.sort(key=lambda s: (s.rank[0], max(requests[s.request] - s.work, 0) + s.due))
         return sorted(lists.values(), key=lambda own: self._callers[own[0].caller] + min(own[0].due, budget))
 
+    def divide(self, sequences: Iterable[Sequence], budget: int) -> dict[Sequence, int]:
+        """Each one's rows. A caller's first in rank is sure of a quarter, so that its long prompts do not starve."""
+        counts: dict[Sequence, int] = {}
+        for own in self.order(sequences, budget):
+            first = min(own, key=lambda sequence: sequence.rank)
+            counts[first] = min(first.due, -(-budget // 4))
+            budget -= counts[first]
+            for sequence in own:
+                had = counts.get(sequence, 0)
+                counts[sequence] = min(sequence.due, had + budget)
+                budget -= counts[sequence] - had
+        for sequence, count in counts.items():
+            self.charge(sequence, count)
+        return {sequence: count for sequence, count in counts.items() if count}
+
     def charge(self, sequence: Sequence, tokens: int) -> None:
         self._callers[sequence.caller] += tokens
         self._requests[sequence.request] += tokens

@@ -171,19 +171,7 @@ class Scheduler:
         return True
 
     def _share(self, prompts: list[Sequence], budget: int) -> list[Chunk]:
-        """Callers take turns. Each one's first in rank is sure of a quarter, so that its long prompts do not starve."""
-        counts: dict[Sequence, int] = {}
-        for own in self._turns.order(prompts, budget):
-            first = min(own, key=_rank)
-            counts[first] = min(first.due, -(-budget // 4))
-            budget -= counts[first]
-            for sequence in own:
-                had = counts.get(sequence, 0)
-                counts[sequence] = min(sequence.due, had + budget)
-                budget -= counts[sequence] - had
-        for sequence, count in counts.items():
-            self._turns.charge(sequence, count)
-        return [s.chunk(n) for s, n in counts.items() if n]
+        return [sequence.chunk(count) for sequence, count in self._turns.divide(prompts, budget).items()]
 
     def _guess(self, chunk: Chunk, budget: int) -> int:
         """Lengthens the chunk by the sequence's guesses, in room that nobody else needs."""

@@ -12,6 +12,7 @@ from cleave.engine.generation import Generation
 from cleave.engine.paged import PagedEngine
 from cleave.engine.prompt import Prompt
 from cleave.engine.sampling.sampler import Sampler
+from cleave.engine.sampling.shared import detached
 from cleave.engine.sequence import Sequence
 from cleave.errors import CleaveError, InvalidRequest, PeerUnavailable
 from cleave.settings import Settings
@@ -137,11 +138,13 @@ class Streams:
         self._engine.check(job, prompt, job.sampling.max_tokens)
         if any(len(prompt) - 1 in media.rows[-1:] for media in job.media):
             raise InvalidRequest("A prompt cannot end inside a picture.", param="messages")
-        family = _Family(link, start.prefill if start.HasField("prefill") else None, stopwatch=Stopwatch())
+        family = _Family(link, detached(start.prefill) if start.HasField("prefill") else None, stopwatch=Stopwatch())
         reporter = next((choice for choice in start.choices if choice.index == 0 and not choice.token_ids), None)
         scored = reporter is not None and job.reporting.HasField("prompt_logprobs")
         if scored or (len(start.choices) > 1 and job.sampling.max_tokens):
-            family.stem = Prompt(job, prompt, partial(self._hear_stem, family), scored=scored)
+            family.stem = Prompt(
+                self._sampler.jobs.of(job).job, prompt, partial(self._hear_stem, family), scored=scored
+            )
         plan = start.plan if start.HasField("plan") else None
         for choice in start.choices:
             if choice.token_ids:

@@ -193,9 +193,13 @@ class Dispatcher:
 
     def _prepare(self, request: api.Request, timeline: Timeline, *, pooling: bool) -> Preparation:
         prepare = PrepareRequest(
-            request_id=timeline.id, request=request, pooling=pooling, traceparent=timeline.traceparent
+            request_id=timeline.id,
+            request=request,
+            pooling=pooling,
+            traceparent=timeline.traceparent,
+            caller=timeline.caller,
         )
-        return Preparation(prepare, timeline.caller, self._roster, self._channels)
+        return Preparation(prepare, self._roster, self._channels)
 
     async def _in_time(self, call: Call, work: Callable[[], Coroutine[Any, Any, Result]]) -> Result:
         try:

@@ -47,7 +47,7 @@ class Embeddings(Work):
             return None
         return Need(
             "prefill",
-            self._preparation.model_key,
+            self._preparation.preparer.model_key,
             tokens=sum(lengths),
             length=max(lengths),
             slots=len(lengths),

@@ -150,7 +150,7 @@ class Generation(Work):
         choices, job = self._unplaced(prompt), self._preparation.job(prompt)
         return Need(
             self._preparation.workers,
-            self._preparation.model_key,
+            self._preparation.preparer.model_key,
             tokens=len(job.token_ids) + max(len(choice.token_ids) for choice in choices),
             length=len(job.token_ids) + job.sampling.max_tokens,
             slots=len(choices),

@@ -20,14 +20,13 @@ from cleave.v1.preprocessor_pb2_grpc import PreprocessorStub
 class Preparation:
     """A resumed reply keeps its jobs. Their pixels are made again when the preprocessor that held them is gone."""
 
-    def __init__(self, request: PrepareRequest, caller: str, roster: Roster, channels: Channels) -> None:
+    def __init__(self, request: PrepareRequest, roster: Roster, channels: Channels) -> None:
         self.jobs: Sequence[Job] = []  # only what is each prompt's own
         self.model = ""  # the name of the model that made them
         self.has_media = False
         self._shared = Job()
-        self._preparer = Member()
+        self.preparer = Member()
         self._request = request
-        self._caller = caller
         self._seeded = request.request.sampling.HasField("seed")
         if not self._seeded:
             request.request.sampling.seed = secrets.randbits(62)
@@ -42,10 +41,6 @@ class Preparation:
         self._hang_up()
 
     @property
-    def model_key(self) -> str:
-        return self._preparer.model_key
-
-    @property
     def priority(self) -> int:
         return self._request.request.priority
 
@@ -58,7 +53,7 @@ class Preparation:
         return "prefill" if self._request.pooling else "both" if self.has_media else "decode"
 
     def job(self, prompt: int) -> Job:
-        job = Job(caller=self._caller)
+        job = Job(caller=self._request.caller)
         job.MergeFrom(self._shared)
         job.MergeFrom(self.jobs[prompt])
         if not self._seeded:
@@ -71,15 +66,15 @@ class Preparation:
         Until the reply has begun, the jobs of a revision that has been replaced are made anew.
         """
         name = self.model if begun else self._roster.resolve(self._request.request.model)
-        if name != self.model or (not begun and self._roster.superseded(self._preparer, name, self.workers)):
+        if name != self.model or (not begun and self._roster.superseded(self.preparer, name, self.workers)):
             preparer = self._roster.preprocessor(name, self.workers)
             prepared = await self._prepare(preparer)
-            self.jobs, self._shared, self._preparer, self.model = prepared.jobs, prepared.shared, preparer, name
+            self.jobs, self._shared, self.preparer, self.model = prepared.jobs, prepared.shared, preparer, name
             self.has_media = any(job.media for job in self.jobs)
             if not self.has_media:
                 self._hang_up()
         elif self.has_media and not self._pixels_held():
-            if not (members := self._roster.usable("preprocessor", self.model_key)):
+            if not (members := self._roster.usable("preprocessor", self.preparer.model_key)):
                 raise Missing("preprocessor")
             again = await self._prepare(members[0])
             for job, twin in zip(self.jobs, again.jobs, strict=True):

@@ -129,6 +129,7 @@ class Timeline:
 
     def preempted(self, *, waits: bool) -> None:
         """`waits` if it has no slot left."""
+        metrics.SLOT_PREEMPTIONS.inc()
         if waits:
             self._wait()
 

@@ -30,7 +30,7 @@ class Work(ABC):
 
     @property
     def system_fingerprint(self) -> str:
-        return _shortened(self.fingerprint)
+        return _shortened(self.fingerprint + self._preparation.preparer.fingerprint)
 
     @abstractmethod
     def wanted(self) -> Need | None: ...

@@ -4,6 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from hashlib import sha256
 
+import xxhash
+
 from cleave.checkpoint.source import Checkpoint
 from cleave.errors import ContextLengthExceeded, InvalidRequest
 from cleave.kv.hashes import block_hashes
@@ -66,6 +68,9 @@ class Preprocessor:
         sources = "".join(template.source for template in templates.values())
         self._reasoning_parser = forms.reasoning_parser(settings, checkpoint, tokenizer, sources)
         self._tool_parser = forms.tool_parser(settings, checkpoint, tokenizer, sources)
+        # What makes one request into other jobs at another preprocessor of this model.
+        facts = sources, self._reasoning_parser, self._tool_parser, settings.allow_special_tokens
+        self.fingerprint = xxhash.xxh3_64_hexdigest(repr((facts, checkpoint.max_model_len)).encode())
 
     def prepare(self, call: PrepareRequest) -> Preparation:
         *_, preparation = self.preparing(call)

@@ -144,7 +144,7 @@ async def run(settings: Settings) -> None:
     preprocessor = Preprocessor(settings, checkpoint)
     sys.setswitchinterval(_SWITCH_SECONDS)
     member = new_member("preprocessor")
-    member.model_key = checkpoint.key
+    member.model_key, member.fingerprint = checkpoint.key, preprocessor.fingerprint
     member.model_names.extend(settings.model_names)
     member.max_model_len = checkpoint.max_model_len
     member.embeds_only = not checkpoint.config.generates

@@ -11,7 +11,7 @@ from fakeredis import FakeAsyncRedis, FakeServer
 from cleave.rpc.secret import secret_tag
 from cleave.scheduler.account import Account
 from cleave.scheduler.roster import Roster
-from cleave.scheduler.service import BEAT_INTERVAL, check_credentials
+from cleave.scheduler.service import BEAT_INTERVAL
 from cleave.scheduler.store import Store, StoreUnreachable
 from cleave.settings import Settings
 from cleave.v1.cluster_pb2 import Member
@@ -43,7 +43,6 @@ class Scheduler:
         self._tasks: dict[str, asyncio.Task[None]] = {}
 
     async def __aenter__(self) -> Self:
-        await check_credentials(self._redis)
         await self._beat()
         work = {"beating": self._keep_beating(), "exchanging": self._keep_exchanging(), "listening": self._listen()}
         self._tasks = {name: asyncio.create_task(each) for name, each in work.items()}

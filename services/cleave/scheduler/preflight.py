@@ -76,7 +76,7 @@ async def _rehearse(client: Redis, cluster: str) -> None:
 def _commands() -> list[str]:
     """Those that the cluster's scripts call."""
     scripts = [path.read_text("utf-8") for path in Path(str(resources.files(__package__))).rglob("*.lua")]
-    return sorted(set(re.findall(r"call\('([A-Z]+)'", "".join(scripts))))
+    return sorted(set(re.findall(r"\('([A-Z]{3,})'", "".join(scripts))))
 
 
 def _diagnose(error: Exception, url: str) -> StartupError | _Away:

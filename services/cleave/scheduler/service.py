@@ -13,12 +13,11 @@ from collections.abc import Callable
 import grpc
 from grpc_health.v1 import health, health_pb2_grpc
 
-from cleave.errors import StartupError
 from cleave.rpc import options
 from cleave.rpc.secret import secret_tag
 from cleave.rpc.server import listen
 from cleave.scheduler.gate import may_replace_others
-from cleave.scheduler.store import Store, StoreDenied, StoreUnreachable
+from cleave.scheduler.store import Store, StoreUnreachable
 from cleave.settings import Settings
 from cleave.telemetry.metrics import REGISTRIES, OwnLoad
 from cleave.telemetry.probes import VITALS
@@ -33,16 +32,6 @@ _DRAIN_CHECK = 0.1  # seconds
 def new_member(role: str) -> Member:
     peer = Peer(id=f"{role}-{secrets.token_hex(4)}")
     return Member(peer=peer, role=role, host=socket.gethostname(), pid=os.getpid(), started=int(time.time()))
-
-
-async def check_credentials(store: Store) -> None:
-    """A Redis that is away may come back, but one that refuses the password will go on refusing it."""
-    try:
-        await store.members()
-    except StoreDenied as error:
-        raise StartupError(f"Redis refused the credentials in --redis-url: {error}") from error
-    except StoreUnreachable:
-        pass
 
 
 async def run_service(
@@ -63,7 +52,6 @@ async def run_service(
     async with contextlib.AsyncExitStack() as stack:
         store = Store(settings)
         stack.push_async_callback(store.close)
-        await check_credentials(store)
         member.peer.address, member.secret_tag = listen(server, settings), secret_tag(settings.cluster_secret)
         await server.start()
         stack.push_async_callback(server.stop, None)

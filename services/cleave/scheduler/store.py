@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from redis import RedisError
 from redis.asyncio import Redis
-from redis.exceptions import AuthenticationError, NoPermissionError, NoScriptError
+from redis.exceptions import NoScriptError
 
 from cleave.errors import StartupError
 from cleave.scheduler.changes import pool_name, word
@@ -27,10 +27,6 @@ _EVENT_FIELDS = 6
 
 class StoreUnreachable(Exception):
     """Redis did not answer in time, or refused the call."""
-
-
-class StoreDenied(StoreUnreachable):
-    """Redis refused the credentials."""
 
 
 @dataclass(frozen=True)
@@ -117,8 +113,6 @@ class Store:
                     return await self._redis.evalsha(self._digest, 1, *call)
                 except NoScriptError:
                     return await self._redis.evalsha(await self._redis.script_load(self._script), 1, *call)
-        except (AuthenticationError, NoPermissionError) as error:
-            raise StoreDenied(str(error)) from error
         except (RedisError, OSError) as error:
             raise StoreUnreachable(str(error) or "no answer") from error
 

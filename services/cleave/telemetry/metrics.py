@@ -76,6 +76,7 @@ GENERATED_TOKENS = _Tally("gateway", "cleave_generated_tokens_total", "Tokens ge
 REASONING_TOKENS = _counter("gateway", "cleave_reasoning_tokens_total", "Thinking tokens of finished choices.")
 FORCED_THOUGHTS = _counter("gateway", "cleave_forced_thoughts_total", "Choices whose thought a budget ended.")
 RESUMES = _counter("gateway", "cleave_resumes_total", "Times that a request was placed again after a failure.")
+SLOT_PREEMPTIONS = _counter("gateway", "cleave_slot_preemptions_total", "Times that a request gave slots to another.")
 QUEUE_LENGTH = Gauge("cleave_queue_length", "Requests that wait for a slot.", registry=REGISTRIES["gateway"])
 
 PREPARE_TIME = _latency("preprocessor", "cleave_prepare_seconds", "From a request to its token ids and pixels.")

@@ -74,7 +74,7 @@ class Member(_message.Message):
     model_key: _builtins.str
     """Names the model, its revision and its tokenizer. Empty for a gateway."""
     fingerprint: _builtins.str
-    """Workers only: the model key, quantization, KV layout and kernel variant."""
+    """Equal among workers that give equal bits, and among a model's preprocessors that make equal jobs."""
     max_model_len: _builtins.int
     """Preprocessors and workers."""
     slots: _builtins.int

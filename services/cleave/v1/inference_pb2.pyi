@@ -60,7 +60,7 @@ class Request(_message.Message):
     model: _builtins.str
     """Empty means the model that the cluster serves."""
     priority: _builtins.int
-    """Lower goes first."""
+    """Lower goes first, among one API key's requests."""
     cache_salt: _builtins.str
     """Requests share cached prefixes only when their salts are equal."""
     add_special_tokens: _builtins.bool
