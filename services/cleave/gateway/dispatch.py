@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from collections import Counter
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterator
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import grpc
@@ -137,31 +138,25 @@ class Dispatcher:
             self._prepare(request, timeline, pooling=True) as preparation,
         ):
             work = Embeddings(preparation, recovery, self._scheduler, self._channels, timeline)
-            embeddings = await self._in_time(call, work.run)
-            return api.EmbedResponse(
-                id=call.id,
-                model=preparation.model,
-                embeddings=embeddings,
-                usage=api.Usage(prompt_tokens=preparation.tokens),
-                system_fingerprint=work.system_fingerprint,
-            )
+            return await self._in_time(call, work.run)
 
     async def tokenize(self, request: api.Request, call: Call) -> api.TokenizeResponse:
-        return await self._ask_preprocessor(call, request.model, lambda stub: stub.Tokenize(request))
+        return await self._ask_preprocessor(call, request.model, lambda stub: partial(stub.Tokenize, request))
 
     async def detokenize(self, request: api.DetokenizeRequest, call: Call) -> api.DetokenizeResponse:
-        return await self._ask_preprocessor(call, request.model, lambda stub: stub.Detokenize(request))
+        return await self._ask_preprocessor(call, request.model, lambda stub: partial(stub.Detokenize, request))
 
     async def tokenizer_info(self, call: Call) -> api.TokenizerInfo:
-        return await self._ask_preprocessor(call, "", lambda stub: stub.GetTokenizerInfo(api.TokenizerInfoRequest()))
+        request = api.TokenizerInfoRequest()
+        return await self._ask_preprocessor(call, "", lambda stub: partial(stub.GetTokenizerInfo, request))
 
     async def _ask_preprocessor(
-        self, call: Call, model: str, ask: Callable[["PreprocessorAsyncStub"], Awaitable[Result]]
+        self, call: Call, model: str, ask: Callable[["PreprocessorAsyncStub"], Callable[..., Awaitable[Result]]]
     ) -> Result:
         async def attempt() -> Result:
             peer = self._roster.preprocessor(self._roster.resolve(model)).peer
             try:
-                return await ask(PreprocessorStub(self._channels.get(peer)))
+                return await ask(PreprocessorStub(self._channels.get(peer)))(metadata=[("caller", call.caller.name)])
             except grpc.aio.AioRpcError as error:
                 raise from_rpc(error, peer) from error
 

@@ -13,7 +13,7 @@ from cleave.rpc.channels import Channels
 from cleave.rpc.status import from_rpc
 from cleave.scheduler.admission import Scheduler
 from cleave.scheduler.ticket import Need, Ticket
-from cleave.v1.inference_pb2 import Embedding
+from cleave.v1.inference_pb2 import Embedding, EmbedResponse
 from cleave.v1.prefill_pb2 import PoolRequest
 from cleave.v1.prefill_pb2_grpc import PrefillStub
 
@@ -28,15 +28,20 @@ class Embeddings(Work):
     ) -> None:
         super().__init__(preparation, recovery, scheduler, timeline)
         self._channels = channels
-        self._done: dict[int, Embedding] = {}  # by input
+        self._response = EmbedResponse()
+        self._done: set[int] = set()
         self._line: list[int] = []  # a heap of the inputs to place
         self._asked: list[int] = []  # those that the waiting ticket is for
         self._calls: dict[Ticket, tuple[list[int], asyncio.Task[None]]] = {}
 
-    async def run(self) -> list[Embedding]:
+    async def run(self) -> EmbedResponse:
         await self._prepare()
+        response = self._response
+        response.embeddings.extend(Embedding() for _ in self._preparation.jobs)
         await self._recovery.persist(self._attempt)
-        return [self._done[index] for index in range(len(self._done))]
+        response.id, response.model = self._timeline.id, self._preparation.model
+        response.system_fingerprint, response.usage.prompt_tokens = self.system_fingerprint, self._preparation.tokens
+        return response
 
     def wanted(self) -> Need | None:
         jobs, lengths = self._preparation.jobs, list[int]()
@@ -91,7 +96,9 @@ class Embeddings(Work):
             self.fail(from_rpc(error, peer))
             return
         del self._calls[ticket]
-        self._done.update(zip(inputs, pooled.embeddings, strict=True))
+        for index, embedding in zip(inputs, pooled.embeddings, strict=True):
+            self._response.embeddings[index].CopyFrom(embedding)
+        self._done.update(inputs)
         self._begun = True
         self._worked(ticket.placement)
         self._recovery.progressed()

@@ -23,6 +23,7 @@ ReplyStreams = Streams[ReplyStart, Replies, Reply]
 
 # Deltas that a client may leave unread. Past that its work stops and its slots are freed, until it has caught up.
 MAX_BACKLOG = 4096
+_LOGPROBS_PER_DELTA = 8  # a prompt's report counts by its length
 _LONGEST_STALL = 300  # seconds
 # After this many, decode computes a text prompt itself: the fault may lie between the workers, as in a closed port.
 _FAILED_HAND_OFFS = 2
@@ -128,7 +129,7 @@ class Generation(Work):
         GENERATED_TOKENS.count += len(token_ids)
         self._claim.count(generated_tokens=len(token_ids))
         self._unread.deltas.append(delta)
-        self._backlog += 1
+        self._backlog += 1 + (len(delta.prompt.logprobs) // _LOGPROBS_PER_DELTA if delta.HasField("prompt") else 0)
         self._recovery.progressed()
         self.readable.set()
         if delta.finish_reason:

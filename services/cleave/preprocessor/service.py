@@ -104,11 +104,12 @@ class Servicer(PreprocessorServicer):
 
     async def Tokenize(self, request: Request, context: Context) -> TokenizeResponse:
         async with self._call(context):
-            return await self._lanes.run(request_lane("", request), partial(self._preprocessor.tokenize, request))
+            lane = request_lane(_caller(context), request)
+            return await self._lanes.run(lane, partial(self._preprocessor.tokenize, request))
 
     async def Detokenize(self, request: DetokenizeRequest, context: Context) -> DetokenizeResponse:
         async with self._call(context):
-            lane = sized_lane("", request.ByteSize())
+            lane = sized_lane(_caller(context), request.ByteSize())
             return await self._lanes.run(lane, partial(self._preprocessor.detokenize, request))
 
     async def GetTokenizerInfo(self, request: TokenizerInfoRequest, context: Context) -> TokenizerInfo:
@@ -137,6 +138,11 @@ class Servicer(PreprocessorServicer):
         while (done := await self._lanes.run(lane, turn)) is None:
             pass
         return done
+
+
+def _caller(context: Context) -> str:
+    """For the calls that take a public message, which has no field for it."""
+    return next((str(value) for key, value in context.invocation_metadata() or () if key == "caller"), "")
 
 
 async def run(settings: Settings) -> None:
