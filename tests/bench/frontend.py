@@ -119,7 +119,9 @@ class Reader(asyncio.Protocol):
 async def cost(port, streams, processes):
     """Microseconds of CPU per event."""
     body = json.dumps({"messages": [{"role": "user", "content": "Go on."}], "stream": True, "max_tokens": 4000})
-    request = f"POST /v1/chat/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+    request = (
+        f"POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+    )
     opened = []
     for _ in range(streams):
         opened.append(await asyncio.get_running_loop().create_connection(Reader, "127.0.0.1", port))

@@ -152,5 +152,5 @@ class Redis(Process):
 
     def claims(self):
         """The keys that exist only while a request has, or waits for, a slot."""
-        lasting = b"epoch version members alive ready open backlog turns avoid prefixes recent".split()
+        lasting = b"epoch version members alive ready open backlog turns avoid prefixes recent tokenized".split()
         return [key for key in self.client.keys("*") if key.split(b":")[2] not in lasting]

@@ -73,15 +73,16 @@ def test_a_short_prompt_passes_a_long_one():
     long = bench.add(tokens(500))
     bench.step()
     short = bench.add(tokens(20))
-    assert bench.step() == {short: 20, long: 12}
+    assert [bench.step(), bench.step()] == [{short: 20}, {long: 32}]
 
 
 def test_short_prompts_without_end_do_not_starve_a_long_one():
     bench = Bench(64, max_num_batched_tokens=32)
     long = bench.add(tokens(400))
-    for seed in range(10):
+    for seed in range(20):
         bench.add(tokens(40, seed))
-        assert bench.step()[long] == 8
+        bench.step()
+    assert long.computed >= 10 * 8
 
 
 def test_a_free_slot_goes_to_the_lowest_priority_number_and_then_to_the_oldest():
@@ -161,7 +162,7 @@ def test_a_short_prompt_passes_a_request_of_many_shorter_ones(caller, priority):
         bench.add(tokens(10, seed), request="many")
     bench.step(), bench.step()
     short = bench.add(tokens(20, 99), caller=caller, priority=priority)
-    assert sum(bench.step().get(short, 0) for _ in range(1 if caller == "a" else 2)) == 20
+    assert bench.step() == {short: 20}
 
 
 def test_callers_get_equal_prompt_tokens_whatever_their_prompts_and_priorities():

@@ -14,6 +14,7 @@ class Turns:
     def __init__(self) -> None:
         self._callers: dict[str, int] = {}
         self._requests: dict[str, int] = {}
+        self._hurried = False
 
     def order(self, sequences: Iterable[Sequence], budget: int) -> list[list[Sequence]]:
         """A list for each caller. Whoever is absent is forgotten, and a new caller starts level with the least served.
@@ -29,11 +30,13 @@ class Turns:
         self._requests = requests
         for own in lists.values():
             own.sort(key=lambda s: (s.rank[0], max(requests[s.request] - s.work, 0) + s.due))
-        return sorted(lists.values(), key=lambda own: self._callers[own[0].caller] + min(own[0].due, budget))
+        return sorted(
+            lists.values(), key=lambda own: self._callers[own[0].caller] + min(sum(s.due for s in own), budget)
+        )
 
     def divide(self, sequences: Iterable[Sequence], budget: int) -> dict[Sequence, int]:
         """Each one's rows. A caller's first in rank is sure of a quarter, so that its long prompts do not starve."""
-        counts: dict[Sequence, int] = {}
+        counts, rows = dict[Sequence, int](), budget
         for own in self.order(sequences, budget):
             first = min(own, key=lambda sequence: sequence.rank)
             counts[first] = min(first.due, -(-budget // 4))
@@ -42,13 +45,24 @@ class Turns:
                 had = counts.get(sequence, 0)
                 counts[sequence] = min(sequence.due, had + budget)
                 budget -= counts[sequence] - had
+        counts = self._hurry({sequence: count for sequence, count in counts.items() if count}, rows)
         for sequence, count in counts.items():
             self.charge(sequence, count)
-        return {sequence: count for sequence, count in counts.items() if count}
+        return counts
 
     def charge(self, sequence: Sequence, tokens: int) -> None:
         self._callers[sequence.caller] += tokens
         self._requests[sequence.request] += tokens
+
+    def _hurry(self, counts: dict[Sequence, int], budget: int) -> dict[Sequence, int]:
+        """A newcomer's TTFT is the whole step's time. So long work sits out a step that ends a newcomer's prompt.
+
+        Never twice in a row, or a stream of newcomers would starve it.
+        """
+        light = {s: count for s, count in counts.items() if s.due == 1 or self._requests[s.request] < budget}
+        ending = any(count == sequence.due > 1 for sequence, count in light.items())
+        self._hurried = ending and len(light) < len(counts) and not self._hurried
+        return light if self._hurried else counts
 
 
 class Holdings:

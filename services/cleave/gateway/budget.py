@@ -1,9 +1,6 @@
 """The memory that all requests' bodies may take together, and who gets it next."""
 
 import asyncio
-import ctypes
-import gc
-import platform
 from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,16 +9,13 @@ from contextvars import ContextVar
 from typing import Any, Self, TypeVar
 
 from cleave.errors import Overloaded
+from cleave.heap import Garbage
 from cleave.settings import Settings
 
 Result = TypeVar("Result")
 
 SMALL_BODY = 16 << 10  # bytes: such a body costs about what its connection does, and is not counted
 _MOST_WAITING = 128  # each has some 300 KiB in its connection's buffer
-_GARBAGE_BYTES = 16 << 20
-# Its allocator keeps what each thread has freed, unless it is told otherwise.
-_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
-_M_MMAP_THRESHOLD = -3
 
 _THREAD_WORK: ContextVar[list[Future[Any]]] = ContextVar("thread_work")
 
@@ -119,9 +113,7 @@ class Budget:
         total = settings.max_body_memory_bytes
         self.uploads = Room(total // 5, callers, settings.queue_timeout)
         self._parsed = Room(total - total // 5, callers, settings.queue_timeout)
-        self._garbage = 0
-        if _GLIBC:
-            _GLIBC.mallopt(_M_MMAP_THRESHOLD, 1 << 20)  # or it rises to 32 MiB as large blocks are freed
+        self._garbage = Garbage()
 
     @asynccontextmanager
     async def parsed(self, caller: str, weight: int) -> AsyncIterator[Claim]:
@@ -137,16 +129,7 @@ class Budget:
                 work.clear()
                 running.clear()
                 await asyncio.sleep(0)  # the request's cancelled tasks end
-                self._collect(claim.held)
-
-    def _collect(self, weight: int) -> None:
-        """A failed request's frames lie in cycles, and Python collects by the number of objects, not their size."""
-        self._garbage += weight
-        if self._garbage > _GARBAGE_BYTES:
-            self._garbage = 0
-            gc.collect()
-            if _GLIBC:
-                _GLIBC.malloc_trim(0)
+                self._garbage.add(claim.held)
 
 
 class Threads(ThreadPoolExecutor):

@@ -1,6 +1,7 @@
 """The preprocessor's gRPC shell."""
 
 import asyncio
+import gc
 import math
 import sys
 import time
@@ -12,9 +13,11 @@ from functools import partial
 from typing import Any
 
 import grpc
+from google.protobuf.message import Message
 
 from cleave.checkpoint.source import open_checkpoint
 from cleave.errors import Overloaded, PeerUnavailable
+from cleave.heap import Garbage
 from cleave.preprocessor.core import Preprocessor
 from cleave.preprocessor.lanes import Lanes, request_lane, sized_lane
 from cleave.preprocessor.preparation import Preparation
@@ -79,11 +82,12 @@ class Servicer(PreprocessorServicer):
         self._preprocessor = preprocessor
         self._member = member
         self._lanes = Lanes(threads)
+        self._garbage = Garbage()
         self._held = HeldPixels(memory_limit() // _PIXELS_SHARE)
 
     async def Prepare(self, request: PrepareRequest, context: Context) -> None:  # type: ignore[override]
         # Written, not yielded: a generator that is cancelled between two items would let go of the pixels late.
-        async with self._call(context):
+        async with self._call(request, context):
             began = time.monotonic()
             with Span("prepare", request.traceparent, request.request_id):
                 preparation, prepared = await self._prepare(request)
@@ -97,18 +101,18 @@ class Servicer(PreprocessorServicer):
                     await asyncio.Event().wait()  # until the caller ends the call
 
     async def FetchPixels(self, request: PixelsRequest, context: Context) -> Pixels:
-        async with self._call(context):
+        async with self._call(request, context):
             if request.digest not in self._held.by_digest:
                 raise PeerUnavailable("The preprocessor no longer holds the request's pictures.")
             return self._held.by_digest[request.digest]
 
     async def Tokenize(self, request: Request, context: Context) -> TokenizeResponse:
-        async with self._call(context):
+        async with self._call(request, context):
             lane = request_lane(_caller(context), request)
             return await self._lanes.run(lane, partial(self._preprocessor.tokenize, request))
 
     async def Detokenize(self, request: DetokenizeRequest, context: Context) -> DetokenizeResponse:
-        async with self._call(context):
+        async with self._call(request, context):
             lane = sized_lane(_caller(context), request.ByteSize())
             return await self._lanes.run(lane, partial(self._preprocessor.detokenize, request))
 
@@ -116,13 +120,14 @@ class Servicer(PreprocessorServicer):
         return self._preprocessor.tokenizer_info()
 
     @asynccontextmanager
-    async def _call(self, context: Context) -> AsyncIterator[None]:
+    async def _call(self, request: Message, context: Context) -> AsyncIterator[None]:
         self.requests += 1
         try:
             async with reporting(context):
                 yield
         finally:
             self.requests -= 1
+            self._garbage.add(request.ByteSize())
 
     async def _prepare(self, request: PrepareRequest) -> tuple[Preparation, Prepared]:
         lane, steps = request_lane(request.caller, request.request), self._preprocessor.preparing(request)
@@ -148,6 +153,7 @@ def _caller(context: Context) -> str:
 async def run(settings: Settings) -> None:
     checkpoint = open_checkpoint(settings, weights=False)
     preprocessor = Preprocessor(settings, checkpoint)
+    gc.freeze()  # so that a collection is short
     sys.setswitchinterval(_SWITCH_SECONDS)
     member = new_member("preprocessor")
     member.model_key, member.fingerprint = checkpoint.key, preprocessor.fingerprint

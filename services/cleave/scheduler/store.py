@@ -45,13 +45,17 @@ class Event:
     placement: Placement
 
 
+def key_prefix(settings: Settings) -> str:
+    return f"{settings.cluster_name}:{PROTOCOL}:"
+
+
 class Store:
     def __init__(self, settings: Settings, redis: Redis | None = None) -> None:
         if settings.redis_url is None:
             raise StartupError("--redis-url is needed: services find one another in Redis.")
         self._redis = redis or connect(settings.redis_url)
         self._max_queued = settings.max_queued_requests
-        self._prefix = f"{settings.cluster_name}:{PROTOCOL}:"
+        self._prefix = key_prefix(settings)
         folder = resources.files(__package__) / "lua"
         self._script = "\n".join((folder / f"{part}.lua").read_text("utf-8") for part in _SCRIPT)
         self._digest = hashlib.sha1(self._script.encode(), usedforsecurity=False).hexdigest()

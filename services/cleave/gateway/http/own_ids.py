@@ -17,6 +17,7 @@ from cleave.errors import InvalidRequest
 from cleave.gateway.call import Call
 from cleave.gateway.dispatch import Dispatcher
 from cleave.scheduler.connection import TIMEOUT, connect
+from cleave.scheduler.store import key_prefix
 from cleave.settings import Settings
 from cleave.v1.inference_pb2 import Prompt, Request
 
@@ -31,7 +32,7 @@ class OwnIds:
     def __init__(self, settings: Settings, dispatcher: Dispatcher) -> None:
         assert settings.redis_url is not None  # the dispatcher has needed it
         self._redis = connect(settings.redis_url)
-        self._prefix = f"{settings.cluster_name}:tokenized:"
+        self._prefix = f"{key_prefix(settings)}tokenized:"
         self._dispatcher = dispatcher
 
     async def remember(self, token_ids: Iterable[int], call: Call) -> None:
