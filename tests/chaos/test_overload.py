@@ -74,7 +74,8 @@ def test_a_reader_that_stalls_gives_up_its_slot_and_later_gets_every_token(narro
     with socket.socket() as stalled:
         stalled.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 65536)
         stalled.connect(("127.0.0.1", urlsplit(narrow.cluster.url).port))
-        head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\nContent-Length: {len(payload)}\r\n\r\n"
+        head = "POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n"
+        head += f"Content-Length: {len(payload)}\r\n\r\n"
         stalled.sendall(head.encode() + payload)
         stalled.recv(1, socket.MSG_PEEK)
 

@@ -59,7 +59,11 @@ class Turns:
 
         Never twice in a row, or a stream of newcomers would starve it.
         """
-        light = {s: count for s, count in counts.items() if s.due == 1 or self._requests[s.request] < budget}
+        light = {
+            s: count
+            for s, count in counts.items()
+            if s.due == 1 or self._requests[s.request] - (s.work if count == s.due else 0) < budget
+        }
         ending = any(count == sequence.due > 1 for sequence, count in light.items())
         self._hurried = ending and len(light) < len(counts) and not self._hurried
         return light if self._hurried else counts
