@@ -62,7 +62,7 @@ class Turns:
         light = {
             s: count
             for s, count in counts.items()
-            if s.due == 1 or self._requests[s.request] - (s.work if count == s.due else 0) < budget
+            if s.due == 1 or self._requests[s.request] < max(budget, s.work + 1 if count == s.due else 0)
         }
         ending = any(count == sequence.due > 1 for sequence, count in light.items())
         self._hurried = ending and len(light) < len(counts) and not self._hurried

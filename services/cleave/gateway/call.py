@@ -28,6 +28,8 @@ class Call:
     given_id: str = ""  # the client's X-Request-Id
     identified: bool = False  # until then, `caller` is a stand-in
     outcome: str = ""  # an error's code
+    size: int = 0  # of its body, in bytes, as far as is known
+    ended: bool = False
     upload_seconds: float = 0.0  # reading the body, and waiting for the memory to do so
     began: float = field(default_factory=time.monotonic)
 
@@ -41,6 +43,7 @@ class Call:
         return self.given_id or self.id
 
     def log(self, method: str, path: str, status: int | str, *, answered: bool) -> None:
+        self.ended = True
         if not log.isEnabledFor(logging.INFO):
             return
         facts: dict[str, Any] = self.timeline.facts() if self.timeline else {"model": "", "workers": []}

@@ -14,6 +14,7 @@ from cleave.gateway.call import Call
 from cleave.gateway.embedding import Embeddings
 from cleave.gateway.generation import Generation, ReplyStreams
 from cleave.gateway.history import History
+from cleave.gateway.pacing import give_way_on_loop
 from cleave.gateway.preparation import Preparation
 from cleave.gateway.recovery import Recovery
 from cleave.gateway.timeline import Timeline
@@ -108,6 +109,7 @@ class Dispatcher:
                 deadline.reschedule(0)
 
     async def generate(self, request: api.Request, call: Call) -> AsyncGenerator[api.GenerateResponse, None]:
+        await give_way_on_loop(call.size)
         with (
             self._begin(request, call, "generate") as timeline,
             self._enter(call) as recovery,
@@ -132,6 +134,7 @@ class Dispatcher:
                     work.exception()  # marks it as seen: the client has it, or has left
 
     async def embed(self, request: api.Request, call: Call) -> api.EmbedResponse:
+        await give_way_on_loop(call.size)
         with (
             self._begin(request, call, "embed") as timeline,
             self._enter(call) as recovery,
@@ -189,11 +192,11 @@ class Dispatcher:
     def _prepare(self, request: api.Request, timeline: Timeline, *, pooling: bool) -> Preparation:
         prepare = PrepareRequest(
             request_id=timeline.id,
-            request=request,
             pooling=pooling,
             traceparent=timeline.traceparent,
             caller=timeline.caller,
         )
+        prepare.request.CopyFrom(request)
         return Preparation(prepare, self._roster, self._channels)
 
     async def _in_time(self, call: Call, work: Callable[[], Coroutine[Any, Any, Result]]) -> Result:

@@ -12,6 +12,7 @@ from google.protobuf.message import DecodeError, Message
 from google.protobuf.message_factory import GetMessageClass
 
 from cleave.errors import CleaveError, Overloaded, Unauthenticated, UnknownMethod
+from cleave.gateway import pacing
 from cleave.gateway.access import Access, Caller
 from cleave.gateway.budget import SMALL_BODY, Budget, Claim, no_room
 from cleave.gateway.call import Call
@@ -75,15 +76,18 @@ class Calls:
 
     async def _read(self, context: Context, kind: Descriptor, call: Call, held: AsyncExitStack) -> Message:
         caller = call.caller.name
+        pacing.watch(call)
         try:
             with Claim(self._budget.uploads, caller, self._settings.max_body_bytes) as upload:
                 data = await self._receiver.receive(context, upload)
                 upload.restart(len(data))
+                call.size = len(data)
                 if len(data) > SMALL_BODY:
                     if not upload.take(len(data)):
                         raise no_room()
                     weight = await asyncio.to_thread(weigh_message, data, kind)
                     await (await held.enter_async_context(self._budget.parsed(caller, weight))).grow(weight)
+                await pacing.give_way_on_loop(len(data))
                 return GetMessageClass(kind).FromString(data)
         except DecodeError:
             raise malformed(kind) from None

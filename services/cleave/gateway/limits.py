@@ -42,9 +42,14 @@ def exceeded(param: str, most: int, unit: str) -> InvalidRequest:
     return InvalidRequest(f"{subject} is over the limit of {most} {unit}.", param=param)
 
 
+def without_escapes(text: bytes) -> bytes:
+    """JSON in which every quotation mark begins or ends a string."""
+    return text.replace(b"\\\\", b"").replace(b'\\"', b"") if b"\\" in text else text
+
+
 def check_json(text: bytes, param: str) -> None:
     """Measures JSON without parsing it, since the parsed form of `[[],[],...]` is many times its size."""
-    marks = text.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
+    marks = without_escapes(text).translate(None, _NOT_STRUCTURE)
     # A value brings at most two strings, itself and its key. This bounds the split that follows.
     _at_most(param, marks.count(b'"') // 4, JSON_VALUES, "JSON values")
     outside_strings = b"".join(marks.replace(b'""', b"").split(b'"')[::2])

@@ -21,7 +21,7 @@ _VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
 def weigh_json(body: bytearray) -> int:
     """Marks inside strings count too, which errs on the safe side."""
     marks = body.translate(None, _UNMARKED)
-    copies = _COPIES if body.isascii() and b"\\u" not in body else _WIDE_COPIES
+    copies = _COPIES if body.isascii() and not (b"\\" in body and b"\\u" in body) else _WIDE_COPIES
     return copies * len(body) + sum(cost * marks.count(mark) for mark, cost in _MARKS.items())
 
 

@@ -125,9 +125,11 @@ class Servicer(PreprocessorServicer):
         try:
             async with reporting(context):
                 yield
+        except BaseException:
+            self._garbage.add(request.ByteSize())
+            raise
         finally:
             self.requests -= 1
-            self._garbage.add(request.ByteSize())
 
     async def _prepare(self, request: PrepareRequest) -> tuple[Preparation, Prepared]:
         lane, steps = request_lane(request.caller, request.request), self._preprocessor.preparing(request)

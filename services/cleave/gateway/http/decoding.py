@@ -10,20 +10,22 @@ import orjson
 from cleave.errors import InvalidRequest
 from cleave.gateway import limits
 from cleave.gateway.http.bodies.base import field_path
+from cleave.gateway.pacing import give_way
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 # Once parsed, a short string takes some 90 bytes and a key 200. With more, one body could outgrow the budget for all.
 _STRINGS, _KEYS = 1_000_000, 500_000
 _EXPLAINED_BYTES = 4 << 20  # finding the field at fault takes two more copies of a body
-_NOT_QUOTE_OR_COLON = bytes(set(range(256)) - set(b'":'))
+_UNMARKED = bytes(set(range(256)) - set(b'":[]{},'))
 
 Fault = tuple[list[str | int], str]
 
 
 def decode_json(body: bytes) -> object:
     body = body.removeprefix(codecs.BOM_UTF8)
-    limits.check_json(body, "")
-    _check_strings(body)
+    give_way(len(body))
+    _check_limits(limits.without_escapes(body))
+    give_way(len(body))
     try:
         return orjson.loads(body)
     except orjson.JSONDecodeError as error:
@@ -31,10 +33,12 @@ def decode_json(body: bytes) -> object:
         raise named or InvalidRequest(f"The request body is not valid JSON: {error}.") from None
 
 
-def _check_strings(body: bytes) -> None:
-    if len(body) < _KEYS:
+def _check_limits(plain: bytes) -> None:
+    marks = plain.translate(None, _UNMARKED)
+    limits.check_json(marks, "")
+    if len(marks) < _KEYS:
         return
-    marks = body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_QUOTE_OR_COLON)
+    marks = marks.translate(None, b"[]{},")
     if marks.count(b'"') // 2 > _STRINGS:
         raise limits.exceeded("", _STRINGS, "JSON strings")
     if sum(map(len, marks.split(b'"')[::2])) > _KEYS:

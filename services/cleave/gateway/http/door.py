@@ -10,6 +10,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from cleave.errors import Unauthenticated, UploadTimedOut
+from cleave.gateway import pacing
 from cleave.gateway.access import Access
 from cleave.gateway.call import Call
 from cleave.gateway.faults import fit_to_show
@@ -76,6 +77,7 @@ class Door:
                 call.identified = True
                 if request.method == "POST":
                     self._access.charge(call.caller)
+                    pacing.watch(call)
                     async with self._intake.body(request, call):
                         return await answer(route())
             return await route()

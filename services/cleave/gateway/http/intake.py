@@ -12,6 +12,7 @@ from cleave.errors import Overloaded, RequestTooLarge, UploadTimedOut
 from cleave.gateway.budget import SMALL_BODY, Budget, Claim
 from cleave.gateway.call import Call
 from cleave.gateway.http.leaving import while_connected
+from cleave.gateway.pacing import BULKY, give_way_on_loop
 from cleave.gateway.weights import weigh_json
 from cleave.settings import Settings
 
@@ -34,13 +35,15 @@ class Intake:
         async with AsyncExitStack() as held:
             try:
                 with Claim(self._budget.uploads, caller, 0) as upload:
-                    body = await self._read(request, upload)
+                    body = await self._read(request, call, upload)
                     held.enter_context(self._counted(caller))
                     if len(body) > SMALL_BODY:
+                        await give_way_on_loop(len(body))
                         weight = weigh_json(body)
                         claim = await held.enter_async_context(self._budget.parsed(caller, weight))
                         if not claim.take(weight):
                             await while_connected(request.receive, claim.grow(weight))
+                    await give_way_on_loop(len(body))
                     request.state.body = bytes(body)
                     del body
             finally:
@@ -50,9 +53,10 @@ class Intake:
             finally:
                 request.state.body = b""  # an idle connection keeps its last request's state
 
-    async def _read(self, request: Request, upload: Claim) -> bytearray:
+    async def _read(self, request: Request, call: Call, upload: Claim) -> bytearray:
         expected = int(request.headers.get("content-length", 0))  # the HTTP parser has checked its form
         self._check_size(expected)
+        call.size = expected
         upload.restart(expected := expected or _SHORT_CHUNKED)
         body, chunks = bytearray(), request.stream()
         # Waiting for the client uses its patience up, and bytes earn it back. Waiting for room is not held against it.
@@ -73,7 +77,10 @@ class Intake:
             if size > expected:
                 upload.restart(expected := self._settings.max_body_bytes)
             if chunk and size > SMALL_BODY:
+                call.size = max(call.size, size)
                 await upload.grow(size)
+                if size // BULKY > len(body) // BULKY:
+                    await give_way_on_loop(4 * BULKY)
             body += chunk
 
     def _check_size(self, size: int) -> None:

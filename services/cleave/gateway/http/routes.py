@@ -30,6 +30,7 @@ from cleave.gateway.http.replies.responses import ResponseBuilder, ResponseStrea
 from cleave.gateway.http.replies.whole import WholeReply
 from cleave.gateway.http.sending import Events, EventStream, LongJson, json_response
 from cleave.gateway.images import with_images
+from cleave.gateway.pacing import BULKY, give_way
 from cleave.gateway.reports import in_portions
 from cleave.settings import Settings
 from cleave.v1 import inference_pb2 as api
@@ -41,8 +42,7 @@ Result = TypeVar("Result")
 # Bodies past about this many bytes are worked on in a thread, so that others' streams keep flowing.
 _LARGE = 1 << 16
 # Bodies past this many are read one at a time: parsed, each is many times its size, and holds the GIL.
-_HUGE = 1 << 20
-_HUGE_READER = ThreadPoolExecutor(1, "read")
+_BULK_READER = ThreadPoolExecutor(1, "read")
 
 
 class Routes:
@@ -173,6 +173,7 @@ async def _read(http: Request, kind: type[Prompted]) -> tuple[Prompted, api.Requ
     def convert() -> tuple[Prompted, api.Request]:
         body = kind.parse(decode_json(data))
         http.state.spellings = body.spellings()
+        give_way(len(data))
         request = body.to_request()
         limits.check_request(request)
         return body, request
@@ -184,4 +185,4 @@ async def _read(http: Request, kind: type[Prompted]) -> tuple[Prompted, api.Requ
 async def _aside(size: int, work: Callable[[], Result]) -> Result:
     if size <= _LARGE:
         return work()
-    return await asyncio.get_running_loop().run_in_executor(_HUGE_READER if size > _HUGE else None, work)
+    return await asyncio.get_running_loop().run_in_executor(_BULK_READER if size > BULKY else None, work)

@@ -31,11 +31,13 @@ class PromptedBody(Body):
         raise NotImplementedError
 
     def to_request(self) -> Request:
-        return Request(
+        request = Request(
             model=self.model or "",
-            prompts=self.prompts(),
             priority=self.priority or 0,
             cache_salt=self.cache_salt or "",
             add_special_tokens=self.add_special_tokens,
             truncate_prompt_tokens=self.truncate_prompt_tokens,
         )
+        for prompt in self.prompts():
+            request.prompts.add().CopyFrom(prompt)  # the constructor would serialize it, and parse it again
+        return request
