@@ -11,6 +11,8 @@ from unittest import mock
 import grpc
 
 from cleave.checkpoint.source import open_checkpoint
+from cleave.cluster.service import new_member
+from cleave.cluster.store import Store
 from cleave.decode.service import DecodeService
 from cleave.engine.loading import load_engine
 from cleave.engine.sampling.sampler import Sampler
@@ -20,8 +22,6 @@ from cleave.prefill.service import PrefillService
 from cleave.rpc import options
 from cleave.rpc.channels import Channels
 from cleave.rpc.server import listen
-from cleave.scheduler.service import new_member
-from cleave.scheduler.store import Store
 from cleave.settings import Settings
 from cleave.text.tokenizer import load_tokenizer
 from cleave.v1.cluster_pb2 import Peer

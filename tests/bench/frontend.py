@@ -17,7 +17,7 @@ from fastapi import FastAPI, Request
 from fastapi.responses import StreamingResponse
 
 from cleave.checkpoint.source import open_checkpoint
-from cleave.scheduler.service import new_member, run_service
+from cleave.cluster.service import new_member, run_service
 from cleave.settings import Settings
 from cleave.text.tokenizer import load_tokenizer
 from cleave.v1.cluster_pb2 import Load

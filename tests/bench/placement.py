@@ -10,12 +10,12 @@ from collections import Counter, deque
 
 import uvloop
 
+from cleave.cluster.changes import Changes
+from cleave.cluster.service import new_member
+from cleave.cluster.store import Store
+from cleave.cluster.ticket import Claim, Need, Ticket
 from cleave.kv.hashes import block_hashes
 from cleave.kv.pool import BlockPool
-from cleave.scheduler.changes import Changes
-from cleave.scheduler.service import new_member
-from cleave.scheduler.store import Store
-from cleave.scheduler.ticket import Claim, Need, Ticket
 from cleave.settings import Settings
 from cleave.v1.job_pb2 import Job
 from tests.bench.measure import table

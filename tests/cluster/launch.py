@@ -16,7 +16,7 @@ import httpx
 import openai
 import redis
 
-from cleave.scheduler.store import PROTOCOL
+from cleave.cluster.store import PROTOCOL
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CLEAVE = [sys.executable, "-m", "cleave"]

@@ -48,7 +48,7 @@ def test_code_and_libraries_count_wherever_they_are_installed(tmp_path):
         environment = os.environ | {"PYTHONPATH": str(site)}
         return subprocess.check_output([sys.executable, "-c", PROGRAM, model], env=environment, text=True).strip()
 
-    seen = [after_adding("cleave/gateway/limits.py")]
+    seen = [after_adding("cleave/protocol/limits.py")]
     assert seen == [fingerprint(model)]
     seen += map(after_adding, ["cleave/models/llama.py", "cleave/engine/sampling/draw.py", "cleave/new/file.py"])
     seen.append(after_adding("llguidance-9.dist-info/METADATA", "Name: llguidance\nVersion: 9\n"))

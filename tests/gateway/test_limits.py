@@ -11,10 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cleave.errors import InvalidRequest
-from cleave.gateway import limits
-from cleave.gateway.http.bodies.chat import ChatBody
-from cleave.gateway.http.bodies.completions import CompletionBody
 from cleave.gateway.http.decoding import decode_json
+from cleave.protocol import limits
+from cleave.protocol.chat.body import ChatBody
+from cleave.protocol.completions.body import CompletionBody
 from cleave.v1.inference_pb2 import Chat, Content, Message, OutputFormat, Prompt, Request, Sampling, Tool
 from cleave.v1.inference_pb2_grpc import InferenceStub
 from tests.gateway.wire import HELLO, nested, refusal

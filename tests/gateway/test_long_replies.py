@@ -6,12 +6,12 @@ import grpc
 import pytest
 
 from cleave.errors import Overloaded
-from cleave.gateway.http.bodies.completions import CompletionBody
 from cleave.gateway.http.holding import Holding
-from cleave.gateway.http.replies.completions import text_completion
-from cleave.gateway.http.replies.pieces import pieces
-from cleave.gateway.http.replies.whole import WholeReply
-from cleave.gateway.reports import in_portions
+from cleave.protocol.completions.body import CompletionBody
+from cleave.protocol.completions.reply import text_completion
+from cleave.protocol.replies.pieces import pieces
+from cleave.protocol.replies.reports import in_portions
+from cleave.protocol.replies.whole import WholeReply
 from cleave.v1.inference_pb2 import LENGTH, Delta, GenerateResponse, Logprob, PromptReport, Request
 from cleave.v1.inference_pb2_grpc import InferenceStub
 from tests.gateway.wire import FRANCE, FRANCE_IDS, PARIS_IDS, PARIS_LOGPROBS, event_data, refusal

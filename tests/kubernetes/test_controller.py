@@ -7,7 +7,7 @@ import threading
 
 import pytest
 
-from cleave.scheduler.store import Store, StoreUnreachable
+from cleave.cluster.store import Store, StoreUnreachable
 from cleave.settings import Settings
 from cleave.v1.cluster_pb2 import Load, Member, Peer
 from tests.cluster.launch import until

@@ -6,12 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import pytest
 
+from cleave.cluster.service import new_member
 from cleave.errors import ContextLengthExceeded
 from cleave.preprocessor.core import Preprocessor
 from cleave.preprocessor.service import Servicer
 from cleave.rpc.server import listen
 from cleave.rpc.status import from_rpc
-from cleave.scheduler.service import new_member
 from cleave.v1.inference_pb2 import Chat, Content, Message, Pooling, Prompt, Reporting, Request, Sampling
 from cleave.v1.job_pb2 import Job
 from cleave.v1.prefill_pb2 import PoolRequest

@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import pytest
 
+from cleave.cluster.service import new_member
 from cleave.errors import ContextLengthExceeded, PeerUnavailable
 from cleave.preprocessor.service import Servicer
 from cleave.rpc.status import from_rpc
-from cleave.scheduler.service import new_member
 from cleave.v1.preprocessor_pb2 import PixelsRequest, PrepareRequest
 from cleave.v1.preprocessor_pb2_grpc import PreprocessorStub, add_PreprocessorServicer_to_server
 from tests.drawings import data_url, pattern, saved

@@ -7,7 +7,7 @@ from dataclasses import dataclass, fields
 import grpc
 
 from cleave import SamplingParams
-from cleave.gateway.http.bodies.chat import ChatBody
+from cleave.protocol.chat.body import ChatBody
 from cleave.v1.inference_pb2 import FinishReason
 from cleave.v1.inference_pb2_grpc import InferenceStub
 

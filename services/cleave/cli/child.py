@@ -132,4 +132,4 @@ def redis_command(socket: Path) -> list[str]:
         quiet = ["--save", "", "--dir", str(socket.parent), "--logfile", "/dev/null"]
         return [server, "--port", "0", "--unixsocket", str(socket), "--unixsocketperm", "600", *quiet]
     log.info("No redis-server on PATH: using an embedded Redis, which is slower.")
-    return [sys.executable, "-P", "-m", "cleave.scheduler.embedded", str(socket)]
+    return [sys.executable, "-P", "-m", "cleave.cluster.embedded", str(socket)]

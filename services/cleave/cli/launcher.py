@@ -14,8 +14,8 @@ from urllib.parse import quote, urlsplit
 from cleave.cli.child import Child, redis_command
 from cleave.cli.stall import STALLED_AFTER
 from cleave.cli.version import Services, Version
+from cleave.cluster.store import Store, StoreUnreachable
 from cleave.errors import StartupError
-from cleave.scheduler.store import Store, StoreUnreachable
 from cleave.settings import MODEL_SERVICES, WORKERS, Settings
 from cleave.v1.cluster_pb2 import Member
 

@@ -20,10 +20,10 @@ from cleave.cli.launcher import REDIS_WAIT, Launcher
 from cleave.cli.logs import report_workers, start_logging
 from cleave.cli.options import SettingsCommand
 from cleave.cli.version import Services, Version
+from cleave.cluster.preflight import check_redis
 from cleave.errors import StartupError
 from cleave.resources.allotment import allot
 from cleave.rpc.server import check_port
-from cleave.scheduler.preflight import check_redis
 from cleave.settings import WORKERS, Settings
 from cleave.v1.cluster_pb2 import Member
 

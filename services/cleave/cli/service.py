@@ -17,8 +17,8 @@ from cleave.cli.host import many_files
 from cleave.cli.logs import report_workers, start_logging
 from cleave.cli.options import SettingsCommand
 from cleave.cli.stall import STALLED_AFTER, Stall
+from cleave.cluster.preflight import check_redis
 from cleave.errors import CleaveError, StartupError
-from cleave.scheduler.preflight import check_redis
 from cleave.settings import WORKERS, Settings
 from cleave.telemetry.probes import serve_probes
 from cleave.telemetry.tracing import export_traces

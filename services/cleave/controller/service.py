@@ -7,14 +7,14 @@ import secrets
 import signal
 import socket
 
+from cleave.cluster.preflight import check_redis
+from cleave.cluster.store import Store, StoreUnreachable
 from cleave.controller.api import ApiFailed, Kubernetes
 from cleave.controller.election import Election
 from cleave.controller.metrics import ScalerMetrics
 from cleave.controller.policy import Policy
 from cleave.controller.scaler import Scaler
 from cleave.controller.settings import ControllerSettings
-from cleave.scheduler.preflight import check_redis
-from cleave.scheduler.store import Store, StoreUnreachable
 from cleave.telemetry.metrics import REGISTRIES
 from cleave.telemetry.probes import VITALS, serve_probes
 

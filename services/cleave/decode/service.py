@@ -12,6 +12,7 @@ from itertools import count
 import grpc
 
 from cleave.checkpoint.source import open_checkpoint
+from cleave.cluster.service import new_member, run_service
 from cleave.decode.fetcher import LoopFetcher
 from cleave.engine.loading import load_engine
 from cleave.engine.paged import PagedEngine
@@ -21,7 +22,6 @@ from cleave.engine.thread import EngineThread
 from cleave.errors import CleaveError, PeerUnavailable, StartupError
 from cleave.kv.receiver import Receiver
 from cleave.rpc.channels import Channels
-from cleave.scheduler.service import new_member, run_service
 from cleave.settings import Settings
 from cleave.telemetry.latency import Window, percentile
 from cleave.telemetry.metrics import DECODE_GAP

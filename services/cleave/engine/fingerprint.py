@@ -15,7 +15,7 @@ from cleave.ops.sources import source_digest
 from cleave.settings import Settings
 
 # These only carry requests and results about. Every other file counts, so a new one cannot be forgotten.
-CARRIERS = ("bench", "cli", "controller", "gateway", "rpc", "scheduler", "telemetry")
+CARRIERS = ("bench", "cli", "cluster", "controller", "gateway", "protocol", "rpc", "telemetry")
 # Those that compute a part of a result. The ones behind an `Ops` are in its variant.
 LIBRARIES = ("av", "jinja2", "llguidance", "ml-dtypes", "numpy", "pillow", "sentencepiece", "tokenizers")
 # Read as the code is imported: files that are replaced later are not what this process runs.

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import grpc
 
+from cleave.cluster.admission import Scheduler
+from cleave.cluster.service import new_member
 from cleave.errors import CleaveError, DeadlineExceeded, Overloaded, Unavailable
 from cleave.gateway.call import Call
 from cleave.gateway.embedding import Embeddings
@@ -21,8 +23,6 @@ from cleave.gateway.timeline import Timeline
 from cleave.rpc.channels import Channels
 from cleave.rpc.status import from_rpc
 from cleave.rpc.streams import Streams
-from cleave.scheduler.admission import Scheduler
-from cleave.scheduler.service import new_member
 from cleave.settings import Settings
 from cleave.telemetry.metrics import REGISTRIES, OwnLoad
 from cleave.v1 import inference_pb2 as api

@@ -5,14 +5,14 @@ import heapq
 
 import grpc
 
+from cleave.cluster.admission import Scheduler
+from cleave.cluster.ticket import Need, Ticket
 from cleave.gateway.preparation import Preparation
 from cleave.gateway.recovery import Recovery
 from cleave.gateway.timeline import Timeline
 from cleave.gateway.work import Work
 from cleave.rpc.channels import Channels
 from cleave.rpc.status import from_rpc
-from cleave.scheduler.admission import Scheduler
-from cleave.scheduler.ticket import Need, Ticket
 from cleave.v1.inference_pb2 import Embedding, EmbedResponse
 from cleave.v1.prefill_pb2 import PoolRequest
 from cleave.v1.prefill_pb2_grpc import PrefillStub

@@ -6,14 +6,14 @@ import time
 from array import array
 from dataclasses import dataclass, field
 
+from cleave.cluster.admission import Scheduler
+from cleave.cluster.ticket import Need, Ticket
 from cleave.errors import CleaveError, DeadlineExceeded
 from cleave.gateway.preparation import Preparation
 from cleave.gateway.recovery import Recovery
 from cleave.gateway.timeline import Timeline
 from cleave.gateway.work import Work
 from cleave.rpc.streams import Streams
-from cleave.scheduler.admission import Scheduler
-from cleave.scheduler.ticket import Need, Ticket
 from cleave.telemetry.metrics import GENERATED_TOKENS, TOKEN_GAP
 from cleave.v1.inference_pb2 import GenerateResponse, Usage
 from cleave.v1.job_pb2 import Choice

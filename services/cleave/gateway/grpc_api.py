@@ -9,7 +9,6 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from cleave.gateway import limits
 from cleave.gateway.access import Access
 from cleave.gateway.budget import Budget
 from cleave.gateway.call import Call
@@ -17,6 +16,7 @@ from cleave.gateway.dispatch import Dispatcher
 from cleave.gateway.grpc_calls import SERVICE, Calls
 from cleave.gateway.grpc_receiver import Context
 from cleave.gateway.grpc_replies import public_responses
+from cleave.protocol import limits
 from cleave.settings import Settings
 from cleave.v1 import inference_pb2 as api
 

@@ -1,7 +1,7 @@
 """The dispatcher's responses, as the public gRPC API sends them."""
 
 from cleave.gateway.images import with_images
-from cleave.gateway.reports import Responses, in_portions
+from cleave.protocol.replies.reports import Responses, in_portions
 from cleave.settings import Settings
 from cleave.v1.inference_pb2 import Request
 

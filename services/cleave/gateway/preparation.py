@@ -6,11 +6,11 @@ from typing import Any, Self
 
 import grpc
 
+from cleave.cluster.roster import Roster
+from cleave.cluster.ticket import Missing, Workers
 from cleave.errors import InvalidRequest
 from cleave.rpc.channels import Channels
 from cleave.rpc.status import from_rpc, lost
-from cleave.scheduler.roster import Roster
-from cleave.scheduler.ticket import Missing, Workers
 from cleave.v1.cluster_pb2 import Member
 from cleave.v1.job_pb2 import Job
 from cleave.v1.preprocessor_pb2 import Prepared, PrepareRequest

@@ -5,10 +5,10 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Self, TypeVar
 
+from cleave.cluster.admission import Scheduler
+from cleave.cluster.ticket import Missing
 from cleave.errors import CleaveError, PeerLost, PeerUnavailable, Unavailable
 from cleave.gateway.timeline import Timeline
-from cleave.scheduler.admission import Scheduler
-from cleave.scheduler.ticket import Missing
 from cleave.settings import Settings
 
 Result = TypeVar("Result")

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Self
 
+from cleave.cluster.ticket import Placement
 from cleave.errors import PeerUnavailable
-from cleave.scheduler.ticket import Placement
 from cleave.settings import WORKERS
 from cleave.telemetry import metrics
 from cleave.telemetry.tracing import CALLER, Span, outcome_of

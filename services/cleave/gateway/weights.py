@@ -3,7 +3,7 @@
 from google.protobuf.descriptor import Descriptor, FieldDescriptor
 
 from cleave.errors import InvalidRequest
-from cleave.gateway import limits
+from cleave.protocol import limits
 
 # A text is held as a string, in the typed request, in the message to the preprocessor, and twice on its way there.
 _COPIES = 5

@@ -6,11 +6,11 @@ from functools import lru_cache
 
 import xxhash
 
+from cleave.cluster.admission import Scheduler
+from cleave.cluster.ticket import Need, Placement, Ticket
 from cleave.gateway.preparation import Preparation
 from cleave.gateway.recovery import Recovery
 from cleave.gateway.timeline import Timeline
-from cleave.scheduler.admission import Scheduler
-from cleave.scheduler.ticket import Need, Placement, Ticket
 
 
 class Work(ABC):

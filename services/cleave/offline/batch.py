@@ -4,10 +4,10 @@ import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 
-from cleave.gateway.limits import check_request
 from cleave.offline.params import SamplingParams
 from cleave.preprocessor.core import Preprocessor
 from cleave.preprocessor.preparation import Preparation
+from cleave.protocol.limits import check_request
 from cleave.v1.inference_pb2 import Request
 from cleave.v1.job_pb2 import Job
 from cleave.v1.preprocessor_pb2 import PrepareRequest

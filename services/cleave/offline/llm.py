@@ -12,7 +12,6 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TextColumn
 
 from cleave.errors import CleaveError
-from cleave.gateway.http.replies.whole import WholeReply
 from cleave.offline.batch import Batch
 from cleave.offline.params import SamplingParams
 from cleave.offline.pipeline import Pipeline, offline_settings
@@ -29,6 +28,7 @@ from cleave.offline.requests import (
     embedding_request,
 )
 from cleave.offline.results import EmbeddingOutput, RequestOutput, request_output
+from cleave.protocol.replies.whole import WholeReply
 from cleave.v1.inference_pb2 import Delta, GenerateResponse, Request
 
 Given = TypeVar("Given")

@@ -7,10 +7,10 @@ from numbers import Integral
 from typing import Any, NamedTuple
 
 from cleave.errors import InvalidRequest
-from cleave.gateway.http.bodies.chat import ChatBody
-from cleave.gateway.http.bodies.completions import CompletionBody
-from cleave.gateway.http.bodies.pooling import EmbeddingBody
 from cleave.offline.params import SamplingParams
+from cleave.protocol.chat.body import ChatBody
+from cleave.protocol.completions.body import CompletionBody
+from cleave.protocol.pooling.body import EmbeddingBody
 from cleave.v1.inference_pb2 import Request
 
 Prompt = str | Sequence[int]

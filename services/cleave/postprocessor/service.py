@@ -9,13 +9,13 @@ from collections.abc import AsyncIterator
 import grpc
 
 from cleave.checkpoint.source import open_checkpoint
+from cleave.cluster.service import new_member, run_service
 from cleave.errors import CleaveError, PeerUnavailable
 from cleave.postprocessor.backlog import Backlog
 from cleave.postprocessor.core import Postprocessor
 from cleave.postprocessor.stream import ReplyRules, ReplyStream
 from cleave.rpc.channels import Channels
 from cleave.rpc.streams import Streams
-from cleave.scheduler.service import new_member, run_service
 from cleave.settings import Settings
 from cleave.telemetry.metrics import REPLIES
 from cleave.telemetry.tracing import LinkSpans

@@ -10,6 +10,7 @@ from functools import partial
 import grpc
 
 from cleave.checkpoint.source import open_checkpoint
+from cleave.cluster.service import new_member, run_service
 from cleave.engine.base import Engine
 from cleave.engine.loading import load_engine
 from cleave.engine.paged import PagedEngine
@@ -23,7 +24,6 @@ from cleave.kv.sender import Sender, open_sender
 from cleave.prefill.pixels import fetch_pixels
 from cleave.rpc.channels import Channels
 from cleave.rpc.status import reporting
-from cleave.scheduler.service import new_member, run_service
 from cleave.settings import Settings
 from cleave.telemetry.metrics import PREFILL_TOKENS
 from cleave.telemetry.stopwatch import Stopwatch

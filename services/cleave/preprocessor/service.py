@@ -16,6 +16,7 @@ import grpc
 from google.protobuf.message import Message
 
 from cleave.checkpoint.source import open_checkpoint
+from cleave.cluster.service import new_member, run_service
 from cleave.errors import Overloaded, PeerUnavailable
 from cleave.heap import Garbage
 from cleave.preprocessor.core import Preprocessor
@@ -23,7 +24,6 @@ from cleave.preprocessor.lanes import Lanes, request_lane, sized_lane
 from cleave.preprocessor.preparation import Preparation
 from cleave.resources.memory import memory_limit
 from cleave.rpc.status import reporting
-from cleave.scheduler.service import new_member, run_service
 from cleave.settings import Settings
 from cleave.telemetry.metrics import PREPARE_TIME
 from cleave.telemetry.tracing import Span

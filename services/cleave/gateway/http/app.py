@@ -11,19 +11,19 @@ from starlette.middleware.cors import CORSMiddleware
 from cleave.errors import InvalidRequest
 from cleave.gateway.access import Access
 from cleave.gateway.dispatch import Dispatcher
-from cleave.gateway.http.bodies.chat import ChatBody
-from cleave.gateway.http.bodies.completions import CompletionBody
-from cleave.gateway.http.bodies.pooling import EmbeddingBody, PoolingBody
-from cleave.gateway.http.bodies.responses import ResponseBody
-from cleave.gateway.http.bodies.tokens import DetokenizeBody, TokenizeBody
 from cleave.gateway.http.door import Door
 from cleave.gateway.http.intake import Intake
 from cleave.gateway.http.openapi import Operation, document
-from cleave.gateway.http.replies import shapes
 from cleave.gateway.http.routes import Routes
 from cleave.gateway.http.sending import error_response, json_response
 from cleave.gateway.http.sites import Sites
 from cleave.gateway.http.views import Views
+from cleave.protocol.chat.body import ChatBody
+from cleave.protocol.completions.body import CompletionBody
+from cleave.protocol.pooling.body import EmbeddingBody, PoolingBody
+from cleave.protocol.replies import shapes
+from cleave.protocol.responses.body import ResponseBody
+from cleave.protocol.tokens.body import DetokenizeBody, TokenizeBody
 from cleave.settings import Settings
 
 

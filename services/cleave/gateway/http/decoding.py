@@ -8,9 +8,9 @@ import re
 import orjson
 
 from cleave.errors import InvalidRequest
-from cleave.gateway import limits
-from cleave.gateway.http.bodies.base import field_path
 from cleave.gateway.pacing import give_way
+from cleave.protocol import limits
+from cleave.protocol.bodies.base import field_path
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 # Once parsed, a short string takes some 90 bytes and a key 200. With more, one body could outgrow the budget for all.

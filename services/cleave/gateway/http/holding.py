@@ -4,7 +4,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import aclosing, asynccontextmanager
 
 from cleave.errors import InvalidRequest, Overloaded
-from cleave.gateway.limits import WHOLE_LOGPROBS
+from cleave.protocol.limits import WHOLE_LOGPROBS
 from cleave.v1.inference_pb2 import GenerateResponse, Request
 
 # A logprob is held in about 30 bytes.

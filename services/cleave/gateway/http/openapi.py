@@ -9,10 +9,10 @@ from typing import Any
 from fastapi import Response
 from pydantic import TypeAdapter
 
-from cleave.gateway.http.bodies.base import Body, JsonObject
-from cleave.gateway.http.bodies.generation import GenerationBody
 from cleave.gateway.http.door import OPEN_PATHS
-from cleave.gateway.http.replies.shapes import ErrorReply
+from cleave.protocol.bodies.base import Body, JsonObject
+from cleave.protocol.bodies.generation import GenerationBody
+from cleave.protocol.replies.shapes import ErrorReply
 
 _ERRORS = {
     400: "A field is wrong or over a limit; `param` names it.",

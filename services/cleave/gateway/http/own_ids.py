@@ -13,11 +13,11 @@ from hashlib import blake2b
 
 from redis.exceptions import RedisError
 
+from cleave.cluster.connection import TIMEOUT, connect
+from cleave.cluster.store import key_prefix
 from cleave.errors import InvalidRequest
 from cleave.gateway.call import Call
 from cleave.gateway.dispatch import Dispatcher
-from cleave.scheduler.connection import TIMEOUT, connect
-from cleave.scheduler.store import key_prefix
 from cleave.settings import Settings
 from cleave.v1.inference_pb2 import Prompt, Request
 

@@ -9,29 +9,29 @@ from typing import TypeVar
 from fastapi import Request, Response
 
 from cleave.errors import ModelNotFound, Unavailable
-from cleave.gateway import limits
 from cleave.gateway.call import Call
 from cleave.gateway.dispatch import Dispatcher
-from cleave.gateway.http.bodies.chat import ChatBody
-from cleave.gateway.http.bodies.completions import CompletionBody
-from cleave.gateway.http.bodies.pooling import EmbeddingBody, PoolingBody
-from cleave.gateway.http.bodies.prompts import PromptedBody
-from cleave.gateway.http.bodies.responses import ResponseBody
-from cleave.gateway.http.bodies.tokens import DetokenizeBody, TokenizeBody
 from cleave.gateway.http.decoding import decode_json
 from cleave.gateway.http.holding import Holding
 from cleave.gateway.http.own_ids import OwnIds
-from cleave.gateway.http.replies import shapes
-from cleave.gateway.http.replies.chat import ChatStream, chat_completion
-from cleave.gateway.http.replies.cluster import cluster_member, model_card, tokenizer_facts
-from cleave.gateway.http.replies.completions import CompletionStream, text_completion
-from cleave.gateway.http.replies.pooling import embedding_list, pooling_list
-from cleave.gateway.http.replies.responses import ResponseBuilder, ResponseStream
-from cleave.gateway.http.replies.whole import WholeReply
 from cleave.gateway.http.sending import Events, EventStream, LongJson, json_response
 from cleave.gateway.images import with_images
 from cleave.gateway.pacing import BULKY, give_way
-from cleave.gateway.reports import in_portions
+from cleave.protocol import limits
+from cleave.protocol.bodies.prompts import PromptedBody
+from cleave.protocol.chat.body import ChatBody
+from cleave.protocol.chat.reply import ChatStream, chat_completion
+from cleave.protocol.completions.body import CompletionBody
+from cleave.protocol.completions.reply import CompletionStream, text_completion
+from cleave.protocol.pooling.body import EmbeddingBody, PoolingBody
+from cleave.protocol.pooling.reply import embedding_list, pooling_list
+from cleave.protocol.replies import shapes
+from cleave.protocol.replies.reports import in_portions
+from cleave.protocol.replies.whole import WholeReply
+from cleave.protocol.responses.body import ResponseBody
+from cleave.protocol.responses.reply import ResponseBuilder, ResponseStream
+from cleave.protocol.status import cluster_member, model_card, tokenizer_facts
+from cleave.protocol.tokens.body import DetokenizeBody, TokenizeBody
 from cleave.settings import Settings
 from cleave.v1 import inference_pb2 as api
 

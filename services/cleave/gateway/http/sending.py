@@ -12,8 +12,8 @@ from starlette.types import Receive, Scope, Send
 
 from cleave.errors import CleaveError, Overloaded, Unauthenticated
 from cleave.gateway.faults import fit_to_show
-from cleave.gateway.http.replies.errors import error_reply
-from cleave.gateway.http.replies.pieces import pieces
+from cleave.protocol.replies.errors import error_reply
+from cleave.protocol.replies.pieces import pieces
 from cleave.v1.inference_pb2 import GenerateResponse
 
 # A long reply is rendered for this long, or up to this size, and then sent while other requests have their turn.

@@ -8,10 +8,10 @@ from prometheus_client import generate_latest
 
 from cleave.gateway.dispatch import Dispatcher
 from cleave.gateway.history import INTERVAL
-from cleave.gateway.http.replies.cluster import cluster_member
 from cleave.gateway.http.sending import json_response
 from cleave.gateway.page.document import page_response
 from cleave.gateway.timeline import Timeline
+from cleave.protocol.status import cluster_member
 from cleave.telemetry.metrics import CONTENT_TYPE, REGISTRIES, ClusterLoad
 
 

@@ -1,1 +1,0 @@
-"""Replies in their wire formats, whole and streamed."""

@@ -1,0 +1,1 @@
+"""What the request bodies of several APIs share."""

@@ -1,0 +1,149 @@
+"""A conversation in the Chat Completions form: messages, their parts, and tools."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from cleave.protocol import limits
+from cleave.protocol.bodies.base import Body, Bool, JsonObject, at_most, json_text
+from cleave.v1.inference_pb2 import Chat, Content, Message, Tool, ToolCall, ToolChoice
+
+ToolMode = Literal["auto", "none", "required"]
+TOOL_MODES = {"auto": ToolChoice.AUTO, "none": ToolChoice.NONE, "required": ToolChoice.REQUIRED}
+
+
+class TextPart(Body):
+    type: Literal["text"]
+    text: str
+
+    def to_content(self) -> Content:
+        return Content(text=self.text)
+
+
+class RefusalPart(Body):
+    type: Literal["refusal"]
+    refusal: str
+
+    def to_content(self) -> Content:
+        return Content(text=self.refusal)
+
+
+class MediaUrl(Body):
+    url: str
+
+
+class ImagePart(Body):
+    type: Literal["image_url"]
+    image_url: MediaUrl | str
+
+    def to_content(self) -> Content:
+        return Content(image_url=_url(self.image_url))
+
+
+class VideoPart(Body):
+    type: Literal["video_url"]
+    video_url: MediaUrl | str
+
+    def to_content(self) -> Content:
+        return Content(video_url=_url(self.video_url))
+
+
+def _url(source: MediaUrl | str) -> str:
+    return source if isinstance(source, str) else source.url
+
+
+ContentPart = Annotated[TextPart | RefusalPart | ImagePart | VideoPart, Field(discriminator="type")]
+
+
+class CalledFunction(Body):
+    name: str
+    arguments: str | JsonObject | None = None
+
+
+class PastToolCall(Body):
+    id: str | None = None
+    type: Literal["function"] | None = None
+    function: CalledFunction
+
+    def to_call(self, index: int) -> ToolCall:
+        arguments = json_text(self.function.arguments, "messages")
+        return ToolCall(index=index, id=self.id or "", name=self.function.name, arguments=arguments)
+
+
+class ChatMessage(Body):
+    role: str
+    content: str | Annotated[list[ContentPart], at_most(limits.CONTENT_PARTS)] | None = None
+    name: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    tool_calls: Annotated[list[PastToolCall], at_most(limits.TOOL_CALLS)] | None = None
+    tool_call_id: str | None = None
+
+    def to_message(self) -> Message:
+        if isinstance(self.content, str):
+            content = [Content(text=self.content)]
+        else:
+            content = [part.to_content() for part in self.content or ()]
+        return Message(
+            role=self.role,
+            content=content,
+            name=self.name or "",
+            reasoning_content=self.reasoning_content or self.reasoning or "",
+            tool_calls=[call.to_call(index) for index, call in enumerate(self.tool_calls or ())],
+            tool_call_id=self.tool_call_id or "",
+        )
+
+
+class Function(Body):
+    name: str
+    description: str | None = None
+    parameters: JsonObject | None = None
+    strict: Bool | None = None
+
+    def to_tool(self) -> Tool:
+        parameters = json_text(self.parameters, "tools")
+        return Tool(name=self.name, description=self.description or "", parameters=parameters, strict=self.strict)
+
+
+class FunctionTool(Body):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class FunctionName(Body):
+    name: str
+
+
+class NamedTool(Body):
+    type: Literal["function"] = "function"
+    function: FunctionName
+
+
+Messages = Annotated[list[ChatMessage], at_most(limits.MESSAGES)]
+
+
+class Conversation(Body):
+    """The fields that go to the chat template. Routes that also take plain text leave `messages` out."""
+
+    messages: Messages | None = None
+    tools: Annotated[list[FunctionTool], at_most(limits.TOOLS)] | None = None
+    tool_choice: ToolMode | NamedTool | None = None
+    parallel_tool_calls: Bool | None = None
+    add_generation_prompt: Bool | None = None
+    continue_final_message: Bool | None = None
+    chat_template_kwargs: JsonObject | None = None
+
+    def to_chat(self) -> Chat:
+        if isinstance(self.tool_choice, NamedTool):
+            choice = ToolChoice(mode=ToolChoice.NAMED, name=self.tool_choice.function.name)
+        else:
+            choice = ToolChoice(mode=TOOL_MODES[self.tool_choice or "auto"])
+        return Chat(
+            messages=[message.to_message() for message in self.messages or ()],
+            tools=[tool.function.to_tool() for tool in self.tools or ()],
+            tool_choice=choice,
+            parallel_tool_calls=self.parallel_tool_calls,
+            add_generation_prompt=self.add_generation_prompt,
+            continue_final_message=bool(self.continue_final_message),
+            chat_template_kwargs=json_text(self.chat_template_kwargs, "chat_template_kwargs"),
+        )

@@ -1,0 +1,1 @@
+"""What the replies of several APIs share, whole and streamed."""

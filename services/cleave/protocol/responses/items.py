@@ -1,0 +1,136 @@
+"""The output items of a response as they grow: a thought, a message or a function call."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+from cleave.protocol.replies.pieces import Runs, long_list
+from cleave.protocol.replies.shapes import (
+    ItemStatus,
+    OutputFunctionCall,
+    OutputItem,
+    OutputMessage,
+    OutputReasoning,
+    OutputText,
+    ReasoningText,
+    TokenLogprob,
+)
+from cleave.v1.inference_pb2 import ToolCall
+
+# An event's type, less its "response." prefix, and its fields.
+Event = tuple[str, dict[str, object]]
+
+
+class Item(ABC):
+    prefix: str
+
+    def __init__(self, request_id: str, index: int) -> None:
+        self.id = f"{self.prefix}_{request_id}_{index}"
+        self.status: ItemStatus = "in_progress"
+        self._index = index
+        self._pieces: list[str] = []
+        self._place: dict[str, object] = {"item_id": self.id, "output_index": index}
+
+    @property
+    def text(self) -> str:
+        return "".join(self._pieces)
+
+    @abstractmethod
+    def render(self) -> OutputItem: ...
+
+    @abstractmethod
+    def _closing(self) -> list[Event]: ...
+
+    def open(self) -> list[Event]:
+        return [("output_item.added", {"output_index": self._index, "item": self.render()})]
+
+    def close(self, status: ItemStatus) -> list[Event]:
+        self.status = status
+        return [*self._closing(), ("output_item.done", {"output_index": self._index, "item": self.render()})]
+
+
+class _Prose(Item):
+    """An item with one content part, which is announced apart from the item."""
+
+    def __init__(self, request_id: str, index: int) -> None:
+        super().__init__(request_id, index)
+        self._place["content_index"] = 0
+        self._has_part = False
+
+    @abstractmethod
+    def _part(self) -> OutputText | ReasoningText: ...
+
+    def open(self) -> list[Event]:
+        events = super().open()
+        self._has_part = True
+        return [*events, ("content_part.added", {**self._place, "part": self._part()})]
+
+    def _closing(self) -> list[Event]:
+        return [("content_part.done", {**self._place, "part": self._part()})]
+
+
+class Thought(_Prose):
+    prefix = "rs"
+
+    def add(self, text: str) -> Event:
+        self._pieces.append(text)
+        return "reasoning_text.delta", {**self._place, "delta": text}
+
+    def render(self) -> OutputReasoning:
+        content = [self._part()] if self._has_part else []
+        return {"type": "reasoning", "id": self.id, "status": self.status, "summary": [], "content": content}
+
+    def _part(self) -> ReasoningText:
+        return {"type": "reasoning_text", "text": self.text}
+
+    def _closing(self) -> list[Event]:
+        return [("reasoning_text.done", {**self._place, "text": self.text}), *super()._closing()]
+
+
+class Answer(_Prose):
+    prefix = "msg"
+
+    def __init__(self, request_id: str, index: int) -> None:
+        super().__init__(request_id, index)
+        self._logprobs: list[Runs[TokenLogprob]] = []
+
+    def add(self, text: str, logprobs: Sequence[Runs[TokenLogprob]]) -> Event:
+        self._pieces.append(text)
+        self._logprobs += logprobs
+        return "output_text.delta", {**self._place, "delta": text, "logprobs": long_list(*logprobs)}
+
+    def render(self) -> OutputMessage:
+        content = [self._part()] if self._has_part else []
+        return {"type": "message", "id": self.id, "status": self.status, "role": "assistant", "content": content}
+
+    def _part(self) -> OutputText:
+        return {"type": "output_text", "text": self.text, "annotations": [], "logprobs": long_list(*self._logprobs)}
+
+    def _closing(self) -> list[Event]:
+        logprobs = long_list(*self._logprobs)
+        done: Event = "output_text.done", {**self._place, "text": self.text, "logprobs": logprobs}
+        return [done, *super()._closing()]
+
+
+class Call(Item):
+    prefix = "fc"
+
+    def __init__(self, request_id: str, index: int, first: ToolCall) -> None:
+        super().__init__(request_id, index)
+        self._call_id, self._name = first.id, first.name
+
+    def add(self, arguments: str) -> Event:
+        self._pieces.append(arguments)
+        return "function_call_arguments.delta", {**self._place, "delta": arguments}
+
+    def render(self) -> OutputFunctionCall:
+        return {
+            "type": "function_call",
+            "id": self.id,
+            "status": self.status,
+            "call_id": self._call_id,
+            "name": self._name,
+            "arguments": self.text,
+        }
+
+    def _closing(self) -> list[Event]:
+        return [("function_call_arguments.done", {**self._place, "name": self._name, "arguments": self.text})]

@@ -1,0 +1,93 @@
+"""Which members answer to a name, and what is said of those that do not fit."""
+
+import time
+
+import pytest
+
+from cleave.cluster.roster import Roster
+from cleave.cluster.ticket import Missing, Need
+from cleave.errors import ModelNotFound
+from cleave.settings import Settings
+from tests.cluster.site import member
+
+
+def chain(model, name, started=1):
+    preprocessor = member("preprocessor", model=model, model_names=[name], started=started)
+    return [preprocessor, member("postprocessor", model=model), member("decode", 8, model=model)]
+
+
+def roster_of(members):
+    roster = Roster(Settings(), "")
+    roster.replace(members)
+    return roster
+
+
+def test_only_the_named_model_answers_even_while_it_cannot():
+    old, new = chain("k1", "old"), chain("k2", "new", started=2)
+    roster = roster_of(old + new)
+    assert {roster.preprocessor("old").model_key for _ in range(50)} == {"k1"}
+    assert roster.resolve("") == "old"
+
+    roster.replace(old[:2] + new)
+    assert not roster.superseded(old[0], "old", "decode")
+    assert (roster.resolve("old"), roster.resolve("")) == ("old", "new")
+
+    roster.replace(old[1:] + new)  # its preprocessor restarts
+    with pytest.raises(Missing):
+        roster.preprocessor(roster.resolve("old"))
+
+    roster.replace(new)
+    with pytest.raises(ModelNotFound):
+        roster.resolve("old")
+
+
+def test_a_new_revision_of_one_name_takes_over():
+    old, new = chain("k1", "chat"), chain("k2", "chat")
+    roster = roster_of(old + new)
+    assert {roster.preprocessor("chat").model_key for _ in range(100)} == {"k1", "k2"}
+    roster.replace(old[:2] + new)
+    assert roster.superseded(old[0], "chat", "decode")
+
+
+@pytest.mark.parametrize(
+    ("odd", "state", "named"),
+    [
+        (member("decode", 8, secret_tag="x"), "unusable", "--cluster-secret"),
+        (member("postprocessor", secret_tag="x"), "unusable", "--cluster-secret"),
+        (member("preprocessor", model_names=["chat"], secret_tag="x"), "unusable", "--cluster-secret"),
+        (member("preprocessor", model_names=["chat"], max_model_len=500), "unusable", "--max-model-len is 500"),
+        (member("preprocessor", model_names=["chat"], max_model_len=2000), "unusable", "--max-model-len is 2000"),
+        (member("preprocessor", model_names=["chat"], model="other"), "unusable", "--model"),
+        (member("decode", 8, model="other"), "unusable", "--model"),
+        (member("decode", 8, max_model_len=500), "limited", "--max-model-len is 500"),
+        (member("prefill", 8, "quantized"), "limited", "fingerprint"),
+    ],
+)
+def test_a_member_that_does_not_fit_is_named_once_with_the_cause(odd, state, named, caplog):
+    sound = chain("m", "chat")
+    roster = roster_of([odd, *sound])
+    for _ in range(2):
+        roster.report_problems()
+    (line,) = caplog.messages
+    assert line.startswith(f"{odd.peer.id} is {state}. ") and named in line
+    assert all(roster.preprocessor("chat") == sound[0] for _ in range(20))
+
+
+def test_a_long_request_waits_for_a_large_worker_that_has_just_gone():
+    *front, large = chain("m", "chat")
+    roster = roster_of([*front, large])
+    roster.replace([*front, member("decode", 8, max_model_len=500)])
+    with pytest.raises(Missing, match="at least 600"):
+        roster.require(Need("decode", "m", tokens=10, length=600))
+
+
+def test_a_member_that_beats_but_fails_every_request_is_unusable_until_it_serves_one(monkeypatch):
+    failures = roster_of([]).failures
+    for now in (100, 103, 107):
+        assert failures.problem("decode-1") is None
+        monkeypatch.setattr(time, "monotonic", lambda now=now: now)
+        failures.note("decode-1", "decode-1 cannot be reached.")
+    assert "cannot be reached" in failures.problem("decode-1").reason
+    monkeypatch.setattr(time, "monotonic", lambda: 110)
+    failures.clear("decode-1")
+    assert failures.problem("decode-1") is None
