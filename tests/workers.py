@@ -15,15 +15,14 @@ from cleave.cluster.service import new_member
 from cleave.cluster.store import Store
 from cleave.decode.service import DecodeService
 from cleave.engine.loading import load_engine
-from cleave.engine.sampling.sampler import Sampler
-from cleave.kv.receiver import Receiver
+from cleave.kv.receiver import KVReceiver
 from cleave.kv.sender import open_sender
+from cleave.kv.sources.prefill import PrefillSource
 from cleave.prefill.service import PrefillService
 from cleave.rpc import options
 from cleave.rpc.channels import Channels
 from cleave.rpc.server import listen
 from cleave.settings import Settings
-from cleave.text.tokenizer import load_tokenizer
 from cleave.v1.cluster_pb2 import Peer
 from cleave.v1.decode_pb2 import DecodeOrders
 from cleave.v1.decode_pb2_grpc import DecodeStub, add_DecodeServicer_to_server
@@ -80,7 +79,6 @@ class Hosted:
         self.member = new_member(role)
         self.member.model_key, self.peer = self.engine.checkpoint.key, self.member.peer
         self._steps = math.inf
-        self._step, self.engine.step = self.engine.step, self._allowed_step
         self._stack = contextlib.AsyncExitStack()
 
     async def __aenter__(self):
@@ -94,12 +92,13 @@ class Hosted:
             self.service = PrefillService(settings, self.member, engine, self.channels, sender)
             add_PrefillServicer_to_server(self.service, server)
         else:
-            receiver = Receiver(settings, self.channels, engine.memory)
-            stack.push_async_callback(receiver.close)
-            sampler = Sampler(settings, load_tokenizer(engine.checkpoint))
-            self.service = DecodeService(settings, self.member, engine, sampler, receiver)
+            self.receiver = KVReceiver(settings, engine.memory)
+            stack.push_async_callback(self.receiver.close)
+            prefill = PrefillSource(settings, self.channels, self.receiver, engine.fingerprint)
+            self.service = DecodeService(settings, self.member, engine, [prefill])
             stack.push_async_callback(self.service.fetcher.close)
             add_DecodeServicer_to_server(self.service, server)
+        self._step, self.service.thread._step = self.service.thread._step, self._allowed_step
         stack.enter_context(self.service.thread)
         self.peer.address = listen(server, settings)
         await server.start()

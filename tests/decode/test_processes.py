@@ -1,4 +1,4 @@
-"""The hand-off between real worker processes, over mutual TLS and CURVE."""
+"""KV transfers between real worker processes, over mutual TLS and CURVE."""
 
 import signal
 from contextlib import suppress
@@ -82,7 +82,7 @@ def pools_open_in(worker):
     return [name for name in names if name.startswith("memfd:cleave-kv-")]
 
 
-async def test_the_death_of_prefill_fails_only_its_hand_offs_and_frees_its_pool(workers, undisturbed):
+async def test_the_death_of_prefill_fails_only_its_transfers_and_frees_its_pool(workers, undisturbed):
     prefill, decode = await workers["prefill"].member(), workers["frames"]
     async with link_to(await workers["auto"].member()) as link:
         await link.generate(make_start(make_job(tokens(30)), prefill=prefill.peer))

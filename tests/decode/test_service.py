@@ -1,11 +1,13 @@
-"""Links, and hand-offs that are cut short at a chosen step."""
+"""Links, and KV transfers that are cut short at a chosen step."""
 
 import asyncio
 import threading
 
 import pytest
 
-from cleave.kv import handles, receiver, sender
+from cleave.kv import sender
+from cleave.kv.transports.frames import Frames
+from cleave.kv.transports.shared_memory import SharedMemory
 from cleave.v1.job_pb2 import Media
 from tests.engine.jobs import make_job, make_start, tokens
 from tests.workers import Hosted, eventually, link_to
@@ -32,12 +34,21 @@ async def link(decode):
 frames = pytest.mark.parametrize("decode", [{"kv_transport": "frames"}], indirect=True)
 
 
+def sent_by(prefill, monkeypatch):
+    """Fills with each ZMQ message: its route, a handle, and any frames."""
+    socket, messages = prefill.service._sender.socket, []
+    send = socket.send_multipart
+    monkeypatch.setitem(
+        vars(socket),
+        "send_multipart",
+        lambda parts, *flags, **how: messages.append(parts) or send(parts, *flags, **how),
+    )
+    return messages
+
+
 @pytest.mark.parametrize(("decode", "framed"), [({}, False), ({"kv_transport": "frames"}, True)], indirect=["decode"])
 async def test_handles_go_out_chunk_by_chunk_and_count_only_at_the_end(prefill, decode, link, monkeypatch, framed):
-    messages = []
-    monkeypatch.setattr(
-        sender, "write_handle", lambda *given: messages.append(handles.write_handle(*given)) or messages[-1]
-    )
+    messages = sent_by(prefill, monkeypatch)
     prefill.allow(1)
     await link.start(make_start(make_job(tokens(70)), prefill=prefill.peer))
     await eventually(lambda: decode.engine.memory.own[:5].any(1).sum() == 2)
@@ -45,7 +56,7 @@ async def test_handles_go_out_chunk_by_chunk_and_count_only_at_the_end(prefill, 
     assert (decode.load.requests, decode.load.blocks_held, decode.load.blocks_received) == (1, 5, 0)
     prefill.allow()
     await link.read_until(lambda: link.results[0].ended)
-    assert [len(message) - 1 for message in messages] == ([2, 2, 1] if framed else [0, 0, 0])
+    assert [len(message) - 2 for message in messages] == ([2, 2, 1] if framed else [0, 0, 0])
     assert prefill.load.blocks_sent == decode.load.blocks_received == 5
 
 
@@ -72,13 +83,13 @@ async def test_leaving_at_any_phase_returns_all_blocks_on_both_sides(prefill, de
 
 @frames
 async def test_a_corrupted_frame_fails_the_stream_and_is_not_cached(prefill, decode, link, undisturbed, monkeypatch):
-    def corrupting(*given):
-        *message, last = handles.write_handle(*given)
-        return [*message, bytes([last[0] ^ 1]) + bytes(last[1:])] if given[2] else [*message, last]
+    async def corrupting(transport, handle, enclose=Frames.enclose):
+        *frames, last = await enclose(transport, handle)
+        return [*frames, bytes([last[0] ^ 1]) + bytes(last[1:]) if handle.first_block else last]
 
     start = make_start(make_job(tokens(70)), prefill=prefill.peer)
     with monkeypatch.context() as patch:
-        patch.setattr(sender, "write_handle", corrupting)
+        patch.setattr(Frames, "enclose", corrupting)
         (result,) = await link.generate(start)
     assert (result.failure.kind, result.failure.member) == ("peer_lost", prefill.peer.id)
     assert "checksum" in result.failure.message and decode.load.blocks_cached == 0
@@ -86,7 +97,7 @@ async def test_a_corrupted_frame_fails_the_stream_and_is_not_cached(prefill, dec
     assert await link.generate(start) == undisturbed(start)
 
 
-async def test_hand_offs_share_a_connection_until_one_is_cut_short(prefill, decode, link, undisturbed, monkeypatch):
+async def test_transfers_share_a_connection_until_one_is_cut_short(prefill, decode, link, undisturbed, monkeypatch):
     routes, hear = [], sender.Transfer.hear
     monkeypatch.setattr(sender.Transfer, "hear", lambda *given: routes.append(given[1]) or hear(*given))
     starts = [make_start(make_job(tokens(70, seed)), seed, prefill=prefill.peer) for seed in range(4)]
@@ -106,25 +117,22 @@ async def test_hand_offs_share_a_connection_until_one_is_cut_short(prefill, deco
 @frames
 @pytest.mark.parametrize("lanes", [1, 8])
 async def test_frames_take_turns_on_the_lanes_that_the_lease_allows(prefill, link, undisturbed, monkeypatch, lanes):
-    socket, routes = prefill.service._sender.socket, []
-    send = socket.send_multipart
-    monkeypatch.setitem(
-        vars(socket), "send_multipart", lambda parts, **how: routes.append(parts[0]) or send(parts, **how)
-    )
+    messages = sent_by(prefill, monkeypatch)
     monkeypatch.setattr(sender, "LANES", lanes)
-    monkeypatch.setattr(sender, "_HANDLE_BYTES", 1)
-    monkeypatch.setattr(receiver, "_LANE_BYTES", 1)
+    monkeypatch.setattr(Frames, "handle_bytes", 1)
+    monkeypatch.setattr(Frames, "lane_bytes", 1)
     starts = [make_start(make_job(tokens(200, seed)), seed, prefill=prefill.peer) for seed in range(4)]
     assert await link.generate(starts[0]) == undisturbed(starts[0])
+    routes = [route for route, *_ in messages]
     assert len(routes) == 13 and len(set(routes)) == lanes and routes[lanes:] == routes[:-lanes]
     assert await link.generate(*starts[1:]) == undisturbed(*starts[1:])
-    assert len(set(routes)) <= lanes + 2
+    assert len({route for route, *_ in messages}) <= lanes + 2
 
 
 @pytest.mark.parametrize("end", ["cancel", "lose the sender"])
 async def test_blocks_stay_held_while_a_copy_runs_into_them(prefill, decode, link, undisturbed, monkeypatch, end):
-    began, let_go, pull = threading.Event(), threading.Event(), decode.engine.memory.pull
-    monkeypatch.setattr(decode.engine.memory, "pull", lambda *given: (began.set(), let_go.wait(), pull(*given)))
+    began, let_go, pull = threading.Event(), threading.Event(), SharedMemory._pull
+    monkeypatch.setattr(SharedMemory, "_pull", lambda *given: (began.set(), let_go.wait(), pull(*given)))
     if end == "lose the sender":
         monkeypatch.setattr(sender, "_STALL_SECONDS", 1.0)
     try:

@@ -13,5 +13,5 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def plain(model):
-    """Nothing is reused, cut or guessed."""
+    """Nothing is reused, cut or speculated."""
     return load(model, enable_prefix_caching=False, speculative_tokens=0)

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from cleave.engine.ahead import AheadEngine
+from cleave.engine.paged import PagedEngine
 from cleave.engine.sampling.host import choose
 from cleave.errors import CleaveError
 from cleave.ops.base import DeviceSampler
@@ -21,9 +21,10 @@ class Lagging(DeviceSampler):
     rows, slots = 5, 3
 
     def __init__(self, engine):
-        self.layout, self.tensors = engine._model.layout, self
+        runner = engine._runner
+        self.layout, self.tensors = runner.model.layout, self
         self.batches, self.idle = [], 0  # `idle` counts the forward passes that found nothing queued before them
-        self._model, self._tensors, self._cache = engine._model, engine._tensors, engine._cache
+        self._model, self._tensors, self._cache = runner.model, runner.ops.tensors, runner.cache
         self._queue, self._drawn = deque(), np.zeros(self.slots, np.int32)
         self._hidden = np.zeros((4096, engine.checkpoint.config.hidden_size), np.float32)
 
@@ -85,15 +86,17 @@ class Lagging(DeviceSampler):
 
 
 def load_lagging(folder, **flags):
-    """A LocalEngine that looks ahead, with its device as `.device`."""
+    """A LocalEngine with overlap scheduling, with its device as `.device`."""
     local = load(folder, **flags)
     plain, device = local.engine, Lagging(local.engine)
     memory = SimpleNamespace(
         blocks=plain.memory.blocks,
+        layout=plain.memory.layout,
+        mark=lambda: SimpleNamespace(wait=device.fence()),
         own=plain.memory.own,
         copy_block=lambda source, target: device.later(lambda: plain.memory.copy_block(source, target)),
     )
-    engine = AheadEngine(Settings(**flags), plain.checkpoint, plain.fingerprint, device, device, memory, device)
+    engine = PagedEngine(Settings(**flags), plain.checkpoint, plain.fingerprint, device, device, memory, device)
     local._engine = local._streams._engine = engine
     local.device = device
     return local

@@ -2,27 +2,27 @@
 
 from hypothesis import strategies as st
 
-from cleave.engine.prompt import Prompt
-from cleave.engine.sampling.sampler import Sampler
-from cleave.engine.streams import Streams
+from cleave.engine.prompt import PromptSequence
+from cleave.engine.streams import DecodeStreams
 from cleave.errors import PeerLost
+from cleave.kv.sources.prefill import PrefillSource
 from cleave.settings import Settings
-from cleave.text.tokenizer import load_tokenizer
 from cleave.v1.cluster_pb2 import Peer
 from cleave.v1.prefill_pb2 import Prefilled
 from tests.engine.jobs import Results, generate, make_job, make_start, tokens
 
-REPEATING = {"logit_bias": {50: 30, 60: 27}}  # so that guesses are made, and now and then are wrong
+REPEATING = {"logit_bias": {50: 30, 60: 27}}  # so that draft tokens are proposed, and now and then are wrong
 PREFILL = Peer(id="prefill")
 
 
 class Pair:
-    """Two engines, with the moment and the outcome of each hand-off left to the test."""
+    """Two engines, with the moment and the outcome of each KV transfer left to the test."""
 
     def __init__(self, prefill, decode, **flags):
         self.prefill, self.decode = prefill.engine, decode.engine
         settings = Settings(**flags)
-        self.streams = Streams(settings, self.decode, Sampler(settings, load_tokenizer(self.decode.checkpoint)), self)
+        self.sources = [PrefillSource(settings, None, None, "")]  # only for its offers
+        self.streams = DecodeStreams(settings, self.decode, self, lambda: None)
         self.fetches, self.aborted, self.results = [], set(), Results()
 
     def begin(self, fetch):
@@ -33,27 +33,33 @@ class Pair:
 
     def deliver(self, index=0):
         fetch = self.fetches.pop(index)
-        request = fetch.request
-        prompt = Prompt(request.job, [*request.job.token_ids, *request.generated], lambda _: None, scored=request.score)
+        missing, pinned = fetch.missing, fetch.pinned
+        prompt = PromptSequence(missing.job, list(missing.token_ids), scored=missing.scored)
         self.prefill.add(prompt)
-        while self.prefill.step():
+        while self.prefill.admit() or self.prefill.step().busy:
             pass
-        self.decode.memory.own[fetch.blocks] = self.prefill.memory.own[prompt.blocks[request.first_block :].tolist()]
+        self.write(pinned, self.prefill.memory.own[prompt.blocks[pinned.first_block :][: len(pinned.blocks)].tolist()])
         self.prefill.remove(prompt)
         self.streams.end_fetch(fetch, Prefilled(computed_tokens=prompt.work, scores=prompt.scores))
 
     def fail(self, index=0):
         fetch = self.fetches.pop(index)
-        self.decode.memory.own[fetch.blocks] = 0x3F
+        self.write(fetch.pinned, 0x3F)
         self.streams.end_fetch(fetch, PeerLost("lost", member="prefill"))
 
+    def write(self, pinned, values):
+        """After the steps that were queued when the blocks were pinned, and without waiting for others."""
+        if pinned.vacated is not None:
+            pinned.vacated.wait()
+        self.decode.memory.own[pinned.blocks] = values
+
     def step(self):
-        moved = self.decode.step()
+        moved = self.streams.step()
         self.results.take(self.streams.take_outputs().get(0, []))
         return moved
 
     def run(self):
-        """Until nothing moves without a hand-off."""
+        """Until nothing moves without a KV transfer."""
         while self.step():
             pass
 

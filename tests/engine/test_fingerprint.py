@@ -74,7 +74,7 @@ def test_settings_that_change_a_bit_count(flags, tmp_path):
     assert fingerprint(folder, **flags) != fingerprint(folder) == fingerprint(folder, threads=1, max_num_seqs=3)
 
 
-def test_how_pictures_are_normalized_counts(tmp_path):
+def test_how_images_are_normalized_counts(tmp_path):
     file = tiny_vision_checkpoint("smolvlm", tmp_path) / "preprocessor_config.json"
     before = fingerprint(tmp_path)
     file.write_text(json.dumps(json.loads(file.read_text()) | {"image_mean": [0.1, 0.2, 0.3]}))

@@ -65,7 +65,7 @@ def test_generated_kv_equals_the_kv_of_a_prompt(model):
     text = tokens(17) + generate(generating, make_start(make_job(tokens(17), 80)))[0].token_ids
     generate(reading, make_start(make_job(text, 1)))
     kv = [
-        local.engine.memory.own[local.engine.scheduler.pool.match(block_hashes(make_job(text), 16))]
+        local.engine.memory.own[local.engine.kv._pool.match(block_hashes(make_job(text), 16))]
         for local in (generating, reading)
     ]
     assert len(kv[0]) == 6 and kv[0].any() and kv[0].tobytes() == kv[1].tobytes()
@@ -108,8 +108,8 @@ def test_tokens_and_prompt_logprobs_agree_with_transformers(smol):
 
 
 @pytest.mark.parametrize("temperature", [0, 1])
-def test_guessing_takes_fewer_steps_to_the_same_tokens(model, plain, monkeypatch, temperature):
-    # Mostly one token, so that guesses are made, and under sampling now and then wrong.
+def test_speculation_takes_fewer_steps_to_the_same_tokens(model, plain, monkeypatch, temperature):
+    # Mostly one token, so that draft tokens are proposed, and under sampling now and then wrong.
     sampling = {"temperature": temperature, "logit_bias": {50: 30, 60: 27}}
     start = make_start(make_job(tokens(10), 150, sampling=sampling))
     engine = load(model)
@@ -118,7 +118,7 @@ def test_guessing_takes_fewer_steps_to_the_same_tokens(model, plain, monkeypatch
     assert len(rows) < 110 and (temperature == 0 or sum(rows) > 9 + 150)
 
 
-def test_guesses_stop_at_a_stop_token(model):
+def test_draft_tokens_stop_at_a_stop_token(model):
     sampling = {"temperature": 0, "logit_bias": {50: 100}, "stop_token_ids": [60], "min_tokens": 20}
     sampling["logit_bias"][60] = 200
     result = generate(load(model), make_start(make_job(tokens(10), 100, sampling=sampling)))[0]

@@ -2,18 +2,24 @@
 
 from collections import Counter
 from itertools import count
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cleave.engine.prompt import Prompt
+from cleave.engine.prompt import PromptSequence
 from cleave.engine.scheduler import Scheduler
 from cleave.engine.sequence import Sequence
-from cleave.kv.pool import BlockPool
+from cleave.engine.speculation.prompt_lookup import PromptLookup
+from cleave.kv.manager import KVCacheManager
 from cleave.settings import Settings
 from cleave.v1.job_pb2 import Job
 from tests.engine.jobs import tokens
+
+
+class Paused(Sequence):
+    runnable = False
 
 
 class Bench:
@@ -21,14 +27,17 @@ class Bench:
 
     def __init__(self, blocks, **flags):
         self.memory = [[None] * 16 for _ in range(blocks)]
-        self.scheduler = Scheduler(Settings(**flags), BlockPool(blocks), self._copy)
+        settings, layout = Settings(**flags), SimpleNamespace(block_size=16)
+        memory = SimpleNamespace(blocks=blocks, layout=layout, copy_block=self._copy, mark=lambda: None)
+        self.kv = KVCacheManager(memory, prefix_caching=settings.enable_prefix_caching)
+        self.scheduler = Scheduler(settings, self.kv, PromptLookup(), 0)
         self.lengths = {}
         self._requests = count()
 
-    def add(self, prompt, new_tokens=1, priority=0, caller="a", request=None, pinned=False):
-        job = Job(priority=priority, caller=caller, request_id=request or str(next(self._requests)))
-        sequence = Sequence(job, list(prompt), None)
-        sequence.pinned = pinned
+    def add(self, prompt, new_tokens=1, priority=0, caller="a", request=None, pinned=False, paused=False):
+        job = Job(token_ids=prompt, priority=priority, caller=caller, request_id=request or str(next(self._requests)))
+        sequence = (Paused if paused else Sequence)(job, list(prompt))
+        sequence.preemptible = not pinned
         self.lengths[sequence] = len(prompt) + new_tokens
         self.scheduler.add(sequence)
         return sequence
@@ -41,6 +50,7 @@ class Bench:
         """The rows that each sequence got."""
         self.scheduler.admit()
         chunks = self.scheduler.schedule()
+        self.scheduler.launched(chunks)
         for chunk in chunks:
             for position, token in enumerate(chunk.token_ids, chunk.start):
                 self.memory[chunk.sequence.blocks[position // 16]][position % 16] = token
@@ -50,8 +60,7 @@ class Bench:
             assert seen[: chunk.stop] == sequence.token_ids[: chunk.stop]
             if chunk.stop == len(sequence.token_ids):
                 sequence.token_ids.append(sum(sequence.token_ids) % 499)
-            sequence.work += len(chunk.token_ids)
-            self.scheduler.advance(sequence, chunk.stop)
+            self.scheduler.collected([chunk])
             if len(sequence.token_ids) == self.lengths.get(sequence):
                 self.remove(sequence)
         return {chunk.sequence: len(chunk.token_ids) for chunk in chunks}
@@ -138,21 +147,22 @@ def test_an_urgent_prompt_takes_the_blocks_of_a_less_urgent_stream():
 def test_a_stream_waits_for_a_pinned_one_behind_it_and_then_preempts_it():
     bench = Bench(4)
     stream, pinned = bench.add(tokens(16), 30), bench.add(tokens(32))
-    pinned.pinned = pinned.paused = True
+    bench.scheduler.admit()
+    blocks = bench.kv.pin(pinned, 31)
     assert [bench.step() for _ in range(18)][-2:] == [{stream: 1}, {}]
     assert bench.scheduler.preemptions == 0
-    pinned.pinned = pinned.paused = False
+    bench.kv.unpin(blocks, filled=False)
     assert bench.step() == {stream: 1} and pinned.preempted
 
 
-def test_forks_share_the_full_blocks_of_their_origin():
+def test_forks_share_the_full_blocks_of_their_parent():
     bench = Bench(64, max_num_seqs=3, enable_prefix_caching=False)
-    bench.scheduler.add(stem := Prompt(Job(), tokens(40), None, scored=False))
+    bench.scheduler.add(parent := PromptSequence(Job(), tokens(40), scored=False))
     forks = [bench.add(tokens(40), 5) for _ in range(3)]
     for fork in forks:
-        fork.origin = stem
-    assert [bench.step(), bench.step()] == [{stem: 39}, dict.fromkeys(forks, 1)]
-    assert bench.scheduler.pool.held == 3 + 3
+        fork.parent = parent
+    assert [bench.step(), bench.step()] == [{parent: 39}, dict.fromkeys(forks, 1)]
+    assert bench.kv.load().blocks_held == 3 + 3
 
 
 @pytest.mark.parametrize(("caller", "priority"), [("a", 0), ("b", 9)])
@@ -180,7 +190,7 @@ def test_callers_get_equal_prompt_tokens_whatever_their_prompts_and_priorities()
 def test_prompts_that_cannot_be_preempted_leave_blocks_and_a_slot_to_a_newcomer(lengths, flags):
     bench = Bench(67, max_num_batched_tokens=32, **flags)
     for seed, length in enumerate(lengths):
-        bench.add(tokens(length, seed), request="long", pinned=True).paused = True
+        bench.add(tokens(length, seed), request="long", pinned=True, paused=True)
     bench.step()
     short = bench.add(tokens(20, 99), pinned=True)
     assert bench.step() == {short: 20}
@@ -242,4 +252,4 @@ def test_any_traffic_ends_within_its_limits_with_sound_blocks_and_none_held(even
         assert not bench.lengths or bench.step()
         if not bench.lengths:
             break
-    assert bench.scheduler.pool.held == 0 and not bench.scheduler.waiting and not bench.scheduler.running
+    assert bench.kv.load().blocks_held == 0 and not bench.scheduler.waiting and not bench.scheduler.running

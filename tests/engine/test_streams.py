@@ -1,4 +1,4 @@
-"""Hand-offs that end in any order, well or badly, on a pool that is always short of blocks."""
+"""KV transfers that end in any order, well or badly, on a pool that is always short of blocks."""
 
 import pytest
 from hypothesis import given, settings
@@ -21,7 +21,7 @@ def test_decode_asks_only_for_what_it_lacks_and_cached_tokens_are_what_neither_c
     turn = [*tokens(40), *pair.results[0].token_ids, *tokens(20)]
     pair.streams.start(0, make_start(make_job(turn), 1, indices=(0, 1), prefill=PREFILL), {})
     pair.run()
-    assert [(fetch.request.first_block, len(fetch.blocks)) for fetch in pair.fetches] == [(4, 2)]
+    assert [(fetch.pinned.first_block, len(fetch.pinned.blocks)) for fetch in pair.fetches] == [(4, 2)]
     pair.finish()
     assert [pair.results[stream].cached_tokens for stream in range(3)] == [0, 32, 32]
 
@@ -34,7 +34,7 @@ def test_a_short_remainder_is_computed_here(plain, length, fetches):
     assert len(pair.fetches) == fetches
 
 
-def test_a_cancelled_hand_off_keeps_its_blocks_until_it_has_stopped_and_caches_nothing(model, plain):
+def test_a_cancelled_transfer_keeps_its_blocks_until_it_has_stopped_and_caches_nothing(model, plain):
     pair = Pair(plain, load(model))
     pair.streams.start(0, make_start(make_job(tokens(40)), prefill=PREFILL), {})
     pair.run()
@@ -53,10 +53,30 @@ def test_a_preempted_stream_asks_prefill_again_and_does_without_when_it_is_gone(
     pair.deliver()
     pair.deliver()
     pair.run()
-    assert list(pair.fetches[0].request.generated) == pair.results[1].token_ids
+    assert pair.fetches[0].missing.token_ids[30:] == pair.results[1].token_ids
     pair.fail()
     pair.finish()
     assert pair.results == generate(plain, *starts)
+
+
+class FirstBlock:
+    """A block source that has only a sequence's first block."""
+
+    def offer(self, missing):
+        return 16
+
+
+def test_each_source_is_asked_for_what_those_before_it_left(model, plain):
+    pair, start = Pair(plain, load(model)), make_start(make_job(tokens(70)), prefill=PREFILL)
+    pair.sources.insert(0, FirstBlock())
+    pair.streams.start(0, start)
+    pair.run()
+    for source, places in zip(pair.sources, [(0, 1), (1, 4)], strict=True):
+        (fetch,) = pair.fetches
+        assert fetch.source is source and (fetch.pinned.first_block, len(fetch.pinned.blocks)) == places
+        pair.deliver()
+    pair.finish()
+    assert pair.results == generate(plain, start)
 
 
 @settings(max_examples=30)

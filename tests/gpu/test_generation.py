@@ -1,4 +1,4 @@
-"""A small model in the real engine, with every kernel on the GPU and each step queued before the last is read."""
+"""A small model in the real engine, with every kernel on the GPU and overlap scheduling."""
 
 import json
 import re
@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from cleave.engine.ahead import AheadEngine
 from cleave.reasoning.plan import make_plan
 from cleave.text.tokenizer import load_tokenizer
 from cleave.v1.inference_pb2 import LENGTH, STOP, Pooling, Reporting
@@ -20,11 +19,11 @@ ROUNDING = 0.06  # of a logprob, by bfloat16 activations
 END = 4
 
 
-def on_gpu(folder, *, looks_ahead=True, **flags):
+def on_gpu(folder, *, overlaps=True, **flags):
     defaults = {"max_model_len": 128, "max_num_batched_tokens": 64, "kv_cache_memory_bytes": 1 << 20}
     local = load(folder, device="gpu", **defaults | flags)
-    assert isinstance(local.engine, AheadEngine)
-    local.engine.looks_ahead = looks_ahead
+    assert local.engine.overlaps
+    local.engine.overlaps = overlaps
     return local
 
 
@@ -47,8 +46,8 @@ def engine(small):
 
 @pytest.fixture(scope="module")
 def plain(small):
-    """Nothing is reused, guessed or queued ahead."""
-    return on_gpu(small, looks_ahead=False, enable_prefix_caching=False, speculative_tokens=0)
+    """Nothing is reused, speculated or overlapped."""
+    return on_gpu(small, overlaps=False, enable_prefix_caching=False, speculative_tokens=0)
 
 
 @pytest.fixture(scope="module")
@@ -86,7 +85,7 @@ def test_tokens_and_logprobs_agree_with_transformers(model):
     assert logprobs == pytest.approx(cases[1]["logprobs"], abs=ROUNDING)
 
 
-def test_a_budget_cuts_the_thought_at_exactly_its_limit(engine, tokenizer):
+def test_a_budget_cuts_the_reasoning_at_exactly_its_limit(engine, tokenizer):
     sentence, close = "UVWXYZ", tokenizer.token_id("</think>")
     said = tokenizer.encode_continuation(sentence)
     assert len(said) == 6
@@ -121,7 +120,7 @@ def test_the_next_step_reads_the_marker_that_replaced_an_end_token(engine, token
 
 
 def test_a_replay_carries_on_from_any_cut(engine, tokenizer):
-    """In the thought, in the forced sentence, before and after the marker, and in the grammar's answer."""
+    """In the reasoning, in the forced sentence, before and after the marker, and in the grammar's answer."""
     sampling = {"temperature": 1, "top_p": 0.9, "repetition_penalty": 1.3, "frequency_penalty": 0.5}
     job = job_for(
         tokens(13),
@@ -154,7 +153,7 @@ def undisturbed(plain):
     return results
 
 
-def test_looking_ahead_chunks_and_preemption_change_no_bit(small, undisturbed):
+def test_overlap_chunks_and_preemption_change_no_bit(small, undisturbed):
     tight = on_gpu(small, max_model_len=48, kv_cache_memory_bytes=5 * 2048, max_num_batched_tokens=16)
     assert generate(tight, *STARTS) == undisturbed
     assert tight.engine.load().preemptions > 0
@@ -177,20 +176,20 @@ def test_a_stop_token_or_a_cancel_drops_the_step_that_was_queued_after_it(engine
     assert results[3] == undisturbed[3] and engine.engine.load().blocks_held == 0
 
 
-def test_guessing_takes_fewer_steps_to_the_same_tokens(engine, plain):
+def test_speculation_takes_fewer_steps_to_the_same_tokens(engine, plain):
     sampling = {"logit_bias": {50: 100, 60: 200}, "min_tokens": 9, "stop_token_ids": [60]}
-    guessable, results, steps = make_start(job_for([50] * 12, 20, logprobs=1, sampling=sampling)), Results(), 0
-    engine.start(guessable, {})
+    predictable, results, steps = make_start(job_for([50] * 12, 20, logprobs=1, sampling=sampling)), Results(), 0
+    engine.start(predictable, {})
     while engine.busy:
         results.take(engine.step())
         steps += 1
     assert results[0].token_ids == [50] * 9 + [60] and steps < 8
-    assert results == generate(plain, guessable)
+    assert results == generate(plain, predictable)
 
 
 def test_embeddings_are_read_beside_a_stream(engine, plain, undisturbed):
     jobs = [Job(token_ids=tokens(length), pooling=Pooling(method=Pooling.MEAN)) for length in (70, 3)]
     engine.start(STARTS[2], {})
-    embeddings = engine.pool(jobs, {})
-    assert embeddings == [plain.pool([job], {})[0] for job in jobs] and np.any(embeddings[0].values)
+    embeddings = engine.embed(jobs, {})
+    assert embeddings == [plain.embed([job], {})[0] for job in jobs] and np.any(embeddings[0].values)
     assert generate(engine) == {3: undisturbed[3]}

@@ -4,6 +4,7 @@ import numpy as np
 
 from cleave.kv.host import HostMemory
 from cleave.ops.base import KVLayout
+from cleave.v1.prefill_pb2 import Handle
 
 LAYERS, HEADS, HEAD_BYTES = 3, 4, 2 * 16 * 6 * 2
 BLOCK_BYTES = LAYERS * HEADS * HEAD_BYTES
@@ -22,6 +23,11 @@ def random_blocks(count, seed=0):
 def heads_in(blocks, first, count):
     """What a rank with these heads holds of whole blocks."""
     return blocks.reshape(len(blocks), LAYERS, HEADS, -1)[:, :, first : first + count].reshape(len(blocks), -1)
+
+
+def pull(transport, place, theirs, blocks):
+    with transport.open(place) as copy:
+        copy(Handle(blocks=theirs), [], blocks)
 
 
 def host_group(size, blocks=6):

@@ -6,10 +6,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cleave.kv.handles import Delivery, TransferError, write_handle
+from cleave.kv.handles import read_handle
 from cleave.kv.host import HostMemory
-from cleave.kv.memory import Shard, Source
-from cleave.v1.prefill_pb2 import Acknowledgement, Handle, Lease
+from cleave.kv.transports.base import TransferError
+from cleave.kv.transports.frames import Frames
+from cleave.kv.transports.shared_memory import SharedMemory
+from cleave.v1.prefill_pb2 import Handle, Lease
 from tests.kv.pools import BLOCK_BYTES, HEADS, host_group, layout_of, random_blocks
 
 (SENDER,) = host_group(1)
@@ -20,27 +22,28 @@ RESERVED = [4, 1, 2]
 either_transport = pytest.mark.parametrize("frames", [False, True])
 
 
-def receive(frames, lease=LEASE, descriptor=PLACE.descriptor):
-    memory = HostMemory(layout_of(HEADS), 5, shared=False)
-    source = None if frames else Source(6, [Shard(range(HEADS), descriptor)])
-    return Delivery(lease, "print", source, memory, 7, RESERVED), memory.own
+def empty_pool():
+    return HostMemory(layout_of(HEADS), 5, shared=False)
 
 
 def send(frames, first_block=7, blocks=(5, 0)):
-    return [bytes(part) for part in write_handle(LEASE, "print", first_block, blocks, SENDER if frames else None)]
+    handle = Handle(lease=LEASE.id, fingerprint="print", pool=PLACE.token, first_block=first_block, blocks=blocks)
+    enclosed = Frames(SENDER)._read(handle) if frames else []
+    return [handle.SerializeToString(), *map(bytes, enclosed)]
+
+
+def take(memory, frames, message, lease=LEASE, copied=0):
+    """As a receiver that has blocks 7 to 9 of a sequence to fill."""
+    with (Frames if frames else SharedMemory)(memory).open(PLACE) as copy:
+        handle = read_handle(message[0], lease, "print", range(7 + copied, 10))
+        copy(handle, message[1:], RESERVED[copied:][: len(handle.blocks)])
 
 
 @either_transport
 def test_blocks_land_in_the_reserved_places(frames):
-    delivery, memory = receive(frames)
-    delivery.take(send(frames))
-    assert not delivery.complete
-    assert Acknowledgement.FromString(delivery.acknowledgement()) == Acknowledgement(
-        lease=b"lease", next_block=9, frames=frames, lanes=1, handle_blocks=0 if frames else (16 << 20) // BLOCK_BYTES
-    )
-    delivery.take(send(frames, 9, [3]))
-    assert delivery.complete
-    assert (memory[RESERVED] == SOURCE[[5, 0, 3]]).all() and not memory[[0, 3]].any()
+    take(memory := empty_pool(), frames, send(frames))
+    take(memory, frames, send(frames, 9, [3]), copied=2)
+    assert (memory.own[RESERVED] == SOURCE[[5, 0, 3]]).all() and not memory.own[[0, 3]].any()
 
 
 @either_transport
@@ -58,51 +61,52 @@ def test_blocks_land_in_the_reserved_places(frames):
     ],
 )
 def test_a_wrong_handle_copies_nothing(frames, fields, cause):
-    delivery, memory = receive(frames)
+    memory = empty_pool()
     head, *rest = send(frames)
     handle = Handle.FromString(head)
     handle.ClearField(*fields)
     handle.MergeFrom(Handle(**fields))
     with pytest.raises(TransferError, match=cause):
-        delivery.take([handle.SerializeToString(), *rest])
-    assert not memory.any()
+        take(memory, frames, [handle.SerializeToString(), *rest])
+    assert not memory.own.any()
 
 
 def test_a_lease_that_overstates_its_pool_is_caught():
     lease = Lease(id=b"lease", pool=PLACE)
     lease.pool.blocks = 100
     with pytest.raises(TransferError, match="outside its pool"):
-        receive(False, lease)[0].take(send(False, blocks=[6]))
+        take(empty_pool(), False, send(False, blocks=[6]), lease)
 
 
 def test_a_pool_that_has_shrunk_is_caught():
     (sender,) = host_group(1)
-    os.ftruncate(sender.place.descriptor, BLOCK_BYTES)
-    with pytest.raises(TransferError, match="shrunk"):
-        receive(False, descriptor=sender.place.descriptor)[0].take(send(False))
+    with SharedMemory(empty_pool()).open(sender.place) as copy:
+        os.ftruncate(sender.place.descriptor, BLOCK_BYTES)
+        with pytest.raises(TransferError, match="shrunk"):
+            copy(Handle(blocks=[5, 0]), [], RESERVED[:2])
 
 
 def test_damaged_short_and_swapped_frames_copy_nothing():
     head, first, second = send(True)
     for frames in ([first, second[:-1] + bytes([second[-1] ^ 1])], [first, second[:-1]], [second, first]):
-        delivery, memory = receive(True)
+        memory = empty_pool()
         with pytest.raises(TransferError, match="checksum"):
-            delivery.take([head, *frames])
-        assert not memory.any()
+            take(memory, True, [head, *frames])
+        assert not memory.own.any()
 
 
 @either_transport
 @settings(max_examples=400)
 @given(part=st.integers(0, 2), at=st.integers(0, 70), cut=st.integers(0, 70), noise=st.binary(max_size=12))
 def test_a_mangled_message_is_refused_or_copies_whole_blocks(frames, part, at, cut, noise):
-    delivery, memory = receive(frames)
+    memory = empty_pool()
     message = send(frames)
     part %= len(message)
     message[part] = message[part][:at] + noise + message[part][at + cut :]
     try:
-        delivery.take(message)
+        take(memory, frames, message)
     except TransferError:
-        assert not memory.any()
+        assert not memory.own.any()
     else:
-        assert not memory[[0, 3]].any()
-        assert memory[4].tolist() in (SOURCE[5:] if frames else SOURCE).tolist()
+        assert not memory.own[[0, 3]].any()
+        assert memory.own[4].tolist() in (SOURCE[5:] if frames else SOURCE).tolist()

@@ -27,7 +27,7 @@ def test_salts_share_no_block():
     assert not any(agreement(Job(token_ids=TOKENS), Job(token_ids=TOKENS, cache_salt="b")))
 
 
-def test_a_picture_counts_from_its_first_block_on():
+def test_an_image_counts_from_its_first_block_on():
     cat, dog = (Job(token_ids=TOKENS, media=[Media(digest=name, rows=range(35, 50))]) for name in (b"cat", b"dog"))
     assert agreement(cat, dog) == agreement(cat, Job(token_ids=TOKENS)) == [True, True, False, False]
 

@@ -7,8 +7,9 @@ import pytest
 from cleave.errors import StartupError
 from cleave.kv.host import HostMemory
 from cleave.kv.memory import OutOfReach
+from cleave.kv.transports.shared_memory import SharedMemory
 from cleave.v1.prefill_pb2 import SharedPool
-from tests.kv.pools import HEADS, SPLITS, heads_in, host_group, layout_of, random_blocks
+from tests.kv.pools import HEADS, SPLITS, heads_in, host_group, layout_of, pull, random_blocks
 
 
 def changed(place, **fields):
@@ -30,8 +31,7 @@ def test_every_rank_gets_its_own_heads(prefill, decode, frames):
         assert (senders[0].read([5, 0, 3]) == whole[[5, 0, 3]]).all()
         receivers[0].write([4, 1, 2], [bytes(block) for block in whole[[5, 0, 3]]])
     else:
-        with receivers[0].reach(senders[0].place) as source:
-            receivers[0].pull(source, [5, 0, 3], [4, 1, 2])
+        pull(SharedMemory(receivers[0]), senders[0].place, [5, 0, 3], [4, 1, 2])
     for rank, heads in zip(receivers, SPLITS[decode], strict=True):
         assert (rank.own[[4, 1, 2]] == heads_in(whole[[5, 0, 3]], *heads)).all() and not rank.own[[0, 3, 5]].any()
 
@@ -47,8 +47,7 @@ def test_a_block_is_copied_in_every_rank():
 def test_workers_that_know_nothing_of_shards_still_meet_these():
     (sender,), (receiver, _) = host_group(1), host_group(2)
     sender.write([1], whole := random_blocks(1))
-    with receiver.reach(changed(sender.place, heads=0)) as source:
-        receiver.pull(source, [1], [0])
+    pull(SharedMemory(receiver), changed(sender.place, heads=0), [1], [0])
     assert (receiver.read([0]) == whole).all()
     # They take a pid to mean whole blocks, and ask for frames without one.
     assert sender.place.pid and not receiver.place.pid
@@ -56,8 +55,7 @@ def test_workers_that_know_nothing_of_shards_still_meet_these():
 
 def test_a_shared_pool_can_be_read_and_not_written():
     (sender,), (receiver,) = host_group(1), host_group(1)
-    with receiver.reach(sender.place) as source:
-        descriptor = source.shards[0].memory
+    with SharedMemory(receiver)._open_shard(sender.place) as descriptor:
         assert os.fstat(descriptor).st_mode & 0o777 == 0o600
         with pytest.raises(OSError, match="Bad file descriptor"):
             os.pwrite(descriptor, b"x", 0)
@@ -79,7 +77,7 @@ def test_nothing_else_is_opened_or_left_open(tmp_path):
             (SharedPool(shards=[first, place]), "do not add up"),
             (SharedPool(shards=[first, changed(second, pid=2**31)]), "another host"),
         ]:
-            with pytest.raises(OutOfReach, match=cause), receiver.reach(wrong):
+            with pytest.raises(OutOfReach, match=cause), SharedMemory(receiver).open(wrong):
                 pass
         assert len(os.listdir("/proc/self/fd")) <= len(before)
 

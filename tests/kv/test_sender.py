@@ -11,9 +11,9 @@ from zmq.utils.monitor import parse_monitor_message
 
 from cleave.errors import StartupError
 from cleave.kv import sender as sender_module
-from cleave.kv.handles import TransferError
 from cleave.kv.host import HostMemory
 from cleave.kv.sender import open_sender
+from cleave.kv.transports.base import TransferError
 from cleave.ops.base import KVLayout
 from cleave.rpc.secret import curve_keypair
 from cleave.settings import Settings
@@ -37,12 +37,12 @@ def dealer():
     context.destroy(linger=0)
 
 
-async def pull(dealer, lease, secret=SECRET):
+async def pull(dealer, lease, secret=SECRET, transport="frames"):
     if secret is not None:
         dealer.curve_publickey, dealer.curve_secretkey = curve_keypair(secret)
         dealer.curve_serverkey = curve_keypair(SECRET)[0]
     dealer.connect(f"tcp://127.0.0.1:{lease.port}")
-    await dealer.send(Acknowledgement(lease=lease.id, frames=True).SerializeToString())
+    await dealer.send(Acknowledgement(lease=lease.id, transport=transport).SerializeToString())
 
 
 async def test_a_peer_with_the_public_key_and_a_lease_but_not_the_secret_is_refused(sender, dealer):
@@ -61,13 +61,13 @@ async def test_a_peer_without_curve_gets_nothing_and_the_stall_is_noticed(sender
 
 
 async def test_few_frames_queue_for_a_silent_receiver_and_they_never_show_a_blocks_next_owner(sender, dealer):
-    sender.memory.own[:] = 1
+    sender.transports["frames"].memory.own[:] = 1
     dealer.rcvhwm = 1
     with sender.transfer(0) as transfer:
         await pull(dealer, transfer.lease)
         with pytest.raises(TransferError, match="nothing came"):
             await transfer.send(range(16))
-    sender.memory.own[:] = 2
+    sender.transports["frames"].memory.own[:] = 2
     frames = [frame for _ in range(4) for frame in (await dealer.recv_multipart())[1:]]
     assert len(frames) == 8 and (np.frombuffer(b"".join(frames), np.uint8) == 1).all()
     assert not await dealer.poll(0) and sender.blocks_sent == 0
@@ -87,6 +87,13 @@ async def test_noise_and_acknowledgements_of_unsent_blocks_are_ignored(sender, d
         await dealer.send(Acknowledgement(lease=transfer.lease.id, next_block=1).SerializeToString())
         await finishing
     assert sender.blocks_sent == 1
+
+
+async def test_a_transport_that_the_sender_lacks_fails_the_transfer(sender, dealer):
+    with sender.transfer(0) as transfer:
+        await pull(dealer, transfer.lease, transport="pigeon")
+        with pytest.raises(TransferError, match="transport that this worker lacks"):
+            await transfer.send([0])
 
 
 async def test_a_taken_port_ends_start_up():

@@ -1,4 +1,4 @@
-"""Pooling calls, and pictures on their way from a preprocessor through prefill to decode."""
+"""Embedding calls, and images on their way from a preprocessor through prefill to decode."""
 
 import contextlib
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +14,7 @@ from cleave.rpc.server import listen
 from cleave.rpc.status import from_rpc
 from cleave.v1.inference_pb2 import Chat, Content, Message, Pooling, Prompt, Reporting, Request, Sampling
 from cleave.v1.job_pb2 import Job
-from cleave.v1.prefill_pb2 import PoolRequest
+from cleave.v1.prefill_pb2 import EmbedJobs
 from cleave.v1.prefill_pb2_grpc import PrefillStub
 from cleave.v1.preprocessor_pb2 import PrepareRequest
 from cleave.v1.preprocessor_pb2_grpc import PreprocessorStub, add_PreprocessorServicer_to_server
@@ -31,29 +31,29 @@ def text_model(tmp_path_factory):
     return tiny_checkpoint("llama", tmp_path_factory.mktemp("llama"))
 
 
-def pool_jobs(prefill, *lengths):
+def embedding_jobs(prefill, *lengths):
     pooling = Pooling(method=Pooling.MEAN, normalize=True)
     return [Job(token_ids=tokens(length), pooling=pooling, model_key=prefill.member.model_key) for length in lengths]
 
 
-def pool(prefill, jobs):
-    return PrefillStub(prefill.channels.get(prefill.peer)).Pool(PoolRequest(jobs=jobs))
+def embed(prefill, jobs):
+    return PrefillStub(prefill.channels.get(prefill.peer)).Embed(EmbedJobs(jobs=jobs))
 
 
 async def test_embeddings_come_in_the_order_of_their_jobs(text_model):
     async with Hosted("prefill", text_model, max_num_batched_tokens=32) as prefill:
-        jobs = pool_jobs(prefill, 90, 1, 40, 3)
-        assert list((await pool(prefill, jobs)).embeddings) == load(text_model).pool(jobs, {})
+        jobs = embedding_jobs(prefill, 90, 1, 40, 3)
+        assert list((await embed(prefill, jobs)).embeddings) == load(text_model).embed(jobs, {})
         with pytest.raises(grpc.aio.AioRpcError) as raised:
-            await pool(prefill, pool_jobs(prefill, 5, 2049))
+            await embed(prefill, embedding_jobs(prefill, 5, 2049))
         assert isinstance(from_rpc(raised.value, prefill.peer), ContextLengthExceeded)
         await prefill.idle()
 
 
-async def test_a_cancelled_pooling_call_stops_its_work(text_model):
+async def test_a_cancelled_embedding_call_stops_its_work(text_model):
     async with Hosted("prefill", text_model, max_num_batched_tokens=32) as prefill:
         prefill.allow(1)
-        call = pool(prefill, pool_jobs(prefill, 100, 100))
+        call = embed(prefill, embedding_jobs(prefill, 100, 100))
         await eventually(lambda: prefill.load.queued_tokens == 168)
         call.cancel()
         await prefill.idle()
@@ -67,11 +67,12 @@ class Vision:
         self.prefill, self.link, self.source, self._core = prefill, link, source, core
         self.local = load(model, enable_prefix_caching=False)
         self.encoded = 0
-        self._encode, prefill.engine._model.encode_media = prefill.engine._model.encode_media, self._count
+        encoder = prefill.engine._runner.model
+        self._encode, encoder.encode_media = encoder.encode_media, self._count
 
     async def prepare(self, *seeds):
-        """A start with these pictures, its result in one process, and the call that holds its pixels."""
-        parts = [part for seed in seeds for part in picture(seed)]
+        """A start with these images, its result in one process, and the call that holds its pixels."""
+        parts = [part for seed in seeds for part in image(seed)]
         request = Request(
             prompts=[Prompt(chat=Chat(messages=[Message(role="user", content=parts)]))],
             sampling=Sampling(n=2, max_tokens=12, temperature=1, seed=1, ignore_eos=True),
@@ -88,7 +89,7 @@ class Vision:
         return self._encode(pixels)
 
 
-def picture(seed):
+def image(seed):
     return [Content(image_url=data_url(saved(pattern(140, 112, seed)))), Content(text=" and then some words" * 5)]
 
 
@@ -107,7 +108,7 @@ async def vision(request, tmp_path):
         yield Vision(model, prefill, await stack.enter_async_context(link_to(decode.member)), core, member.peer)
 
 
-async def test_prefill_encodes_each_uncached_picture_once_and_decode_needs_no_pixels(vision):
+async def test_prefill_encodes_each_uncached_image_once_and_decode_needs_no_pixels(vision):
     start, expected, holding = await vision.prepare(1, 2, 1)
     assert await vision.link.generate(start) == expected and vision.encoded == 2
 

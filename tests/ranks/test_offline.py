@@ -33,9 +33,9 @@ def nothing_left():
 
 
 def results(llm):
-    pictured = llm.chat(openai_messages([pattern(112, 84, 3), "Hello"]), SAMPLED)
+    seen = llm.chat(openai_messages([pattern(112, 84, 3), "Hello"]), SAMPLED)
     scored = llm.generate([TEXT, TEXT * 6], SamplingParams(max_tokens=4, temperature=0, prompt_logprobs=1))
-    return [(result.outputs, result.prompt_logprobs) for result in (*pictured, *scored)], llm.embed([TEXT])
+    return [(result.outputs, result.prompt_logprobs) for result in (*seen, *scored)], llm.embed([TEXT])
 
 
 def test_group_gives_the_results_of_one_rank_over_loopback_until_a_rank_dies(tmp_path):

@@ -13,20 +13,21 @@ import grpc
 
 from cleave.checkpoint.source import open_checkpoint
 from cleave.cluster.service import new_member, run_service
-from cleave.decode.fetcher import LoopFetcher
+from cleave.engine.base import check_member
 from cleave.engine.loading import load_engine
 from cleave.engine.paged import PagedEngine
-from cleave.engine.sampling.sampler import Sampler
-from cleave.engine.streams import Fetch, Streams
+from cleave.engine.streams import NO_PREFILL_FOR_IMAGES, DecodeStreams
 from cleave.engine.thread import EngineThread
-from cleave.errors import CleaveError, PeerUnavailable, StartupError
-from cleave.kv.receiver import Receiver
+from cleave.errors import PeerUnavailable, StartupError
+from cleave.kv.receiver import KVReceiver
+from cleave.kv.sources.base import BlockSource
+from cleave.kv.sources.fetcher import BlockFetcher, Fetch
+from cleave.kv.sources.prefill import PrefillSource
 from cleave.rpc.channels import Channels
 from cleave.settings import Settings
 from cleave.telemetry.latency import Window, percentile
 from cleave.telemetry.metrics import DECODE_GAP
 from cleave.telemetry.tracing import LinkSpans
-from cleave.text.tokenizer import load_tokenizer
 from cleave.v1.cluster_pb2 import Load, Member
 from cleave.v1.decode_pb2 import DecodeOrders, DecodeStart, Output, Step
 from cleave.v1.decode_pb2_grpc import DecodeServicer, add_DecodeServicer_to_server
@@ -61,26 +62,25 @@ class _Link:
 
 
 class DecodeService(DecodeServicer):
-    def __init__(
-        self, settings: Settings, member: Member, engine: PagedEngine, sampler: Sampler, receiver: Receiver
-    ) -> None:
+    def __init__(self, settings: Settings, member: Member, engine: PagedEngine, sources: list[BlockSource]) -> None:
         self.thread = EngineThread(self._step, settings.step_timeout)
-        self.fetcher = LoopFetcher(receiver, self._end_fetch)
+        self.fetcher = BlockFetcher(sources, self._end_fetch)
         self._loop = asyncio.get_running_loop()
         self._member = member
         self._engine = engine
-        self._receiver = receiver
-        self._streams = Streams(settings, engine, sampler, self.fetcher)
+        self._streams = DecodeStreams(settings, engine, self.fetcher, self.thread.wake)
         self._links: dict[int, _Link] = {}
         self._link_ids = count()
         self._gaps = Window(DECODE_GAP)
-        sampler.on_ready = self.thread.wake
+        member.model_key, member.max_model_len = engine.checkpoint.key, engine.checkpoint.max_model_len
+        member.fingerprint = engine.fingerprint + self._streams.sampler.fingerprint_suffix
+        member.slots = settings.max_num_seqs
 
     def load(self) -> Load:
         load = self._engine.load()
         # A stream is on a link before the engine has it, and in the engine a moment after it is cancelled.
         load.requests = max(len(self._streams), sum(len(link.streams) for link in self._links.values()))
-        load.blocks_received = self._receiver.blocks_received
+        load.blocks_received = self.fetcher.blocks_received
         load.gap_seconds = percentile(self._gaps.recent(), 90)
         return load
 
@@ -108,31 +108,24 @@ class DecodeService(DecodeServicer):
             for start in order.starts:
                 link.streams.update((choice.stream, 0.0) for choice in start.choices)
                 link.spans.begin(start.job, start.choices)
-                if (error := self._refusal(start)) is None:
+                try:
+                    check_member(self._member, start.job)
+                    if start.job.media and not start.HasField("prefill"):
+                        raise PeerUnavailable(NO_PREFILL_FOR_IMAGES)
                     starts.append(start)
-                else:
+                except PeerUnavailable as error:
                     refusals += [Output(stream=choice.stream, failure=error.to_failure()) for choice in start.choices]
             if refusals:
                 link.steps.put_nowait(Step(outputs=refusals))
             link.forget(order.cancels, "cancelled")
             self.thread.post(partial(self._obey, link.id, starts, list(order.cancels)))
 
-    def _refusal(self, start: DecodeStart) -> CleaveError | None:
-        me = self._member.peer.id
-        if self._member.draining:
-            return PeerUnavailable(f"{me} is draining.", member=me)
-        if start.job.model_key != self._member.model_key:
-            return PeerUnavailable(f"{me} serves another model.", member=me)
-        if start.job.media and not start.HasField("prefill"):
-            return PeerUnavailable("Pictures need a prefill worker, and the request has none.")
-        return None
-
     def _deliver(self, outputs: Mapping[int, list[Output]]) -> None:
         for link_id, some in outputs.items():
             if link := self._links.get(link_id):
                 link.steps.put_nowait(Step(outputs=some))
 
-    def _end_fetch(self, fetch: Fetch, result: Prefilled | CleaveError) -> None:
+    def _end_fetch(self, fetch: Fetch, result: Prefilled | Exception) -> None:
         self.thread.post(partial(self._streams.end_fetch, fetch, result))
 
     # On the engine's thread:
@@ -141,15 +134,15 @@ class DecodeService(DecodeServicer):
         for stream in cancels:  # first, as the starts may be taking their slots
             self._streams.cancel(link_id, stream)
         for start in starts:
-            self._streams.start(link_id, start, {})
+            self._streams.start(link_id, start)
         for stream in cancels:
             self._streams.cancel(link_id, stream)
 
     def _step(self) -> bool:
-        moved = self._engine.step()
+        busy = self._streams.step()
         if self._streams.has_outputs:
             self._loop.call_soon_threadsafe(self._deliver, self._streams.take_outputs())
-        return moved
+        return busy
 
 
 async def run(settings: Settings) -> None:
@@ -157,19 +150,16 @@ async def run(settings: Settings) -> None:
     engine = load_engine(settings, checkpoint, "decode") if checkpoint.config.generates else None
     if not isinstance(engine, PagedEngine):
         raise StartupError(f"{settings.model} only gives embeddings, which prefill workers serve alone.")
-    sampler = Sampler(settings, load_tokenizer(checkpoint))
-    gc.freeze()  # a full collection of all that was imported would be a gap in every stream
     member = new_member("decode")
-    member.model_key, member.fingerprint = checkpoint.key, engine.fingerprint + sampler.fingerprint_suffix
-    member.slots, member.max_model_len = settings.max_num_seqs, checkpoint.max_model_len
     async with AsyncExitStack() as stack:
         stack.callback(engine.close)
-        stack.callback(sampler.close)
         channels = Channels(settings)
         stack.push_async_callback(channels.close)
-        receiver = Receiver(settings, channels, engine.memory)
+        receiver = KVReceiver(settings, engine.memory)
         stack.push_async_callback(receiver.close)
-        service = DecodeService(settings, member, engine, sampler, receiver)
+        prefill = PrefillSource(settings, channels, receiver, engine.fingerprint)
+        service = DecodeService(settings, member, engine, [prefill])
         stack.push_async_callback(service.fetcher.close)
+        gc.freeze()  # a full collection of all that was imported would be a gap in every stream
         stack.enter_context(service.thread)
         await run_service(settings, member, partial(add_DecodeServicer_to_server, service), service.load)

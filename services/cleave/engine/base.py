@@ -1,20 +1,23 @@
 """What a worker asks of the engine that runs its model."""
 
-import logging
 from abc import ABC, abstractmethod
 from contextlib import ExitStack
+from typing import NamedTuple
 
 from cleave.checkpoint.source import Checkpoint
 from cleave.engine.sequence import Sequence
-from cleave.errors import CleaveError, ContextLengthExceeded, InvalidRequest
-from cleave.v1.cluster_pb2 import Load
+from cleave.errors import ContextLengthExceeded, InvalidRequest, PeerUnavailable
+from cleave.v1.cluster_pb2 import Load, Member
 from cleave.v1.job_pb2 import Job
 
-log = logging.getLogger(__name__)
+
+class StepResult(NamedTuple):
+    ran: list[Sequence]  # that may have moved on or finished; with overlap, also some that were removed meanwhile
+    busy: bool  # False when nothing can move until something is changed from outside
 
 
 class Engine(ABC):
-    """One thread drives it. Only `check` and `load` may be called from another."""
+    """One thread drives it, with `admit` and `step` in turns. Only `check` and `load` may be called from another."""
 
     def __init__(self, checkpoint: Checkpoint, fingerprint: str) -> None:
         self.checkpoint = checkpoint
@@ -23,14 +26,17 @@ class Engine(ABC):
 
     @abstractmethod
     def add(self, sequence: Sequence) -> None:
-        """The sequence stays, finished or not, until it is removed."""
+        """The sequence stays until it has `finished` or is removed."""
 
     @abstractmethod
     def remove(self, sequence: Sequence) -> None: ...
 
+    def admit(self) -> list[Sequence]:
+        """Those that got blocks, or more cached ones. Apart from `step`, so that their fetches begin before it."""
+        return []
+
     @abstractmethod
-    def step(self) -> bool:
-        """False when nothing can move until something is changed from outside."""
+    def step(self) -> StepResult: ...
 
     @abstractmethod
     def load(self) -> Load:
@@ -51,12 +57,12 @@ class Engine(ABC):
             raise InvalidRequest("The prompt must be one or more tokens of the vocabulary.", param="prompt")
         rows = [-1, *(row for media in job.media for row in media.rows), prompt]
         if rows != sorted(set(rows)) or len(job.rotary_positions) not in (0, 3 * prompt):
-            raise InvalidRequest("The pictures' positions do not fit the prompt.", param="messages")
+            raise InvalidRequest("The images' positions do not fit the prompt.", param="messages")
 
 
-def contain(error: Exception) -> CleaveError:
-    """The error to end one request with, when the code that serves it alone has raised."""
-    if isinstance(error, CleaveError):
-        return error
-    log.error("A request failed", exc_info=error)
-    return CleaveError(f"The request failed in a worker with {type(error).__name__}.")
+def check_member(member: Member, job: Job) -> None:
+    """Hands back a job that another worker should get."""
+    if member.draining:
+        raise PeerUnavailable(f"{member.peer.id} is draining.", member=member.peer.id)
+    if job.model_key != member.model_key:
+        raise PeerUnavailable(f"{member.peer.id} serves another model.", member=member.peer.id)

@@ -5,25 +5,25 @@ from itertools import accumulate
 import numpy as np
 
 from cleave.engine.sequence import Chunk
-from cleave.ops.base import Batch, Floats, Ints
-
-Media = list[tuple[Ints, Floats]]  # positions in a sequence, and their embeddings
+from cleave.ops.base import Batch
 
 
-def make_batch(chunks: list[Chunk], outputs: list[range], media: list[Media]) -> Batch:
-    """`outputs` and `media` have one entry for each chunk."""
+def make_batch(chunks: list[Chunk], outputs: list[range]) -> Batch:
+    """`outputs` has, for each chunk, the positions whose hidden states are wanted."""
     starts = [0, *accumulate(len(chunk.token_ids) for chunk in chunks)]
     offsets = [first - chunk.start for first, chunk in zip(starts, chunks, strict=False)]  # from position to row
     positions = np.array([position for chunk in chunks for position in range(chunk.start, chunk.stop)], np.int32)
     tables = np.zeros((len(chunks), max(len(chunk.sequence.blocks) for chunk in chunks)), np.int32)
-    rotary = None
+    rotary, placed = None, []
     for index, chunk in enumerate(chunks):
         sequence = chunk.sequence
         tables[index, : len(sequence.blocks)] = sequence.blocks
-        if sequence.pictures and (own := sequence.pictures.rotary_positions(chunk.start, chunk.stop)) is not None:
+        if sequence.images is None:
+            continue
+        placed += [(rows + offsets[index], values) for rows, values in sequence.images.embeddings]
+        if (own := sequence.images.rotary_positions(chunk.start, chunk.stop)) is not None:
             rotary = np.tile(positions, (3, 1)) if rotary is None else rotary
             rotary[:, starts[index] : starts[index + 1]] = own
-    placed = [(rows + offset, values) for offset, some in zip(offsets, media, strict=True) for rows, values in some]
     return Batch(
         token_ids=np.array([token for chunk in chunks for token in chunk.token_ids], np.int32),
         positions=positions,

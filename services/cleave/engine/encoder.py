@@ -3,10 +3,8 @@
 from bisect import insort
 from contextlib import suppress
 
-import numpy as np
-
 from cleave.checkpoint.source import Checkpoint
-from cleave.engine.base import Engine
+from cleave.engine.base import Engine, StepResult
 from cleave.engine.batches import make_batch
 from cleave.engine.fairness import CONSIDERED, Turns
 from cleave.engine.sequence import Chunk, Sequence
@@ -31,11 +29,11 @@ class EncoderEngine(Engine):
         insort(self._waiting, sequence, key=lambda other: other.rank)
 
     def remove(self, sequence: Sequence) -> None:
-        if sequence.remaining:
+        if not sequence.finished:
             with suppress(ValueError):
                 self._waiting.remove(sequence)
 
-    def step(self) -> bool:
+    def step(self) -> StepResult:
         chunks: list[Chunk] = []
         budget = self._settings.max_num_batched_tokens
         for sequence in self._order(budget)[: self._settings.max_num_seqs]:
@@ -45,16 +43,14 @@ class EncoderEngine(Engine):
             chunks.append(Chunk(sequence, 0, sequence.token_ids))
             self._turns.charge(sequence, sequence.target)
         if not chunks:
-            return False
-        batch = make_batch(chunks, [range(chunk.stop) for chunk in chunks], [[] for _ in chunks])
-        hidden = np.array(self._tensors.to_numpy(self._model.forward(batch)))
+            return StepResult([], False)
+        batch = make_batch(chunks, [range(chunk.stop) for chunk in chunks])
+        hidden = self._tensors.to_numpy(self._model.forward(batch))
         for chunk, first in zip(chunks, batch.starts, strict=False):
             self._waiting.remove(sequence := chunk.sequence)
             for position in sequence.outputs(0, chunk.stop):
                 sequence.read(position, hidden[first + position])
-            sequence.computed = chunk.stop
-            sequence.listener(sequence)
-        return True
+        return StepResult([chunk.sequence for chunk in chunks], True)
 
     def load(self) -> Load:
         return Load(queued_tokens=sum(sequence.target for sequence in list(self._waiting)))

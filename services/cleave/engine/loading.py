@@ -4,7 +4,6 @@ from contextlib import ExitStack
 
 from cleave.checkpoint.source import Checkpoint
 from cleave.checkpoint.split import check_split
-from cleave.engine.ahead import AheadEngine
 from cleave.engine.base import Engine
 from cleave.engine.encoder import EncoderEngine
 from cleave.engine.paged import PagedEngine
@@ -13,7 +12,6 @@ from cleave.engine.ranks.leader import Leader
 from cleave.engine.ranks.part import Part, load_part
 from cleave.engine.sequence import Sequence
 from cleave.models.base import Decoder, Encoder
-from cleave.ops.base import Floats
 from cleave.resources.kv_blocks import pool_blocks
 from cleave.settings import Settings
 from cleave.v1.job_pb2 import Job
@@ -47,24 +45,15 @@ def _paged_engine(
     if followers:
         followers.add_shards(memory)
         model = Leader(checkpoint.config, model, ops, followers)
-    if sampler is None:
-        return PagedEngine(settings, checkpoint, fingerprint, model, ops.tensors, memory)
-    return AheadEngine(settings, checkpoint, fingerprint, model, ops, memory, sampler)
-
-
-class _Rehearsal(Sequence):
-    enters_cache = False
-
-    def read(self, position: int, output: Floats) -> bool:
-        return True
+    return PagedEngine(settings, checkpoint, fingerprint, model, ops, memory, sampler)
 
 
 def _warm_up(engine: Engine) -> None:
     """Compiles or loads the kernels and touches the weights, so that the first request does not."""
     for length in (min(8, engine.checkpoint.max_model_len), 1):
-        sequence = _Rehearsal(Job(), [0] * length, lambda _: None)
-        sequence.reads_logits = engine.checkpoint.config.generates
+        sequence = Sequence(Job(), [0] * length)
+        sequence.enters_cache, sequence.reads_logits = False, engine.checkpoint.config.generates
         engine.add(sequence)
-        while sequence.remaining:
-            engine.step()
+        while engine.admit() or engine.step().busy:
+            pass
         engine.remove(sequence)

@@ -1,41 +1,52 @@
-"""The engine for causal models: continuous batching over a paged KV cache."""
-
-from collections.abc import Iterator
-from itertools import islice
+"""The engine loop for causal models, on CPUs and GPUs: continuous batching over a paged KV cache."""
 
 import numpy as np
 
 from cleave.checkpoint.source import Checkpoint
-from cleave.engine.base import Engine, contain
-from cleave.engine.batches import Media, make_batch
+from cleave.engine.base import Engine, StepResult
+from cleave.engine.sampling.host import HostSampler
 from cleave.engine.scheduler import Scheduler
 from cleave.engine.sequence import Chunk, Sequence
+from cleave.engine.speculation.prompt_lookup import PromptLookup
+from cleave.engine.step import ModelRunner, Step
+from cleave.kv.manager import KVCacheManager
 from cleave.kv.memory import KVMemory
-from cleave.kv.pool import BlockPool
 from cleave.models.base import Decoder
-from cleave.ops.base import Floats, Tensors
+from cleave.ops.base import DeviceSampler, Ops
 from cleave.settings import Settings
 from cleave.v1.cluster_pb2 import Load
 
-_LOGIT_ROWS = 64  # at a time: a row is as wide as the vocabulary
+# A step with draft tokens makes a GPU wait for the host. Every stream pays for that, and only their own gains.
+_GPU_SPECULATES_AMONG = 2
 
 
 class PagedEngine(Engine):
+    """Given a device's own `sampler`, it overlaps scheduling: a step is launched before the last is collected."""
+
     def __init__(
         self,
         settings: Settings,
         checkpoint: Checkpoint,
         fingerprint: str,
         model: Decoder,
-        tensors: Tensors,
+        ops: Ops,
         memory: KVMemory,
+        sampler: DeviceSampler | None,
     ) -> None:
         super().__init__(checkpoint, fingerprint)
         self.memory = memory
-        self.scheduler = Scheduler(settings, BlockPool(memory.blocks), memory.copy_block)
-        self._model = model
-        self._tensors = tensors
-        self._cache = tensors.kv_cache(memory.own, model.layout)
+        self.overlaps = sampler is not None
+        self.kv = KVCacheManager(memory, prefix_caching=settings.enable_prefix_caching)
+        among = _GPU_SPECULATES_AMONG if self.overlaps else settings.speculative_tokens
+        self.scheduler = Scheduler(settings, self.kv, PromptLookup(), among)
+        config, cache = checkpoint.config, ops.tensors.kv_cache(memory.own, model.layout)
+        self._runner = ModelRunner(model, ops, cache, sampler or HostSampler(ops.tensors), config.vocab_size)
+        self._in_flight: Step | None = None
+        if sampler is not None and config.generates:
+            # The head's kernels go by the number of rows, and no stream is to wait for a compiler.
+            for power in range(sampler.rows.bit_length()):
+                hidden = np.zeros((1 << power, config.hidden_size), np.float32)
+                ops.tensors.to_numpy(model.logits(ops.tensors.from_numpy(hidden)))
 
     def add(self, sequence: Sequence) -> None:
         self.scheduler.add(sequence)
@@ -43,71 +54,51 @@ class PagedEngine(Engine):
     def remove(self, sequence: Sequence) -> None:
         self.scheduler.remove(sequence)
 
-    def step(self) -> bool:
-        preemptions = self.scheduler.preemptions
-        moved = self._admit()
+    def admit(self) -> list[Sequence]:
+        return self.scheduler.admit()
+
+    def step(self) -> StepResult:
+        """With overlap, the forward pass needs no token from the host, and the sampling rules know every token."""
+        last, preemptions, ran = self._in_flight, self.scheduler.preemptions, list[Chunk]()
+        if last is not None and last.speculates:
+            ran += self._collect()  # until its draft tokens are verified, nobody knows where the next step begins
+
         chunks = self.scheduler.schedule()
-        media = [self._media(chunk) for chunk in chunks]
-        if sound := [index for index, chunk in enumerate(chunks) if chunk.sequence.error is None]:
-            self._run([chunks[index] for index in sound], [media[index] for index in sound])
-        for chunk in chunks:
-            chunk.sequence.listener(chunk.sequence)
-        return bool(moved or chunks) or self.scheduler.preemptions > preemptions
+        step = self._launch(chunks)
+        ran += [chunk for chunk in chunks if not chunk.sequence.admitted]
+        ran += self._collect()  # the last step, which the device has run meanwhile
+        if step is not None:
+            self._in_flight = step
+            self.scheduler.launched(step.chunks)
+            step.sample()
+        if not self.overlaps:
+            ran += self._collect()
+
+        busy = last is not None or bool(chunks) or self.scheduler.preemptions > preemptions
+        return StepResult([chunk.sequence for chunk in ran], busy)
 
     def load(self) -> Load:
-        scheduler, pool = self.scheduler, self.scheduler.pool
-        return Load(
-            queued_tokens=sum(
-                s.remaining for s in scheduler.waiting + scheduler.running if s.origin is None and s.remaining > 1
-            ),
-            blocks_held=pool.held,
-            blocks_cached=pool.cached,
-            blocks_total=pool.total,
-            preemptions=scheduler.preemptions,
-        )
+        load, scheduler = self.kv.load(), self.scheduler
+        prompts = [sequence.remaining for sequence in scheduler.waiting + scheduler.running if sequence.parent is None]
+        load.queued_tokens, load.preemptions = sum(tokens for tokens in prompts if tokens > 1), scheduler.preemptions
+        return load
 
-    def _admit(self) -> bool:
-        moved = self.scheduler.admit()
-        for sequence in moved:
-            sequence.listener(sequence)
-        return bool(moved)
-
-    def _advance(self, chunk: Chunk, stop: int) -> None:
-        """The chunk has run, and its KV up to `stop` is to be kept."""
-        sequence = chunk.sequence
-        sequence.work += max(0, min(chunk.stop, len(sequence.job.token_ids)) - chunk.start)
-        self.scheduler.advance(sequence, stop)
-
-    def _media(self, chunk: Chunk) -> Media:
-        if (pictures := chunk.sequence.pictures) is None:
-            return []
-        try:
-            return list(pictures.embeddings(chunk.start, chunk.stop, self._model.encode_media))
-        except Exception as error:
-            chunk.sequence.error = contain(error)
-            return []
-
-    def _run(self, chunks: list[Chunk], media: list[Media]) -> None:
-        outputs = [chunk.sequence.outputs(chunk.start, chunk.stop) for chunk in chunks]
-        batch = make_batch(chunks, outputs, media)
-        hidden = np.array(self._tensors.to_numpy(self._model.forward(batch, self._cache)))
-        as_logits = np.array(
-            [c.sequence.reads_logits for c, some in zip(chunks, outputs, strict=True) for _ in some], bool
-        )
-        logits, states = self._logits(hidden[as_logits]), iter(hidden[~as_logits])
-        for chunk, positions in zip(chunks, outputs, strict=True):
-            sequence, stop = chunk.sequence, chunk.stop
-            rows = islice(logits if sequence.reads_logits else states, len(positions))
-            for position, row in zip(positions, rows, strict=True):
+    def _launch(self, chunks: list[Chunk]) -> Step | None:
+        """A sequence with an image that cannot be encoded fails, and is left out."""
+        for chunk in chunks:
+            if (images := chunk.sequence.images) is not None:
                 try:
-                    if position < stop and not sequence.read(position, row):
-                        stop = position + 1
+                    images.encode(chunk.start, chunk.stop, self._runner.model.encode_media)
                 except Exception as error:
-                    sequence.error, stop = contain(error), chunk.start
-            self._advance(chunk, stop)
+                    chunk.sequence.fail(error)
+                    self.scheduler.remove(chunk.sequence)
+        sound = [chunk for chunk in chunks if chunk.sequence.admitted]
+        return Step(self._runner, sound) if sound else None
 
-    def _logits(self, hidden: Floats) -> Iterator[Floats]:
-        """Row by row. A row is good until the next is asked for."""
-        for first in range(0, len(hidden), _LOGIT_ROWS):
-            rows = self._tensors.from_numpy(hidden[first : first + _LOGIT_ROWS])
-            yield from self._tensors.to_numpy(self._model.logits(rows))
+    def _collect(self) -> list[Chunk]:
+        step, self._in_flight = self._in_flight, None
+        if step is None:
+            return []
+        step.collect()
+        self.scheduler.collected(step.chunks)
+        return step.chunks

@@ -1,18 +1,19 @@
 """A sequence computed up to its last token, which is left for whoever samples."""
 
-from collections.abc import Callable
+from collections.abc import Iterable
 
+from cleave.engine.images import PixelsByDigest
 from cleave.engine.sequence import Sequence
 from cleave.ops.sampling import Drawn, Rules
 from cleave.v1.decode_pb2 import Scores
 from cleave.v1.job_pb2 import Job
 
 
-class Prompt(Sequence):
+class PromptSequence(Sequence):
     """When `scored`, it also gathers the logprobs of every token but the first."""
 
-    def __init__(self, job: Job, token_ids: list[int], listener: Callable[["Prompt"], None], *, scored: bool) -> None:
-        super().__init__(job, token_ids, listener)
+    def __init__(self, job: Job, token_ids: list[int], pixels: PixelsByDigest | None = None, *, scored: bool) -> None:
+        super().__init__(job, token_ids, pixels)
         self.scores: list[Scores] = []
         self._scored = scored
 
@@ -27,7 +28,10 @@ class Prompt(Sequence):
     def rules(self, position: int, vocab_size: int) -> Rules:
         return Rules(forced=self.token_ids[position + 1], top_logprobs=self.job.reporting.prompt_logprobs)
 
-    def accept(self, drawn: Drawn) -> bool:
+    def accept(self, drawn: Drawn) -> None:
         assert drawn.scores is not None
         self.scores.append(drawn.scores)
-        return True
+
+    def adopt_scores(self, scores: Iterable[Scores]) -> None:
+        """All of them, from the worker that computed it."""
+        self.scores = list(scores)

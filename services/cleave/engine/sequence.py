@@ -1,44 +1,41 @@
 """A run of tokens whose KV an engine computes. Subclasses say what the model's outputs are for."""
 
-from array import array
-from collections.abc import Callable
+import logging
 from dataclasses import dataclass
 from itertools import count
-from typing import Any, ClassVar, Self
 
-from cleave.engine.pictures import Pictures
-from cleave.engine.sampling.host import choose
+from cleave.engine.images import PixelsByDigest, SequenceImages
 from cleave.errors import CleaveError
+from cleave.kv.manager import BlockOwner
 from cleave.ops.base import Floats
 from cleave.ops.sampling import Drawn, Rules
 from cleave.v1.job_pb2 import Job
 
+log = logging.getLogger(__name__)
+
 _arrivals = count()
 
 
-class Sequence:
+class Sequence(BlockOwner):
     reads_logits = True  # else hidden states
-    enters_cache: ClassVar[bool] = True
+    preemptible = True
 
-    def __init__(self, job: Job, token_ids: list[int], listener: Callable[[Self], None]) -> None:
-        self.job = job
-        self.token_ids = token_ids
-        # Hears, on the engine's thread, when the sequence is admitted, has moved on or has an error.
-        self.listener: Callable[[Any], None] = listener
+    def __init__(self, job: Job, token_ids: list[int], pixels: PixelsByDigest | None = None) -> None:
+        super().__init__(job, token_ids)
         self.caller, self.request = job.caller, f"{job.caller}/{job.request_id}"
         self.rank = (job.priority, next(_arrivals))  # lower goes first, among one caller's
-        self.pictures = Pictures(job) if job.media or job.rotary_positions else None
-        self.origin: Sequence | None = None  # a prefix of this one: wait for it, then share its blocks
+        self.images = SequenceImages(job, pixels) if job.media or job.rotary_positions else None
+        # Written by whoever made it:
+        self.parent: Sequence | None = None  # a prefix of this one: wait for it, then share its blocks
+        # By its own methods, as is `token_ids`:
+        self.finished = False  # it needs no further step and no block
+        self.error: CleaveError | None = None
+        # By the scheduler:
         self.admitted = False
-        self.blocks = array("i")
-        self.computed = 0  # tokens whose KV is in `blocks`
-        self.flying: Chunk | None = None  # its share of a step that a device has been given, and that is not read yet
+        self.in_flight: Chunk | None = None  # its share of a step that is launched and not yet collected
         self.work = 0  # prompt tokens that any worker has run through the model for it
         self.preempted = False
         self.overtaken = 0  # tokens of later sequences that were let in while it waited
-        self.pinned = False  # a hand-off is using its blocks, so it cannot be preempted
-        self.paused = False
-        self.error: CleaveError | None = None
 
     @property
     def target(self) -> int:
@@ -50,11 +47,16 @@ class Sequence:
         return self.target - self.computed
 
     @property
+    def placeholder(self) -> int | None:
+        """The negative id that stands for its newest token, while only the device knows that."""
+        return None if self.in_flight is None else self.in_flight.placeholder
+
+    @property
     def due(self) -> int:
         """How many tokens the next step could run."""
-        if (flying := self.flying) is None:
+        if (in_flight := self.in_flight) is None:
             return self.target - self.computed
-        return self.target - flying.stop + (flying.drawing is not None)
+        return self.target - in_flight.stop + (in_flight.placeholder is not None)
 
     @property
     def room(self) -> int:
@@ -67,47 +69,62 @@ class Sequence:
         return len(self.token_ids) - 1
 
     @property
+    def pinned(self) -> bool:
+        return not self.preemptible or self.receiving is not None
+
+    @property
+    def lacking(self) -> list[bytes]:
+        """The digests of the images that it has yet to compute, and has no pixels for."""
+        return [] if self.images is None else self.images.lacking(self.computed)
+
+    @property
     def runnable(self) -> bool:
-        return not self.paused and self.error is None
+        return not self.finished and self.receiving is None and not (self.images and self.lacking)
 
     def chunk(self, count: int) -> "Chunk":
         """The first `count` of the tokens that are due."""
-        flying = self.flying
-        start = self.computed if flying is None else flying.stop
-        if flying is not None and flying.drawing is not None:
-            return Chunk(self, start, [flying.drawing])
+        in_flight = self.in_flight
+        start = self.computed if in_flight is None else in_flight.stop
+        if in_flight is not None and in_flight.placeholder is not None:
+            return Chunk(self, start, [in_flight.placeholder])
         return Chunk(self, start, self.token_ids[start : start + count])
-
-    def propose(self, limit: int) -> list[int]:
-        """Guesses at up to `limit` further tokens, to run in the same step as the last one."""
-        return []
 
     def outputs(self, start: int, stop: int) -> range:
         """The positions among these whose outputs it reads."""
         return range(max(start, self.reusable), stop)
 
-    def read(self, position: int, output: Floats) -> bool:
-        """Takes one position's output on the host, and may overwrite it. Answers as `accept` does."""
-        return self.accept(choose(output, self.rules(position, len(output))))
+    def read(self, position: int, state: Floats) -> None:
+        """Takes one position's hidden state, if it reads no logits."""
 
     def rules(self, position: int, vocab_size: int) -> Rules:
         """What to make of one position's logits."""
         return Rules()
 
-    def accept(self, drawn: Drawn) -> bool:
-        """Takes what its rules gave. False when the step's later rows for this sequence are of no use."""
-        return True
+    def accept(self, drawn: Drawn) -> None:
+        """Takes what its rules gave."""
+
+    def fail(self, error: Exception) -> None:
+        self.error, self.finished = contain(error), True
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Chunk:
     """A sequence's share of one step."""
 
     sequence: Sequence
     start: int
     token_ids: list[int]
-    drawing: int | None = None  # the negative id that stands for the token after it, until the host has read that
+    drafts: int = 0  # how many draft tokens the scheduler put at their end
+    placeholder: int | None = None  # for the token after it, where the device keeps that
 
     @property
     def stop(self) -> int:
         return self.start + len(self.token_ids)
+
+
+def contain(error: Exception) -> CleaveError:
+    """The error to end one request with, when the code that serves it alone has raised."""
+    if isinstance(error, CleaveError):
+        return error
+    log.error("A request failed", exc_info=error)
+    return CleaveError(f"The request failed in a worker with {type(error).__name__}.")

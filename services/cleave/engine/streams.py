@@ -1,78 +1,63 @@
-"""Turns starts into sequences and steps into outputs, and decides which KV to ask a prefill worker for."""
+"""Turns starts into sequences and steps into outputs, and asks the block sources for the KV that a sequence lacks."""
 
-import time
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Protocol
 
-from cleave.engine.base import contain
-from cleave.engine.generation import Generation
+from cleave.engine.choice import ChoiceSequence
+from cleave.engine.images import PixelsByDigest
 from cleave.engine.paged import PagedEngine
-from cleave.engine.prompt import Prompt
+from cleave.engine.prompt import PromptSequence
 from cleave.engine.sampling.sampler import Sampler
 from cleave.engine.sampling.shared import detached
-from cleave.engine.sequence import Sequence
+from cleave.engine.sequence import Sequence, contain
 from cleave.errors import CleaveError, InvalidRequest, PeerUnavailable
+from cleave.kv.sources.base import MissingKV
+from cleave.kv.sources.fetcher import BlockFetcher, Fetch
 from cleave.settings import Settings
 from cleave.telemetry.stopwatch import Stopwatch
+from cleave.text.tokenizer import load_tokenizer
 from cleave.v1.cluster_pb2 import Peer
 from cleave.v1.decode_pb2 import DecodeStart, Output, PromptOutput
 from cleave.v1.inference_pb2 import LENGTH
-from cleave.v1.prefill_pb2 import Prefilled, PrefillRequest
-from cleave.v1.preprocessor_pb2 import Pixels
+from cleave.v1.prefill_pb2 import Prefilled
+
+NO_PREFILL_FOR_IMAGES = "Images need a prefill worker, and the request has none."
 
 
 @dataclass(eq=False)
-class _Family:
+class _SequenceGroup:
     """The choices of one start."""
 
     link: int
     prefill: Peer | None
-    members: dict[int, Generation] = field(default_factory=dict)  # by stream
+    members: dict[int, ChoiceSequence] = field(default_factory=dict)  # by stream
     # Computes the prompt once, where it is shared or scored, and holds it until every choice has forked from it.
-    stem: Prompt | None = None
-    unforked: set[Generation] = field(default_factory=set)
-    reports: dict[Generation, PromptOutput] = field(default_factory=dict)  # that are still to be sent
-    reporter: Generation | None = None  # choice 0, whose report alone has the prompt's scores
-    stopwatch: Stopwatch | None = None  # until the first output
+    parent: PromptSequence | None = None
+    unforked: set[ChoiceSequence] = field(default_factory=set)
+    reports: dict[ChoiceSequence, PromptOutput] = field(default_factory=dict)  # that are still to be sent
+    reporter: ChoiceSequence | None = None  # choice 0, whose report alone has the prompt's scores
+    stopwatch: Stopwatch | None = field(default_factory=Stopwatch)  # until the first output
 
 
-@dataclass(eq=False)
-class Fetch:
-    """KV on its way from a prefill worker. It holds `blocks` itself, as it may outlive its sequence."""
-
-    peer: Peer
-    request: PrefillRequest
-    blocks: list[int]
-    family: _Family
-    sequence: Sequence
-    began: float = field(default_factory=time.monotonic)
-
-
-class Fetcher(Protocol):
-    """Answers each fetch that it begins, aborted or not, with one call of `Streams.end_fetch`."""
-
-    def begin(self, fetch: Fetch) -> None: ...
-
-    def abort(self, fetch: Fetch) -> None: ...
-
-
-class Streams:
+class DecodeStreams:
     """A stream is named by its link and its id there. Without a `fetcher`, everything is computed here."""
 
-    def __init__(self, settings: Settings, engine: PagedEngine, sampler: Sampler, fetcher: Fetcher | None) -> None:
-        self._settings = settings
+    def __init__(
+        self, settings: Settings, engine: PagedEngine, fetcher: BlockFetcher | None, wake: Callable[[], None]
+    ) -> None:
+        """`wake` is called, on another thread, when a stream that waited for its grammar can move."""
+        self.sampler = Sampler(settings, load_tokenizer(engine.checkpoint), wake)
+        engine.held.callback(self.sampler.grammars.close)
         self._engine = engine
-        self._sampler = sampler
         self._fetcher = fetcher
-        self._families: dict[tuple[int, int], _Family] = {}  # by link and stream
+        self._choices: dict[tuple[int, int], ChoiceSequence] = {}  # by link and stream
+        self._groups: dict[Sequence, _SequenceGroup] = {}
         self._fetches: dict[Sequence, Fetch] = {}
         self._outputs: defaultdict[int, list[Output]] = defaultdict(list)
 
     def __len__(self) -> int:
-        return len(self._families)
+        return len(self._choices)
 
     @property
     def has_outputs(self) -> bool:
@@ -83,160 +68,147 @@ class Streams:
         outputs, self._outputs = self._outputs, defaultdict(list)
         return outputs
 
-    def start(self, link: int, start: DecodeStart, pixels: Mapping[bytes, Pixels]) -> None:
+    def start(self, link: int, start: DecodeStart, pixels: PixelsByDigest | None = None) -> None:
         for choice in start.choices:
             self.cancel(link, choice.stream)
         try:
-            family = self._open(link, start)
+            group = self._open(link, start, pixels)
         except Exception as error:
             failure = contain(error).to_failure()
             self._outputs[link] += [Output(stream=choice.stream, failure=failure) for choice in start.choices]
             return
-        for sequence in filter(None, [family.stem, *family.members.values()]):
-            if sequence.pictures is not None:
-                sequence.pictures.pixels = pixels
+        for sequence in filter(None, [group.parent, *group.members.values()]):
+            self._groups[sequence] = group
             self._engine.add(sequence)
-        for generation in list(family.members.values()):
-            self._families[link, generation.stream] = family
-            if family.stem is None and generation.room <= 0:
-                self._emit(family, generation, Output(stream=generation.stream, finish_reason=LENGTH))
+        for member in list(group.members.values()):
+            self._choices[link, member.stream] = member
+            if group.parent is None and member.room <= 0:
+                self._emit(group, member, Output(stream=member.stream, finish_reason=LENGTH))
 
     def cancel(self, link: int, stream: int) -> None:
         """Ends a stream without a word. Does nothing to one that has ended."""
-        if (family := self._families.pop((link, stream), None)) is None:
+        if (member := self._choices.pop((link, stream), None)) is None:
             return
-        generation = family.members.pop(stream)
-        family.reports.pop(generation, None)
-        self._remove(generation)
-        self._spare_stem(family, generation)
+        group = self._groups[member]
+        del group.members[stream]
+        group.reports.pop(member, None)
+        self._remove(member)
+        self._spare_parent(group, member)
 
-    def end_fetch(self, fetch: Fetch, result: Prefilled | CleaveError) -> None:
-        scheduler, sequence, family = self._engine.scheduler, fetch.sequence, fetch.family
-        scheduler.pool.release(fetch.blocks)
-        if self._fetches.pop(sequence, None) is None:
+    def step(self) -> bool:
+        """False when nothing can move until something is changed from outside."""
+        admitted = self._engine.admit()
+        for sequence in admitted:
+            if group := self._groups.get(sequence):
+                self._admitted(group, sequence)
+        ran, busy = self._engine.step()
+        for sequence in ran:
+            if (group := self._groups.get(sequence)) is None:
+                continue
+            if isinstance(sequence, ChoiceSequence) and (output := sequence.take_output()) is not None:
+                self._emit(group, sequence, output)
+            if sequence.error is not None:
+                self._fail(group, sequence, sequence.error)
+        return busy or bool(admitted)
+
+    def end_fetch(self, fetch: Fetch, result: Prefilled | Exception) -> None:
+        self._engine.kv.unpin(fetch.pinned, filled=isinstance(result, Prefilled))
+        if not isinstance(sequence := fetch.pinned.owner, Sequence) or self._fetches.pop(sequence, None) is None:
             return
-        sequence.pinned = sequence.paused = False
+        group = self._groups[sequence]
         if isinstance(result, Prefilled):
-            sequence.work += result.computed_tokens
-            if family.stopwatch is not None:
-                family.stopwatch.fetched(fetch.began, result.timing)
-            if isinstance(sequence, Prompt) and fetch.request.score:
-                sequence.scores = list(result.scores)
-            scheduler.advance(sequence, len(sequence.token_ids) - 1)
-            return
-        # What was copied is not trusted, and it may have overwritten the start of a block that was forked.
-        sequence.computed = fetch.request.first_block * self._settings.block_size
-        if isinstance(result, PeerUnavailable) and sequence.preempted and not _needs_pictures(sequence):
-            family.prefill = None  # chosen long ago, and gone since
+            self._engine.scheduler.credit(sequence, result.computed_tokens)
+            if group.stopwatch is not None:
+                group.stopwatch.fetched(fetch.began, result.timing)
+            if isinstance(sequence, PromptSequence) and fetch.missing.scored:
+                sequence.adopt_scores(result.scores)
+            self._fetch_missing(group, sequence)
+        elif isinstance(result, PeerUnavailable) and sequence.preempted and not sequence.lacking:
+            group.prefill = None  # chosen long ago, and gone since
         else:
-            sequence.error = result
-            sequence.listener(sequence)
+            self._fail(group, sequence, contain(result))
 
-    def _open(self, link: int, start: DecodeStart) -> _Family:
+    def _open(self, link: int, start: DecodeStart, pixels: PixelsByDigest | None) -> _SequenceGroup:
         job = start.job
         prompt = list(job.token_ids)
         self._engine.check(job, prompt, job.sampling.max_tokens)
         if any(len(prompt) - 1 in media.rows[-1:] for media in job.media):
-            raise InvalidRequest("A prompt cannot end inside a picture.", param="messages")
-        family = _Family(link, detached(start.prefill) if start.HasField("prefill") else None, stopwatch=Stopwatch())
+            raise InvalidRequest("A prompt cannot end inside an image.", param="messages")
+        group = _SequenceGroup(link, detached(start.prefill) if start.HasField("prefill") else None)
         reporter = next((choice for choice in start.choices if choice.index == 0 and not choice.token_ids), None)
         scored = reporter is not None and job.reporting.HasField("prompt_logprobs")
         if scored or (len(start.choices) > 1 and job.sampling.max_tokens):
-            family.stem = Prompt(
-                self._sampler.jobs.of(job).job, prompt, partial(self._hear_stem, family), scored=scored
-            )
+            group.parent = PromptSequence(self.sampler.jobs.of(job).job, prompt, pixels, scored=scored)
         plan = start.plan if start.HasField("plan") else None
         for choice in start.choices:
             if choice.token_ids:
                 self._engine.check(job, choice.token_ids[:], len(prompt))
-            generation = Generation(job, choice, self._sampler.open(job, plan, choice), partial(self._hear, family))
-            generation.origin = family.stem
-            family.members[choice.stream] = generation
-        for choice in start.choices:
-            if not choice.token_ids:
-                family.reports[family.members[choice.stream]] = PromptOutput()
+            member = ChoiceSequence(choice, self.sampler.open(job, plan, choice), pixels)
+            member.parent, group.members[choice.stream] = group.parent, member
+        group.reports = {group.members[each.stream]: PromptOutput() for each in start.choices if not each.token_ids}
         if reporter is not None:
-            family.reporter = family.members[reporter.stream]
-        if family.stem is not None:
-            family.unforked = set(family.members.values())
-        return family
+            group.reporter = group.members[reporter.stream]
+        if group.parent is not None:
+            group.unforked = set(group.members.values())
+        return group
 
-    def _hear_stem(self, family: _Family, stem: Prompt) -> None:
-        if stem.error is None:
-            self._consider_fetch(family, stem)
-        if stem.error is not None:
-            for generation in [member for member in family.members.values() if member in family.unforked]:
-                self._emit(family, generation, Output(stream=generation.stream, failure=stem.error.to_failure()))
+    def _admitted(self, group: _SequenceGroup, sequence: Sequence) -> None:
+        if group.stopwatch is not None:
+            group.stopwatch.admitted()
+        if isinstance(sequence, ChoiceSequence) and group.parent is not None and sequence in group.unforked:
+            if sequence is group.reporter:
+                group.reports[sequence].scores.extend(group.parent.scores)
+            self._spare_parent(group, sequence)
+            if sequence.room <= 0:
+                self._engine.scheduler.credit(sequence, 1)  # the last token was not cached, though nobody will run it
+                self._emit(group, sequence, Output(stream=sequence.stream, finish_reason=LENGTH))
+                return
+        self._fetch_missing(group, sequence)
 
-    def _hear(self, family: _Family, generation: Generation) -> None:
-        if family.stem is not None and generation in family.unforked:
-            generation.work += family.stem.work
-            if generation is family.reporter and (report := family.reports.get(generation)):
-                report.scores.extend(family.stem.scores)
-            self._spare_stem(family, generation)
-        if (output := generation.take_output()) is not None:
-            self._emit(family, generation, output)
-        elif generation.room <= 0:
-            generation.work += 1  # the last token was not cached, though nobody needs to run it
-            self._emit(family, generation, Output(stream=generation.stream, finish_reason=LENGTH))
-        elif generation.error is None:
-            self._consider_fetch(family, generation)
-        if generation.error is not None:
-            self._emit(family, generation, Output(stream=generation.stream, failure=generation.error.to_failure()))
+    def _fetch_missing(self, group: _SequenceGroup, sequence: Sequence) -> None:
+        """From the first source that offers any of it. What none does is computed here."""
+        kv, tokens, computed = self._engine.kv, sequence.token_ids, sequence.computed
+        if self._fetcher is None or computed >= len(tokens) - 1:
+            return
+        scored, lacks_pixels = sequence.reusable < len(tokens) - 1, bool(sequence.lacking)
+        missing = MissingKV(sequence.job, tokens, kv.hashes(sequence), computed, scored, lacks_pixels, group.prefill)
+        for source in self._fetcher.sources:
+            if (stop := source.offer(missing)) > computed:
+                fetch = self._fetches[sequence] = Fetch(source, missing, kv.pin(sequence, stop))
+                self._fetcher.begin(fetch)
+                return
+        if lacks_pixels:
+            self._fail(group, sequence, PeerUnavailable(NO_PREFILL_FOR_IMAGES))
 
-    def _emit(self, family: _Family, generation: Generation, output: Output) -> None:
+    def _fail(self, group: _SequenceGroup, sequence: Sequence, error: CleaveError) -> None:
+        """A parent takes along the choices that wait for it."""
+        failed = set(group.unforked) if sequence is group.parent else {sequence}
+        for member in [member for member in group.members.values() if member in failed]:
+            self._emit(group, member, Output(stream=member.stream, failure=error.to_failure()))
+
+    def _emit(self, group: _SequenceGroup, member: ChoiceSequence, output: Output) -> None:
         failed = output.HasField("failure")
-        if (report := family.reports.pop(generation, None)) is not None and not failed:
-            report.cached_tokens = max(0, len(generation.job.token_ids) - generation.work) if generation.work else 0
+        if (report := group.reports.pop(member, None)) is not None and not failed:
+            report.cached_tokens = max(0, len(member.job.token_ids) - member.work) if member.work else 0
             output.prompt.CopyFrom(report)
-        if family.stopwatch is not None and not failed:
-            output.timing.CopyFrom(family.stopwatch.read())
-            family.stopwatch = None
-        self._outputs[family.link].append(output)
+        if group.stopwatch is not None and not failed:
+            output.timing.CopyFrom(group.stopwatch.read())
+            group.stopwatch = None
+        self._outputs[group.link].append(output)
         if failed or output.finish_reason:
-            self.cancel(family.link, generation.stream)
+            self.cancel(group.link, member.stream)
 
-    def _consider_fetch(self, family: _Family, sequence: Sequence) -> None:
-        if family.stopwatch is not None and sequence.admitted:
-            family.stopwatch.admitted()
-        known = len(sequence.token_ids) - 1
-        if self._fetcher is None or not sequence.admitted or sequence.computed >= known:
-            return
-        needs_pictures = _needs_pictures(sequence)
-        if family.prefill is None:
-            if needs_pictures:
-                sequence.error = PeerUnavailable("Pictures need a prefill worker, and the request has none.")
-            return
-        if not needs_pictures and known - sequence.computed <= self._settings.local_prefill_tokens:
-            return
-        request = PrefillRequest(
-            fingerprint=self._engine.fingerprint,
-            job=sequence.job,
-            generated=sequence.token_ids[len(sequence.job.token_ids) :],
-            first_block=sequence.computed // self._settings.block_size,
-            score=sequence.reusable < known,
-        )
-        scheduler = self._engine.scheduler
-        blocks = sequence.blocks[request.first_block : scheduler.blocks_for(known)].tolist()
-        scheduler.pool.hold(blocks)
-        sequence.pinned = sequence.paused = True
-        self._fetches[sequence] = Fetch(family.prefill, request, blocks, family, sequence)
-        self._fetcher.begin(self._fetches[sequence])
-
-    def _spare_stem(self, family: _Family, generation: Generation) -> None:
-        """This choice no longer waits for the stem, which goes when none does."""
-        family.unforked.discard(generation)
-        if family.stem is not None and not family.unforked:
-            self._remove(family.stem)
-            family.stem = None
-            for member in family.members.values():
-                member.origin = None
+    def _spare_parent(self, group: _SequenceGroup, member: ChoiceSequence) -> None:
+        """This choice no longer waits for the parent, which goes when none does."""
+        group.unforked.discard(member)
+        if group.parent is not None and not group.unforked:
+            self._remove(group.parent)
+            group.parent = None
+            for other in group.members.values():
+                other.parent = None
 
     def _remove(self, sequence: Sequence) -> None:
+        del self._groups[sequence]
         self._engine.remove(sequence)
         if self._fetcher is not None and (fetch := self._fetches.pop(sequence, None)):
             self._fetcher.abort(fetch)
-
-
-def _needs_pictures(sequence: Sequence) -> bool:
-    return sequence.pictures is not None and bool(sequence.pictures.needed(sequence.computed))

@@ -14,7 +14,7 @@ from cleave.gateway.work import Work
 from cleave.rpc.channels import Channels
 from cleave.rpc.status import from_rpc
 from cleave.v1.inference_pb2 import Embedding, EmbedResponse
-from cleave.v1.prefill_pb2 import PoolRequest
+from cleave.v1.prefill_pb2 import EmbedJobs
 from cleave.v1.prefill_pb2_grpc import PrefillStub
 
 # A call's inputs: enough that calling costs little beside computing, and few enough that little is lost with one.
@@ -87,11 +87,11 @@ class Embeddings(Work):
             heapq.heappush(self._line, index)
 
     async def _pool(self, ticket: Ticket, inputs: list[int]) -> None:
-        peer, request = ticket.placement.worker.peer, PoolRequest(jobs=map(self._preparation.job, inputs))
+        peer, request = ticket.placement.worker.peer, EmbedJobs(jobs=map(self._preparation.job, inputs))
         for job in request.jobs:
             job.traceparent = self._timeline.attempt_traceparent
         try:
-            pooled = await PrefillStub(self._channels.get(peer)).Pool(request)
+            pooled = await PrefillStub(self._channels.get(peer)).Embed(request)
         except grpc.aio.AioRpcError as error:
             self.fail(from_rpc(error, peer))
             return

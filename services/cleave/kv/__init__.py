@@ -1,1 +1,1 @@
-"""The KV cache: block hashes, the block pool, and the hand-off between workers."""
+"""The KV cache: who owns each block, its memory, and KV transfers between workers."""

@@ -1,9 +1,14 @@
-"""Allocates a rank's KV pool where its model runs."""
+"""Allocates a rank's KV pool where its model runs, and lists the transports that can fill it."""
+
+from typing import Any
 
 from cleave.checkpoint.progress import readable
 from cleave.errors import StartupError
 from cleave.kv.host import HostMemory
 from cleave.kv.memory import KVMemory
+from cleave.kv.transports.base import Transport
+from cleave.kv.transports.frames import Frames
+from cleave.kv.transports.shared_memory import SharedMemory
 from cleave.ops.base import KVLayout
 from cleave.ops.device import Device, DeviceError
 
@@ -23,3 +28,12 @@ def allocate_memory(
             f"Cannot allocate a KV pool of {readable(blocks * layout.block_bytes)} on the {device.name}: {error} "
             "Lower --gpu-memory-utilization or --kv-cache-memory-bytes, or stop what else uses the GPU."
         ) from None
+
+
+def transports_for(memory: Any) -> list[Transport[Any]]:
+    """Best first."""
+    if isinstance(memory, HostMemory):
+        return [SharedMemory(memory), Frames(memory)]
+    from cleave.kv.transports.cuda_ipc import CudaIpc
+
+    return [CudaIpc(memory), Frames(memory)]

@@ -17,18 +17,18 @@ class HashChain:
         self.hashes: list[bytes] = []
         self._block_size = block_size
         self._last = blake2b(job.cache_salt.encode(), digest_size=_DIGEST_BYTES, person=b"salt").digest()
-        # Every picture has the same placeholder tokens, so a block also hashes the pictures that it holds a part of.
-        self._pictures: defaultdict[int, bytes] = defaultdict(bytes)
+        # Every image has the same placeholder tokens, so a block also hashes the images that it holds a part of.
+        self._images: defaultdict[int, bytes] = defaultdict(bytes)
         for media in job.media:
             for block in {row // block_size for row in media.rows}:
-                self._pictures[block] += pack("<ii", media.rows[0], len(media.digest)) + media.digest
+                self._images[block] += pack("<ii", media.rows[0], len(media.digest)) + media.digest
 
     def extend(self, token_ids: Sequence[int]) -> None:
         """Hashes the blocks that `token_ids`, the whole sequence so far, has newly filled."""
         size = self._block_size
         for block in range(len(self.hashes), len(token_ids) // size):
             tokens = pack(f"<{size}i", *token_ids[block * size : (block + 1) * size])
-            content = self._last + tokens + self._pictures.get(block, b"")
+            content = self._last + tokens + self._images.get(block, b"")
             self._last = blake2b(content, digest_size=_DIGEST_BYTES).digest()
             self.hashes.append(self._last)
 

@@ -1,4 +1,4 @@
-"""A KV pool in the host's memory, and how another process of the same user on the same host reads it.
+"""A KV pool in the host's memory, and how another process of the same user on the same host opens it.
 
 A shared pool is a memory file with no path: it goes with its last process, and /dev/shm's size does not bound it.
 """
@@ -11,15 +11,13 @@ from contextlib import ExitStack, contextmanager, suppress
 
 import numpy as np
 
-from cleave.kv.memory import Blocks, Frame, Memory, OutOfReach, Shard, Source
+from cleave.kv.memory import Blocks, Frame, Memory, OutOfReach, Shard
 from cleave.ops.base import KVLayout
 from cleave.v1.prefill_pb2 import SharedPool
 
 
-class HostMemory(Memory[Blocks, int]):
+class HostMemory(Memory[Blocks]):
     """Zeroed, and its pages are taken only as they are written. A shared pool lasts as long as the process."""
-
-    pull_bytes = 16 << 20
 
     def __init__(self, layout: KVLayout, blocks: int, *, first_head: int = 0, shared: bool) -> None:
         super().__init__(layout, blocks, first_head)
@@ -31,13 +29,10 @@ class HostMemory(Memory[Blocks, int]):
             mapping = mmap.mmap(place.descriptor, size)
         else:
             mapping = mmap.mmap(-1, size, mmap.MAP_PRIVATE)  # on a page boundary, which NumPy's own memory is not
-        self._shards.append(Shard(self._heads_of(place), _as_blocks(mapping, blocks)))
-
-    def mark(self) -> None:
-        return None
+        self.shards.append(Shard(self.heads_of(place), _as_blocks(mapping, blocks)))
 
     def copy_block(self, source: int, target: int) -> None:
-        for shard in self._shards:
+        for shard in self.shards:
             shard.memory[target] = shard.memory[source]
 
     def read(self, blocks: Sequence[int]) -> Blocks:
@@ -49,27 +44,22 @@ class HostMemory(Memory[Blocks, int]):
 
     def write(self, blocks: Sequence[int], frames: Iterable[Frame | Blocks]) -> None:
         for block, frame in zip(blocks, frames, strict=True):
-            self._spread(block, self._heads, np.frombuffer(frame, np.uint8))
+            self.write_heads(block, self.heads, np.frombuffer(frame, np.uint8))
 
-    def pull(self, source: Source[int], theirs: Sequence[int], blocks: Sequence[int]) -> None:
-        for shard in source.shards:
-            size = self._layers * len(shard.heads) * self._head_bytes
-            direct = [mine.heads for mine in self._shards] == [shard.heads]
-            scratch = np.empty(size, np.uint8)
-            for their, block in zip(theirs, blocks, strict=True):
-                # A read, where a mapping would fault if the file were cut short.
-                if os.preadv(shard.memory, [(self.own[block] if direct else scratch).data], their * size) != size:
-                    raise OutOfReach("it has shrunk")
-                if not direct:
-                    self._spread(block, shard.heads, scratch)
+    def write_heads(self, block: int, heads: range, piece: Blocks) -> None:
+        """Puts `piece`, these heads of one block, in every shard that holds some of them."""
+        for shard in self.shards:
+            here, there = shard.overlap(heads)
+            self._by_head(shard.memory[block])[:, here] = self._by_head(piece)[:, there]
 
     @contextmanager
-    def _map(self, place: SharedPool) -> Iterator[Blocks]:
-        with self._open(place, os.O_RDWR) as descriptor:
-            yield _as_blocks(mmap.mmap(descriptor, self._bytes_of(place)), place.blocks)
+    def map(self, place: SharedPool) -> Iterator[Blocks]:
+        with self.open_file(place, os.O_RDWR) as descriptor:
+            yield _as_blocks(mmap.mmap(descriptor, self.bytes_of(place)), place.blocks)
 
     @contextmanager
-    def _open(self, place: SharedPool, access: int = os.O_RDONLY) -> Iterator[int]:
+    def open_file(self, place: SharedPool, access: int) -> Iterator[int]:
+        """A descriptor of another process's shard. Raises `OutOfReach`."""
         if not place.pid or sys.platform != "linux":
             raise OutOfReach("it is not in shared memory")
         with ExitStack() as stack:
@@ -85,18 +75,12 @@ class HostMemory(Memory[Blocks, int]):
                 stack.callback(os.close, descriptor)
             except OSError:
                 raise OutOfReach("it belongs to another host, container or user") from None
-            if os.fstat(descriptor).st_size != self._bytes_of(place):
+            if os.fstat(descriptor).st_size != self.bytes_of(place):
                 raise OutOfReach("it is not of the size that it claims")
             yield descriptor
 
-    def _spread(self, block: int, heads: range, piece: Blocks) -> None:
-        """Puts `piece`, these heads of one block, in every shard that holds some of them."""
-        for shard in self._shards:
-            here, there = shard.overlap(heads)
-            self._by_head(shard.memory[block])[:, here] = self._by_head(piece)[:, there]
-
     def _by_head(self, block: Blocks) -> Blocks:
-        return block.reshape(self._layers, -1, self._head_bytes)
+        return block.reshape(self.layout.layers, -1, self.layout.head_bytes)
 
 
 def _as_blocks(mapping: mmap.mmap, blocks: int) -> Blocks:

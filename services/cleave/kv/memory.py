@@ -1,14 +1,11 @@
-"""The bytes of a KV pool, wherever they lie: on the host or a GPU, in one piece or in a group's shards of heads.
-
-Every `Ops` keeps a block as [layers, kv heads, a head's keys and values], so heads regroup without being understood.
-"""
+"""The bytes of a KV pool, wherever they lie: on the host or a GPU, in one piece or in a group's shards of heads."""
 
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,8 +18,6 @@ from cleave.v1.prefill_pb2 import SharedPool
 Blocks = NDArray[np.uint8]  # [blocks, block bytes]
 Frame = bytes | memoryview
 Bytes = TypeVar("Bytes")
-Own = TypeVar("Own")
-Foreign = TypeVar("Foreign")
 
 
 class OutOfReach(Exception):
@@ -43,64 +38,56 @@ class Shard(Generic[Bytes]):
         return slice(start - self.heads.start, stop - self.heads.start), slice(start - heads.start, stop - heads.start)
 
 
-@dataclass(frozen=True, eq=False)
-class Source(Generic[Bytes]):
-    """A sender's pool, with each head in exactly one shard."""
-
-    blocks: int
-    shards: list[Shard[Bytes]]
-
-
-class Memory(ABC, Generic[Own, Foreign]):
+class Memory(ABC, Generic[Bytes]):
     """One rank's shard and, in a group's first rank, the others' too. A block that comes or goes has all heads.
 
-    `read`, `write` and `pull` may run on any thread, beside the model, and are done when they return. They do not wait
-    for the model's steps: `mark` says when those have run.
+    `read` and `write` may run on any thread, beside the model, and are done when they return. They do not wait for
+    the model's steps: `mark` says when those have run.
     """
 
-    pull_bytes: ClassVar[int]  # about as much as one `pull` should be given
-
     def __init__(self, layout: KVLayout, blocks: int, first_head: int) -> None:
+        self.layout = layout  # of this rank's heads
         self.blocks = blocks
         token = secrets.token_bytes(16)
         self.place = SharedPool(token=token, blocks=blocks, first_head=first_head, heads=layout.kv_heads)
-        self._layers = layout.layers
-        self._head_bytes = layout.block_bytes // (layout.layers * layout.kv_heads)  # in one layer
-        self._shards: list[Shard[Own]] = []
+        self.shards: list[Shard[Bytes]] = []
         self._joined = ExitStack()  # never closed: a group ends as one
 
     @property
     def own(self) -> Any:
         """This rank's shard, as `Tensors.kv_cache` takes it."""
-        return self._shards[0].memory
+        return self.shards[0].memory
+
+    @property
+    def heads(self) -> range:
+        return range(max(shard.heads.stop for shard in self.shards))
 
     @property
     def block_bytes(self) -> int:
-        return self._layers * len(self._heads) * self._head_bytes
+        return self.layout.shard_bytes(len(self.heads))
+
+    def heads_of(self, place: SharedPool) -> range:
+        return range(place.first_head, place.first_head + place.heads) if place.heads else self.heads
+
+    def bytes_of(self, place: SharedPool) -> int:
+        return place.blocks * self.layout.shard_bytes(len(self.heads_of(place)))
 
     def join(self, place: SharedPool) -> None:
         """Takes in another rank's shard. Heads that several ranks hold are read from one and written to all."""
         try:
-            shard = Shard(self._heads_of(place), self._joined.enter_context(self._map(place)))
+            self.shards.append(Shard(self.heads_of(place), self._joined.enter_context(self.map(place))))
         except OutOfReach as error:
             raise StartupError(f"The first rank cannot reach another rank's KV pool: {error}.") from None
-        self._shards.append(shard)
         places = [*(self.place.shards or [self.place]), place]
         self.place = SharedPool(token=self.place.token, blocks=self.blocks, shards=places)
 
-    @contextmanager
-    def reach(self, place: SharedPool) -> Iterator[Source[Foreign]]:
-        """Opens a sender's pool for `pull`, or raises `OutOfReach`. While open, it outlives even a dead sender."""
-        places = {self._heads_of(shard): shard for shard in place.shards or [place]}
-        if sorted(head for heads in places for head in heads) != list(self._heads):
-            raise OutOfReach("its shards do not add up to the model's heads")
-        with ExitStack() as stack:
-            shards = [Shard(heads, stack.enter_context(self._open(shard))) for heads, shard in places.items()]
-            yield Source(min(shard.blocks for shard in places.values()), shards)
-
     @abstractmethod
+    def map(self, place: SharedPool) -> AbstractContextManager[Bytes]:
+        """Another process's shard. Raises `OutOfReach`."""
+
     def mark(self) -> Event | None:
         """Happens when the steps so far have run. None where a step has run as soon as it returns."""
+        return None
 
     @abstractmethod
     def copy_block(self, source: int, target: int) -> None:
@@ -114,28 +101,8 @@ class Memory(ABC, Generic[Own, Foreign]):
     def write(self, blocks: Sequence[int], frames: Iterable[Frame | Blocks]) -> None:
         """One frame for each block."""
 
-    @abstractmethod
-    def pull(self, source: Source[Foreign], theirs: Sequence[int], blocks: Sequence[int]) -> None:
-        """Copies the source's blocks `theirs` to `blocks`. The caller has checked both."""
-
-    @abstractmethod
-    def _map(self, place: SharedPool) -> AbstractContextManager[Own]: ...
-
-    @abstractmethod
-    def _open(self, place: SharedPool) -> AbstractContextManager[Foreign]: ...
-
-    @property
-    def _heads(self) -> range:
-        return range(max(shard.heads.stop for shard in self._shards))
-
-    def _heads_of(self, place: SharedPool) -> range:
-        return range(place.first_head, place.first_head + place.heads) if place.heads else self._heads
-
-    def _bytes_of(self, place: SharedPool) -> int:
-        return place.blocks * self._layers * len(self._heads_of(place)) * self._head_bytes
-
-    def _distinct_shards(self) -> Iterable[Shard[Own]]:
-        return {shard.heads: shard for shard in reversed(self._shards)}.values()
+    def _distinct_shards(self) -> Iterable[Shard[Bytes]]:
+        return {shard.heads: shard for shard in reversed(self.shards)}.values()
 
 
-KVMemory = Memory[Any, Any]
+KVMemory = Memory[Any]

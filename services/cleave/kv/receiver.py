@@ -1,94 +1,91 @@
-"""The receiving end of KV hand-offs: one Prefill call for each, and its handles over ZMQ."""
+"""The receiving end of KV transfers: takes a lease's handles over ZMQ, and copies the blocks that they name."""
 
 import asyncio
-from collections.abc import Sequence
+import logging
 from contextlib import ExitStack
 from functools import partial
 from itertools import cycle
 
-import grpc
 import zmq
+import zmq.asyncio
 
-from cleave.errors import PeerLost
-from cleave.kv.handles import Delivery, TransferError
+from cleave.kv.allocation import transports_for
+from cleave.kv.handles import LANES, read_handle
+from cleave.kv.manager import PinnedBlocks
 from cleave.kv.memory import KVMemory
-from cleave.kv.routes import Routes
-from cleave.ops.device import Event
-from cleave.rpc.channels import Channels
-from cleave.rpc.status import from_rpc
+from cleave.kv.routes import Route
+from cleave.rpc.secret import curve_keypair
 from cleave.settings import Settings
 from cleave.v1.cluster_pb2 import Peer
-from cleave.v1.prefill_pb2 import Lease, Prefilled, PrefillReply, PrefillRequest
-from cleave.v1.prefill_pb2_grpc import PrefillStub
+from cleave.v1.prefill_pb2 import Acknowledgement, Lease
 
-_LANE_BYTES = 4 << 20  # of frames, that make one more connection worth its while
+log = logging.getLogger(__name__)
 
 
-class Receiver:
-    """Nothing writes to a fetch's blocks once `fetch` has ended in any way."""
-
-    def __init__(self, settings: Settings, channels: Channels, memory: KVMemory) -> None:
-        self.blocks_received = 0
-        self._channels = channels
-        self._memory = memory
-        self._routes = Routes(settings, memory)
+class KVReceiver:
+    def __init__(self, settings: Settings, memory: KVMemory) -> None:
+        self._block_bytes = memory.block_bytes
+        self._transports = [each for each in transports_for(memory) if settings.kv_transport in ("auto", each.name)]
+        self._keys = None if settings.cluster_secret is None else curve_keypair(settings.cluster_secret)
+        self._context = zmq.asyncio.Context(io_threads=LANES)
+        self._context.set(zmq.MAX_SOCKETS, 8192 + settings.max_num_seqs)
+        self._io_threads = cycle(range(LANES))
+        self._routes: dict[tuple[str, bytes], Route] = {}
+        self._watches: set[asyncio.Task[None]] = set()
 
     async def close(self) -> None:
-        await self._routes.close()
+        for watch in self._watches:
+            watch.cancel()
+        await asyncio.gather(*self._watches, return_exceptions=True)
+        self._context.destroy(linger=0)
 
-    async def fetch(self, peer: Peer, request: PrefillRequest, blocks: Sequence[int]) -> Prefilled:
-        """Fills `blocks` with the sequence's KV from `request.first_block` on. After an error they hold garbage."""
-        vacated = self._memory.mark()  # a step of the blocks' last owner may still be queued
-        call = PrefillStub(self._channels.get(peer)).Prefill(request)
-        try:
-            lease = (await _reply(call, "lease")).lease
-            # The sender ends the call when the transfer stalls, and keepalive ends it when the sender does.
-            verdict = asyncio.create_task(_reply(call, "prefilled"))
-            copying = asyncio.create_task(self._copy(peer, lease, request, blocks, vacated))
-            try:
-                await asyncio.wait([verdict, copying], return_when=asyncio.FIRST_COMPLETED)
-                if copying.done():
-                    copying.result()
-                prefilled = (await verdict).prefilled
-                if not copying.done():
-                    raise TransferError("the call ended before its blocks came")
-            finally:
-                verdict.cancel()
-                copying.cancel()
-                await asyncio.gather(verdict, copying, return_exceptions=True)
-            await call.code()
-        except grpc.aio.AioRpcError as error:
-            raise from_rpc(error, peer) from None
-        except (TransferError, zmq.ZMQError) as error:
-            raise PeerLost(f"The KV hand-off from {peer.id} failed: {error}.", member=peer.id) from None
-        finally:
-            call.cancel()
-        self.blocks_received += len(blocks)
-        return prefilled
-
-    async def _copy(
-        self, peer: Peer, lease: Lease, request: PrefillRequest, blocks: Sequence[int], vacated: Event | None
-    ) -> None:
-        route = self._routes.to(peer, lease)
+    async def receive(self, peer: Peer, lease: Lease, fingerprint: str, pinned: PinnedBlocks) -> None:
+        """Nothing writes to the blocks once this has ended in any way."""
+        route = self._route_to(peer, lease)
         with ExitStack() as stack:
             lanes = [stack.enter_context(route.connection())]
-            if (source := await route.source()) is None:
-                more = min(lease.lanes - 1, route.spare_lanes, len(blocks) * self._memory.block_bytes // _LANE_BYTES)
-                lanes += [stack.enter_context(route.connection()) for _ in range(more)]
-            delivery = Delivery(lease, request.fingerprint, source, self._memory, request.first_block, blocks)
+            transport, copy = await asyncio.shield(route.opened)
+            worth = len(pinned.blocks) * self._block_bytes // transport.lane_bytes
+            for _ in range(min(lease.lanes - 1, route.spare_lanes, worth)):
+                lanes.append(stack.enter_context(route.connection()))
             for lane, dealer in enumerate(lanes):
-                await dealer.send(delivery.acknowledgement(lane, len(lanes)))
-            if vacated is not None and not vacated.done():
-                await asyncio.to_thread(vacated.wait)
-            turns = cycle(lanes)
-            while not delivery.complete:
-                message = [frame.buffer for frame in await next(turns).recv_multipart(copy=False)]
-                await route.run(partial(delivery.take, message))
-                await lanes[0].send(delivery.acknowledgement())
+                opening = Acknowledgement(lease=lease.id, transport=transport.name, lane=lane, lanes=len(lanes))
+                await dealer.send(opening.SerializeToString())
+            if pinned.vacated is not None and not pinned.vacated.done():
+                await asyncio.to_thread(pinned.vacated.wait)
+            wanted, turns = range(pinned.first_block, pinned.first_block + len(pinned.blocks)), cycle(lanes)
+            while wanted:
+                data, *frames = [frame.buffer for frame in await next(turns).recv_multipart(copy=False)]
+                handle = read_handle(data, lease, fingerprint, wanted)
+                await route.run(partial(copy, handle, frames, pinned.blocks[-len(wanted) :][: len(handle.blocks)]))
+                wanted = wanted[len(handle.blocks) :]
+                await lanes[0].send(Acknowledgement(lease=lease.id, next_block=wanted.start).SerializeToString())
 
+    def _route_to(self, peer: Peer, lease: Lease) -> Route:
+        """A route goes with its sender: an open pool would keep the memory that the sender's replacement needs."""
+        host = peer.address.rpartition(":")[0]
+        address = f"tcp://{host}:{lease.port}"
+        if (key := (address, lease.pool.token)) not in self._routes:
+            dial = partial(self._socket, ipv6=":" in host)
+            self._routes[key] = Route(dial, address, self._transports, lease.pool, peer.id)
+            self._watches.add(watch := asyncio.create_task(self._routes[key].outlive_sender()))
+            watch.add_done_callback(partial(self._forget, key))
+        return self._routes[key]
 
-async def _reply(call: "grpc.aio.UnaryStreamCall[PrefillRequest, PrefillReply]", kind: str) -> PrefillReply:
-    reply = await call.read()
-    if not isinstance(reply, PrefillReply) or reply.WhichOneof("kind") != kind:
-        raise TransferError("the call ended early")
-    return reply
+    def _forget(self, key: tuple[str, bytes], watch: asyncio.Task[None]) -> None:
+        self._watches.remove(watch)
+        self._routes.pop(key).end()
+        if not watch.cancelled() and (error := watch.exception()):
+            log.warning("Cannot watch the KV sender at %s: %s", key[0], error)
+
+    def _socket(self, *, ipv6: bool) -> zmq.asyncio.Socket:
+        dealer = self._context.socket(zmq.DEALER)
+        dealer.affinity = 1 << next(self._io_threads)  # ZMQ would give connections made at once the same thread
+        dealer.ipv6 = ipv6
+        dealer.linger = 0
+        dealer.maxmsgsize = self._block_bytes + (1 << 16)
+        dealer.tcp_keepalive, dealer.tcp_keepalive_idle, dealer.tcp_keepalive_intvl = 1, 30, 5
+        if self._keys is not None:
+            dealer.curve_publickey, dealer.curve_secretkey = self._keys
+            dealer.curve_serverkey = self._keys[0]
+        return dealer

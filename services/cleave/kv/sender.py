@@ -1,11 +1,11 @@
-"""The sending end of KV hand-offs: one ZMQ socket for all of a worker's leases."""
+"""The sending end of KV transfers: one ZMQ socket for all of a worker's leases."""
 
 import asyncio
 import secrets
 import socket
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import ExitStack, asynccontextmanager, contextmanager
-from functools import partial
+from typing import Any
 
 import zmq
 import zmq.asyncio
@@ -13,13 +13,15 @@ from google.protobuf.message import DecodeError
 from zmq.auth.asyncio import AsyncioAuthenticator
 
 from cleave.errors import StartupError
-from cleave.kv.handles import LANES, MOST_BLOCKS, TransferError, write_handle
+from cleave.kv.allocation import transports_for
+from cleave.kv.handles import LANES
 from cleave.kv.memory import KVMemory
+from cleave.kv.transports.base import TransferError, Transport
 from cleave.rpc.secret import curve_keypair
 from cleave.settings import Settings
-from cleave.v1.prefill_pb2 import Acknowledgement, Lease
+from cleave.v1.prefill_pb2 import Acknowledgement, Handle, Lease
 
-_HANDLE_BYTES = 2 << 20  # unless the receiver asks for another size; frames must not pile up for a slow one
+_MOST_BLOCKS = 4096  # in a handle, which keeps it under 64 KiB
 _HANDLES_IN_FLIGHT = 4  # for each lane
 _STALL_SECONDS = 5.0
 _ZAP_DOMAIN = "cleave"
@@ -28,23 +30,20 @@ _ZAP_DOMAIN = "cleave"
 class Transfer:
     """One lease's handles. Its blocks must stay held until `finish` returns or the lease is given up."""
 
-    def __init__(self, sender: "Sender", lease: Lease, first_block: int) -> None:
+    def __init__(self, sender: "KVSender", lease: Lease, first_block: int) -> None:
         self.lease = lease
         self._sender = sender
         self._first_block = self._sent = self._acknowledged = first_block
         self._routes: dict[int, bytes] = {}  # by lane
         self._lanes = 1
         self._handles = 0
-        self._frames = False
-        self._per_handle = max(1, _HANDLE_BYTES // sender.memory.block_bytes)
+        self._transport: Transport[Any] | None = None  # the receiver's choice
         self._heard = asyncio.Event()
 
     def hear(self, route: bytes, acknowledgement: Acknowledgement) -> None:
-        if not self._routes:
-            self._frames, self._lanes = acknowledgement.frames, min(acknowledgement.lanes or 1, LANES)
-            if acknowledgement.handle_blocks and not self._frames:
-                self._per_handle = acknowledgement.handle_blocks
-            self._per_handle = min(self._per_handle, MOST_BLOCKS)
+        if self._transport is None:
+            self._transport = self._sender.transports.get(acknowledgement.transport)
+            self._lanes = min(acknowledgement.lanes or 1, LANES)
         if acknowledgement.lane < self._lanes and acknowledgement.lane not in self._routes:
             self._routes[acknowledgement.lane] = route
         elif route == self._routes.get(0) and self._acknowledged < acknowledgement.next_block <= self._sent:
@@ -58,17 +57,23 @@ class Transfer:
 
         The steps that write them must have run, not just been queued.
         """
-        sender = self._sender
+        sender, lease = self._sender, self.lease
         while self._sent < len(blocks):
-            await self._await_receiver(unacknowledged=self._per_handle * (_HANDLES_IN_FLIGHT * self._lanes - 1))
-            some = blocks[self._sent : self._sent + self._per_handle]
-            write = partial(write_handle, self.lease, sender.fingerprint, self._sent, some)
-            # Frames are copies, so one that is still queued when its lease ends cannot show a block's next owner.
-            message = await asyncio.to_thread(write, sender.memory) if self._frames else write(None)
+            await self._await_receiver(unacknowledged=len(blocks))
+            if (transport := self._transport) is None:
+                raise TransferError("the receiver has chosen a transport that this worker lacks")
+            count = min(max(1, transport.handle_bytes // transport.memory.block_bytes), _MOST_BLOCKS)
+            await self._await_receiver(unacknowledged=count * (_HANDLES_IN_FLIGHT * self._lanes - 1))
+            some = blocks[self._sent : self._sent + count]
+            handle = Handle(lease=lease.id, fingerprint=sender.fingerprint, pool=lease.pool.token, blocks=some)
+            handle.first_block = self._sent
+            frames = await transport.enclose(handle)
             route = self._routes[self._handles % self._lanes]
             self._sent, self._handles = self._sent + len(some), self._handles + 1
             try:
-                await sender.socket.send_multipart([route, *message], flags=zmq.DONTWAIT, copy=False)
+                await sender.socket.send_multipart(
+                    [route, handle.SerializeToString(), *frames], zmq.DONTWAIT, copy=False
+                )
             except zmq.ZMQError as error:
                 raise TransferError(f"the receiver cannot be reached: {error}") from None
 
@@ -86,18 +91,19 @@ class Transfer:
                 raise TransferError(f"nothing came to port {self.lease.port} for {_STALL_SECONDS:g} s") from None
 
 
-class Sender:
+class KVSender:
     def __init__(self, router: zmq.asyncio.Socket, memory: KVMemory, fingerprint: str) -> None:
         self.socket = router
-        self.memory = memory
+        self.transports = {transport.name: transport for transport in transports_for(memory)}
         self.fingerprint = fingerprint
         self.blocks_sent = 0
+        self._place = memory.place
         self._port = int(router.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
         self._transfers: dict[bytes, Transfer] = {}
 
     @contextmanager
     def transfer(self, first_block: int) -> Iterator[Transfer]:
-        lease = Lease(id=secrets.token_bytes(16), port=self._port, pool=self.memory.place, lanes=LANES)
+        lease = Lease(id=secrets.token_bytes(16), port=self._port, pool=self._place, lanes=LANES)
         self._transfers[lease.id] = Transfer(self, lease, first_block)
         try:
             yield self._transfers[lease.id]
@@ -126,7 +132,7 @@ class _OwnKey:
 
 
 @asynccontextmanager
-async def open_sender(settings: Settings, memory: KVMemory, fingerprint: str) -> AsyncIterator[Sender]:
+async def open_sender(settings: Settings, memory: KVMemory, fingerprint: str) -> AsyncIterator[KVSender]:
     with ExitStack() as stack:
         context = zmq.asyncio.Context(io_threads=LANES)
         stack.callback(context.destroy, linger=0)
@@ -144,7 +150,7 @@ async def open_sender(settings: Settings, memory: KVMemory, fingerprint: str) ->
             router.curve_server, router.curve_secretkey = True, private
             router.zap_domain, router.zap_enforce_domain = _ZAP_DOMAIN.encode(), True
         _bind(router, settings.bind_host, settings.kv_port)
-        sender = Sender(router, memory, fingerprint)
+        sender = KVSender(router, memory, fingerprint)
         stack.callback(asyncio.create_task(sender.listen()).cancel)
         yield sender
 
@@ -156,4 +162,4 @@ def _bind(router: zmq.asyncio.Socket, host: str, port: int) -> None:
         # ZMQ binds addresses, not names.
         router.bind(f"tcp://[{address}]:{port}" if ":" in address else f"tcp://{socket.gethostbyname(host)}:{port}")
     except (OSError, zmq.ZMQError) as error:
-        raise StartupError(f"Cannot listen for KV hand-offs on {host}:{port} (--kv-port): {error}") from None
+        raise StartupError(f"Cannot listen for KV transfers on {host}:{port} (--kv-port): {error}") from None

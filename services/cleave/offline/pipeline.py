@@ -125,7 +125,7 @@ class Pipeline:
         return self._submit(
             lambda: [
                 EmbeddingOutput(list(job.token_ids), list(embedding.values))
-                for job, embedding in zip(jobs, self._engine.pool(jobs, pixels), strict=True)
+                for job, embedding in zip(jobs, self._engine.embed(jobs, pixels), strict=True)
             ]
         )
 

@@ -35,9 +35,17 @@ class KVLayout:
     block_size: int
 
     @property
+    def head_bytes(self) -> int:
+        """One head's 16-bit keys and values in one layer of a block."""
+        return 2 * self.head_size * self.block_size * 2
+
+    @property
     def block_bytes(self) -> int:
-        """A block is [layers, kv heads, 16-bit keys and values]; the order inside one head is up to `Ops`."""
-        return self.layers * 2 * self.kv_heads * self.head_size * self.block_size * 2
+        return self.shard_bytes(self.kv_heads)
+
+    def shard_bytes(self, heads: int) -> int:
+        """Of a block that has only so many heads."""
+        return self.layers * heads * self.head_bytes
 
 
 @dataclass(frozen=True)

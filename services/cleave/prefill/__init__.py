@@ -1,1 +1,1 @@
-"""The prefill worker: computes prompts for decode workers, and pools."""
+"""The prefill worker: computes prompts for decode workers, and embeddings."""

@@ -1,4 +1,4 @@
-"""Fetches a job's pictures from the preprocessor that holds them."""
+"""Fetches a job's images from the preprocessor that holds them."""
 
 from collections.abc import Iterable
 
@@ -19,4 +19,4 @@ async def fetch_pixels(channels: Channels, source: Peer, digests: Iterable[bytes
     except grpc.aio.AioRpcError as error:
         # Whatever the cause, the gateway's remedy is the same: prepare the request again.
         cause = from_rpc(error, source).message
-        raise PeerLost(f"A picture could not be fetched from {source.id}: {cause}", member=source.id) from None
+        raise PeerLost(f"An image could not be fetched from {source.id}: {cause}", member=source.id) from None

@@ -2,25 +2,25 @@
 
 import asyncio
 import gc
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, contextmanager
-from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import grpc
 
 from cleave.checkpoint.source import open_checkpoint
 from cleave.cluster.service import new_member, run_service
-from cleave.engine.base import Engine
+from cleave.engine.base import Engine, check_member
+from cleave.engine.embedding import EmbeddingSequence
 from cleave.engine.loading import load_engine
 from cleave.engine.paged import PagedEngine
-from cleave.engine.pooling import Pooled
-from cleave.engine.prompt import Prompt
+from cleave.engine.prompt import PromptSequence
 from cleave.engine.sequence import Sequence
 from cleave.engine.thread import EngineThread
 from cleave.errors import CleaveError, InvalidRequest, PeerLost, PeerUnavailable
-from cleave.kv.handles import TransferError
-from cleave.kv.sender import Sender, open_sender
+from cleave.kv.sender import KVSender, open_sender
+from cleave.kv.transports.base import TransferError
 from cleave.prefill.pixels import fetch_pixels
 from cleave.rpc.channels import Channels
 from cleave.rpc.status import reporting
@@ -29,40 +29,38 @@ from cleave.telemetry.metrics import PREFILL_TOKENS
 from cleave.telemetry.stopwatch import Stopwatch
 from cleave.telemetry.tracing import Span
 from cleave.v1.cluster_pb2 import Load, Member
-from cleave.v1.inference_pb2 import Embedding
 from cleave.v1.job_pb2 import Job
-from cleave.v1.prefill_pb2 import PoolRequest, PoolResponse, Prefilled, PrefillReply, PrefillRequest
+from cleave.v1.prefill_pb2 import EmbedJobs, JobEmbeddings, Prefilled, PrefillReply, PrefillRequest
 from cleave.v1.prefill_pb2_grpc import PrefillServicer, add_PrefillServicer_to_server
 
 
-@dataclass(frozen=True)
-class _Progress:
+class _News(NamedTuple):
     """A sequence's state at the end of a step, for the call that owns it."""
 
     sequence: Sequence
     error: CleaveError | None
-    lacking: list[bytes]  # the pictures whose pixels it waits for
+    lacking: list[bytes]  # the images whose pixels it waits for
     blocks: list[int]  # that nothing will write to again, from the sequence's start
     done: bool
-    embedding: Embedding | None
 
 
 class PrefillService(PrefillServicer):
     def __init__(
-        self, settings: Settings, member: Member, engine: Engine, channels: Channels, sender: Sender | None
+        self, settings: Settings, member: Member, engine: Engine, channels: Channels, sender: KVSender | None
     ) -> None:
-        self.thread = EngineThread(engine.step, settings.step_timeout)
+        self.thread = EngineThread(self._step, settings.step_timeout)
         self._loop = asyncio.get_running_loop()
         self._block_size = settings.block_size
         self._member = member
         self._engine = engine
         self._channels = channels
         self._sender = sender
-        self._calls = 0
+        self._calls: set[asyncio.Queue[_News]] = set()  # each until the engine has let go of its sequences
+        self._owners: dict[Sequence, asyncio.Queue[_News]] = {}  # until they are done; for the engine's thread
 
     def load(self) -> Load:
         load = self._engine.load()
-        load.requests = self._calls
+        load.requests = len(self._calls)
         load.blocks_sent = self._sender.blocks_sent if self._sender else 0
         return load
 
@@ -76,104 +74,92 @@ class PrefillService(PrefillServicer):
                 raise PeerUnavailable(f"{me} has the fingerprint {mine}, not {request.fingerprint}.", member=me)
             if request.generated and len(token_ids) > (most := self._engine.checkpoint.max_model_len):
                 raise PeerUnavailable(f"{me} has --max-model-len {most}, which this reply has outgrown.", member=me)
-            self._accept(request.job, token_ids)
+            check_member(self._member, request.job)
+            self._engine.check(request.job, token_ids)
             if request.first_block * self._block_size >= len(token_ids) - 1:
                 raise InvalidRequest("No block is asked for.", param="first_block")
-            news: asyncio.Queue[_Progress] = asyncio.Queue()
-            prompt = Prompt(request.job, token_ids, partial(self._hear, news), scored=request.score)
-            prompt.pinned = True
-            stopwatch = Stopwatch()
-            with self._running([prompt], "prefill") as span, self._sender.transfer(request.first_block) as transfer:
+            prompt, stopwatch = PromptSequence(request.job, token_ids, scored=request.score), Stopwatch()
+            prompt.preemptible = False  # handles name its blocks until the call ends
+            with (
+                self._running([prompt], "prefill") as (span, news),
+                self._sender.transfer(request.first_block) as transfer,
+            ):
                 await context.write(PrefillReply(lease=transfer.lease))
                 try:
-                    while True:
-                        progress = await self._next(news)
+                    async for blocks in news:
                         stopwatch.admitted()
                         timing = stopwatch.read()
-                        await transfer.send(progress.blocks)
-                        if progress.done:
-                            break
+                        await transfer.send(blocks)
                     await transfer.finish()
                 except TransferError as error:
-                    raise PeerLost(f"The KV hand-off from {me} failed: {error}.", member=me) from None
+                    raise PeerLost(f"The KV transfer from {me} failed: {error}.", member=me) from None
                 PREFILL_TOKENS.inc(prompt.work)
                 span.note(computed_tokens=prompt.work, queue_seconds=timing.queue, prefill_seconds=timing.prefill)
                 prefilled = Prefilled(computed_tokens=prompt.work, scores=prompt.scores, timing=timing)
                 await context.write(PrefillReply(prefilled=prefilled))
 
-    async def Pool(
-        self, request: PoolRequest, context: "grpc.aio.ServicerContext[PoolRequest, PoolResponse]"
-    ) -> PoolResponse:
+    async def Embed(
+        self, request: EmbedJobs, context: "grpc.aio.ServicerContext[EmbedJobs, JobEmbeddings]"
+    ) -> JobEmbeddings:
         async with reporting(context):
             for job in request.jobs:
-                self._accept(job, list(job.token_ids))
-            news: asyncio.Queue[_Progress] = asyncio.Queue()
-            sequences: list[Sequence] = [Pooled(job, partial(self._hear, news)) for job in request.jobs]
-            embeddings: dict[Sequence, Embedding] = {}
-            with self._running(sequences, "pool"):
-                while len(embeddings) < len(sequences):
-                    progress = await self._next(news)
-                    if progress.embedding is not None:
-                        embeddings[progress.sequence] = progress.embedding
-        return PoolResponse(embeddings=[embeddings[sequence] for sequence in sequences])
-
-    def _accept(self, job: Job, token_ids: list[int]) -> None:
-        me = self._member.peer.id
-        if self._member.draining:
-            raise PeerUnavailable(f"{me} is draining.", member=me)
-        if job.model_key != self._member.model_key:
-            raise PeerUnavailable(f"{me} serves another model.", member=me)
-        self._engine.check(job, token_ids)
+                check_member(self._member, job)
+                self._engine.check(job, list(job.token_ids))
+            sequences = [EmbeddingSequence(job) for job in request.jobs]
+            with self._running([*sequences], "pool") as (_, news):
+                async for _blocks in news:
+                    pass
+        return JobEmbeddings(embeddings=[sequence.take_embedding() for sequence in sequences])
 
     @contextmanager
-    def _running(self, sequences: list[Sequence], name: str) -> Iterator[Span]:
+    def _running(self, sequences: list[Sequence], name: str) -> Iterator[tuple[Span, AsyncIterator[list[int]]]]:
         job = sequences[0].job if sequences else Job()
-        self._calls += 1
-        self.thread.post(partial(self._add, sequences))
+        self._calls.add(call := asyncio.Queue[_News]())
+        self.thread.post(partial(self._add, sequences, call))
         try:
             with Span(name, job.traceparent, job.request_id) as span:
-                yield span
+                yield span, self._follow(call, len(sequences))
         finally:
-            self.thread.post(partial(self._remove, sequences))
+            self.thread.post(partial(self._remove, sequences, call))
 
-    def _end_call(self) -> None:
-        self._calls -= 1
-
-    async def _next(self, news: asyncio.Queue[_Progress]) -> _Progress:
-        progress = await news.get()
-        if progress.error is not None:
-            raise progress.error
-        sequence = progress.sequence
-        if progress.lacking and sequence.pictures is not None:
-            sequence.pictures.pixels = await fetch_pixels(self._channels, sequence.job.media_source, progress.lacking)
-            self.thread.post(partial(self._resume, sequence))
-        return progress
+    async def _follow(self, call: asyncio.Queue[_News], unfinished: int) -> AsyncIterator[list[int]]:
+        """Gives a sequence's blocks whenever it moves on, and fetches the pixels that it waits for."""
+        while unfinished:
+            sequence, error, lacking, blocks, done = await call.get()
+            if error is not None:
+                raise error
+            if lacking and sequence.images is not None:
+                pixels = await fetch_pixels(self._channels, sequence.job.media_source, lacking)
+                self.thread.post(partial(sequence.images.supply, pixels))
+            unfinished -= done
+            yield blocks
 
     # On the engine's thread:
 
-    def _add(self, sequences: list[Sequence]) -> None:
+    def _add(self, sequences: list[Sequence], call: asyncio.Queue[_News]) -> None:
         for sequence in sequences:
+            self._owners[sequence] = call
             self._engine.add(sequence)
 
-    def _remove(self, sequences: list[Sequence]) -> None:
+    def _remove(self, sequences: list[Sequence], call: asyncio.Queue[_News]) -> None:
         for sequence in sequences:
+            self._owners.pop(sequence, None)
             self._engine.remove(sequence)
-        self._loop.call_soon_threadsafe(self._end_call)
+        self._calls.remove(call)
 
-    def _resume(self, sequence: Sequence) -> None:
-        sequence.paused = False
+    def _step(self) -> bool:
+        self._tell(admitted := self._engine.admit())  # only now is it known which images the cache does not cover
+        ran, busy = self._engine.step()
+        self._tell(ran)
+        return busy or bool(admitted)
 
-    def _hear(self, news: asyncio.Queue[_Progress], sequence: Sequence) -> None:
-        pictures, done, embedding = sequence.pictures, not sequence.remaining, None
-        # Only now is it known which pictures the cache does not cover.
-        lacking = pictures.needed(sequence.computed) if pictures and not pictures.pixels and not done else []
-        sequence.paused = bool(lacking)
-        blocks = sequence.blocks[: None if done else sequence.computed // self._block_size].tolist()
-        if done and isinstance(sequence, Pooled):
-            embedding = sequence.take_embedding()
-            self._engine.remove(sequence)  # the call's later jobs may need the room
-        progress = _Progress(sequence, sequence.error, lacking, blocks, done, embedding)
-        self._loop.call_soon_threadsafe(news.put_nowait, progress)
+    def _tell(self, sequences: list[Sequence]) -> None:
+        for sequence in sequences:
+            done = sequence.finished or not sequence.remaining
+            if call := self._owners.pop(sequence, None) if done else self._owners.get(sequence):
+                blocks = self._engine.kv.sendable(sequence, whole=done) if isinstance(self._engine, PagedEngine) else []
+                news = _News(sequence, sequence.error, [] if done else sequence.lacking, blocks, done)
+                self._loop.call_soon_threadsafe(call.put_nowait, news)
 
 
 async def run(settings: Settings) -> None:

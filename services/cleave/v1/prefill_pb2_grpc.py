@@ -39,10 +39,10 @@ class PrefillStub:
                 request_serializer=cleave_dot_v1_dot_prefill__pb2.PrefillRequest.SerializeToString,
                 response_deserializer=cleave_dot_v1_dot_prefill__pb2.PrefillReply.FromString,
                 _registered_method=True)
-        self.Pool = channel.unary_unary(
-                '/cleave.v1.internal.Prefill/Pool',
-                request_serializer=cleave_dot_v1_dot_prefill__pb2.PoolRequest.SerializeToString,
-                response_deserializer=cleave_dot_v1_dot_prefill__pb2.PoolResponse.FromString,
+        self.Embed = channel.unary_unary(
+                '/cleave.v1.internal.Prefill/Embed',
+                request_serializer=cleave_dot_v1_dot_prefill__pb2.EmbedJobs.SerializeToString,
+                response_deserializer=cleave_dot_v1_dot_prefill__pb2.JobEmbeddings.FromString,
                 _registered_method=True)
 
 
@@ -57,7 +57,7 @@ class PrefillServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def Pool(self, request, context):
+    def Embed(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -71,10 +71,10 @@ def add_PrefillServicer_to_server(servicer, server):
                     request_deserializer=cleave_dot_v1_dot_prefill__pb2.PrefillRequest.FromString,
                     response_serializer=cleave_dot_v1_dot_prefill__pb2.PrefillReply.SerializeToString,
             ),
-            'Pool': grpc.unary_unary_rpc_method_handler(
-                    servicer.Pool,
-                    request_deserializer=cleave_dot_v1_dot_prefill__pb2.PoolRequest.FromString,
-                    response_serializer=cleave_dot_v1_dot_prefill__pb2.PoolResponse.SerializeToString,
+            'Embed': grpc.unary_unary_rpc_method_handler(
+                    servicer.Embed,
+                    request_deserializer=cleave_dot_v1_dot_prefill__pb2.EmbedJobs.FromString,
+                    response_serializer=cleave_dot_v1_dot_prefill__pb2.JobEmbeddings.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -115,7 +115,7 @@ class Prefill:
             _registered_method=True)
 
     @staticmethod
-    def Pool(request,
+    def Embed(request,
             target,
             options=(),
             channel_credentials=None,
@@ -128,9 +128,9 @@ class Prefill:
         return grpc.experimental.unary_unary(
             request,
             target,
-            '/cleave.v1.internal.Prefill/Pool',
-            cleave_dot_v1_dot_prefill__pb2.PoolRequest.SerializeToString,
-            cleave_dot_v1_dot_prefill__pb2.PoolResponse.FromString,
+            '/cleave.v1.internal.Prefill/Embed',
+            cleave_dot_v1_dot_prefill__pb2.EmbedJobs.SerializeToString,
+            cleave_dot_v1_dot_prefill__pb2.JobEmbeddings.FromString,
             options,
             channel_credentials,
             insecure,

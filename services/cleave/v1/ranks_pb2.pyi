@@ -3,8 +3,10 @@
 isort:skip_file
 Internal: what the first rank of a tensor-parallel group and its followers say to each other, over a socket pair."""
 
+from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
+from google.protobuf.internal import containers as _containers
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -105,42 +107,52 @@ Global___RankOrder: _TypeAlias = RankOrder  # noqa: Y015
 
 @_typing.final
 class RankBatch(_message.Message):
-    """A `Batch`. The arrays are in this host's byte order: `media` is float32, and the others int32."""
+    """A `Batch`, without the fields that are None."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    TOKEN_IDS_FIELD_NUMBER: _builtins.int
-    POSITIONS_FIELD_NUMBER: _builtins.int
-    STARTS_FIELD_NUMBER: _builtins.int
-    BLOCK_TABLES_FIELD_NUMBER: _builtins.int
-    OUTPUT_ROWS_FIELD_NUMBER: _builtins.int
-    ROTARY_POSITIONS_FIELD_NUMBER: _builtins.int
-    MEDIA_ROWS_FIELD_NUMBER: _builtins.int
-    MEDIA_FIELD_NUMBER: _builtins.int
-    token_ids: _builtins.bytes
-    positions: _builtins.bytes
-    starts: _builtins.bytes
-    block_tables: _builtins.bytes
-    output_rows: _builtins.bytes
-    rotary_positions: _builtins.bytes
-    media_rows: _builtins.bytes
-    media: _builtins.bytes
+    ARRAYS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def arrays(self) -> _containers.RepeatedCompositeFieldContainer[Global___RankArray]: ...
     def __init__(
         self,
         *,
-        token_ids: _builtins.bytes = ...,
-        positions: _builtins.bytes = ...,
-        starts: _builtins.bytes = ...,
-        block_tables: _builtins.bytes = ...,
-        output_rows: _builtins.bytes = ...,
-        rotary_positions: _builtins.bytes = ...,
-        media_rows: _builtins.bytes = ...,
-        media: _builtins.bytes = ...,
+        arrays: _abc.Iterable[Global___RankArray] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_tables", b"block_tables", "media", b"media", "media_rows", b"media_rows", "output_rows", b"output_rows", "positions", b"positions", "rotary_positions", b"rotary_positions", "starts", b"starts", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arrays", b"arrays"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___RankBatch: _TypeAlias = RankBatch  # noqa: Y015
+
+@_typing.final
+class RankArray(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    DTYPE_FIELD_NUMBER: _builtins.int
+    SHAPE_FIELD_NUMBER: _builtins.int
+    DATA_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    dtype: _builtins.str
+    """As NumPy spells it."""
+    data: _builtins.bytes
+    @_builtins.property
+    def shape(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        dtype: _builtins.str = ...,
+        shape: _abc.Iterable[_builtins.int] | None = ...,
+        data: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "dtype", b"dtype", "name", b"name", "shape", b"shape"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RankArray: _TypeAlias = RankArray  # noqa: Y015

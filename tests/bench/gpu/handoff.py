@@ -1,4 +1,4 @@
-"""What a hand-off adds to a prefill: a prefill worker's own service in one process, and a `Receiver` in another."""
+"""What a hand-off adds to a prefill: a prefill worker's own service in one process, and a `KVReceiver` in another."""
 
 import asyncio
 import multiprocessing
@@ -10,12 +10,14 @@ from itertools import count
 
 import uvloop
 
-from cleave.engine.prompt import Prompt
+from cleave.engine.prompt import PromptSequence
 from cleave.kv.allocation import allocate_memory
-from cleave.kv.receiver import Receiver
+from cleave.kv.manager import PinnedBlocks
+from cleave.kv.receiver import KVReceiver
+from cleave.kv.sources.base import MissingKV
+from cleave.kv.sources.prefill import PrefillSource
 from cleave.rpc.channels import Channels
 from cleave.settings import Settings
-from cleave.v1.prefill_pb2 import PrefillRequest
 from tests.engine.jobs import make_job, tokens
 from tests.workers import SECRET, Hosted
 
@@ -74,13 +76,14 @@ class _Ends:
     async def time(self, transport, rounds):
         settings = Settings(cluster_secret=SECRET, kv_transport="frames" if transport == "frames" else "auto")
         channels = Channels(settings)
-        receiver = Receiver(settings, channels, self._memory)
+        receiver = KVReceiver(settings, self._memory)
+        source = PrefillSource(settings, channels, receiver, self._fingerprint)
         try:
             await self._alone()  # compiles the kernels for a long step
-            first, _ = await self._fetch(receiver)
-            times = [(await self._alone(), *await self._fetch(receiver)) for _ in range(rounds)]
-            (route,) = receiver._routes._routes.values()
-            if (await route.source() is None) != (transport == "frames"):
+            first, _ = await self._fetch(source)
+            times = [(await self._alone(), *await self._fetch(source)) for _ in range(rounds)]
+            (route,) = receiver._routes.values()
+            if ((await route.opened)[0].name == "frames") != (transport == "frames"):
                 raise RuntimeError("The worker's pool was out of reach, so the blocks came as frames.")
         finally:
             await receiver.close()
@@ -95,10 +98,11 @@ class _Ends:
         self._pipe.send(self._job())
         return await asyncio.to_thread(self._pipe.recv)
 
-    async def _fetch(self, receiver):
-        request = PrefillRequest(fingerprint=self._fingerprint, job=self._job())
+    async def _fetch(self, source):
+        job = self._job()
+        missing = MissingKV(job, list(job.token_ids), [], 0, False, False, self._peer)
         began = time.perf_counter()
-        prefilled = await receiver.fetch(self._peer, request, self._blocks)
+        prefilled = await source.fetch(missing, PinnedBlocks(None, self._blocks, 0, self._length, self._memory.mark()))
         took = time.perf_counter() - began
         assert prefilled.computed_tokens == self._length
         return took, took - prefilled.timing.queue - prefilled.timing.prefill
@@ -111,15 +115,16 @@ def _run_worker(*given):
 async def _serve(pipe, load, model, flags):
     async with Hosted("prefill", model, load=load, **flags) as hosted:
         engine = hosted.engine
-        pipe.send((hosted.peer, hosted.member.model_key, engine.fingerprint, engine._model.layout))
+        pipe.send((hosted.peer, hosted.member.model_key, engine.fingerprint, engine.memory.layout))
         while job := await asyncio.to_thread(pipe.recv):
             hosted.service.thread.post(partial(_compute_alone, engine, job, pipe))
 
 
 def _compute_alone(engine, job, pipe):
     began = time.perf_counter()
-    engine.add(prompt := Prompt(job, list(job.token_ids), lambda _: None, scored=False))
+    engine.add(prompt := PromptSequence(job, list(job.token_ids), scored=False))
     while prompt.remaining:
+        engine.admit()
         engine.step()
     took = time.perf_counter() - began
     engine.remove(prompt)

@@ -42,7 +42,7 @@ def measure(device):
     table(("Sampling", "1 row (µs)", "64 rows (µs)"), *lines)
 
     local, lines = engines.open_engine(LLAMA, None), []
-    for local.engine.looks_ahead in (True, False):
+    for local.engine.overlaps in (True, False):
         steps = (engines.decode_seconds(local, LLAMA, sequences) * 1e3 for sequences in (1, 64))
-        lines.append(("Prepared ahead" if local.engine.looks_ahead else "Each in turn", *steps))
+        lines.append(("Prepared ahead" if local.engine.overlaps else "Each in turn", *steps))
     table((f"Steps of {LLAMA}", "Batch 1 (ms)", "Batch 64 (ms)"), *lines)

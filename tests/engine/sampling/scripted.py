@@ -34,9 +34,8 @@ class Sampling:
 class Rig:
     def __init__(self, tokenizer, choose, **settings):
         self.tokenizer, self.choose = tokenizer, choose
-        self.sampler = Sampler(Settings(**settings), tokenizer)
+        self.sampler = Sampler(Settings(**settings), tokenizer, self._wake)
         self.compiled = threading.Condition()
-        self.sampler.on_ready = self._wake
 
     def with_settings(self, **settings):
         return Rig(self.tokenizer, self.choose, **settings)

@@ -6,7 +6,7 @@ import weakref
 import numpy as np
 import pytest
 
-from cleave.engine.generation import Generation
+from cleave.engine.choice import ChoiceSequence
 from cleave.v1.job_pb2 import Choice, Job
 from tests.engine.sampling.scripted import DEFAULTS, END
 
@@ -20,9 +20,9 @@ HEAVY = {
 
 def open_choice(sampler, job, index):
     choice = Choice(index=index)
-    generation = Generation(job, choice, sampler.open(job, None, choice), print)
-    generation.rules(0, VOCABULARY)
-    return generation
+    sequence = ChoiceSequence(choice, sampler.open(job, None, choice))
+    sequence.rules(0, VOCABULARY)
+    return sequence
 
 
 def bytes_of_each_further_choice(sampler, jobs):

@@ -50,7 +50,7 @@ class MarkerTokens:
         return cls(carrying, overrunning)
 
 
-class Grammars:
+class GrammarCompiler:
     """Compiles each grammar once, on threads of its own; llguidance lets go of the GIL while it works."""
 
     def __init__(self, tokenizer: "Tokenizer", on_ready: Callable[[], None]) -> None:
@@ -112,8 +112,8 @@ class AnswerGrammar:
         return np.frombuffer(mask, np.uint8)
 
 
-class AnswerAfterThought(AnswerGrammar):
-    """The same, but a thought is free, and may come first where the model opens its own.
+class AnswerAfterReasoning(AnswerGrammar):
+    """The same, but reasoning is free, and may come first where the model opens it itself.
 
     It must observe a token after the tracker has been fed it.
     """

@@ -1,18 +1,40 @@
 """Applies a row's rules to logits in host memory."""
 
 import math
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from cleave.engine.sampling.draw import draw
 from cleave.engine.sampling.scores import score
-from cleave.ops.base import Floats
-from cleave.ops.sampling import Drawn, Rules, TokenIds, certain
+from cleave.ops.base import DeviceSampler, Floats, Tensor, Tensors
+from cleave.ops.sampling import Ask, Drawn, Rules, TokenIds, certain
 
 # [256, 8] for each byte of a bit mask, the most that its tokens' logits may be.
 _CEILINGS = np.where(
     np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little"), np.inf, -np.inf
 ).astype(np.float32)
+
+
+class HostSampler(DeviceSampler):
+    """For a device that answers at once. It keeps no token, so a step needs no placeholders."""
+
+    rows, slots = 64, 0
+
+    def __init__(self, tensors: Tensors) -> None:
+        self._tensors = tensors
+
+    def begin(self, logits: Tensor, asks: Sequence[Ask]) -> Callable[[], list[Drawn | Exception]]:
+        rows, answers = self._tensors.to_numpy(logits), list[Drawn | Exception]()
+        for row, rules, _ in asks:
+            try:
+                answers.append(choose(rows[row], rules))
+            except Exception as error:
+                answers.append(error)
+        return lambda: answers
+
+    def fence(self) -> Callable[[], None]:
+        return lambda: None
 
 
 def choose(logits: Floats, rules: Rules) -> Drawn:

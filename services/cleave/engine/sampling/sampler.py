@@ -10,7 +10,7 @@ from llguidance import LLMatcher
 from cleave.engine.fingerprint import sampling_suffix
 from cleave.engine.sampling.adjustments import Adjustment, adjustments_for
 from cleave.engine.sampling.draw import uniforms
-from cleave.engine.sampling.grammar import AnswerAfterThought, AnswerGrammar, Grammars
+from cleave.engine.sampling.grammar import AnswerAfterReasoning, AnswerGrammar, GrammarCompiler
 from cleave.engine.sampling.processors import GuardedProcessor, load_processors
 from cleave.engine.sampling.shared import SharedJobs, detached
 from cleave.ops.sampling import Drawn, Rules
@@ -40,20 +40,16 @@ class Sampled(NamedTuple):
 class Sampler:
     """What all of a worker's choices share. Use it from one thread; `on_ready` is called from another."""
 
-    def __init__(self, settings: Settings, tokenizer: "Tokenizer") -> None:
-        self.on_ready: Callable[[], None] = lambda: None
+    def __init__(self, settings: Settings, tokenizer: "Tokenizer", on_ready: Callable[[], None]) -> None:
         self.token_bytes: Sequence[bytes] = tokenizer.token_bytes
         self.raw_logprobs = settings.logprobs_mode == "raw_logprobs"
         self.processors = load_processors(settings.logits_processors)
         self.fingerprint_suffix = sampling_suffix(self.raw_logprobs, self.processors)
-        self.grammars = Grammars(tokenizer, lambda: self.on_ready())
+        self.grammars = GrammarCompiler(tokenizer, on_ready)
         self.jobs = SharedJobs()
 
     def open(self, job: Job, plan: Plan | None, choice: Choice) -> "SamplerState":
         return SamplerState(self, job, plan, choice)
-
-    def close(self) -> None:
-        self.grammars.close()
 
 
 class SamplerState:
@@ -139,7 +135,7 @@ class SamplerState:
             start = self._grammar.result()
             if self._plan is not None and self._tracker is not None:
                 marker_tokens = self._sampler.grammars.marker_tokens(self._plan)
-                grammar = AnswerAfterThought(start, self._end_ids, self._tracker, marker_tokens, vocab_size)
+                grammar = AnswerAfterReasoning(start, self._end_ids, self._tracker, marker_tokens, vocab_size)
                 self._adjustments.append(grammar)
             else:
                 self._adjustments.append(AnswerGrammar(start, self._end_ids))

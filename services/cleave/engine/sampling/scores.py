@@ -12,11 +12,11 @@ _LANES = 1024
 def likeliest(logits: Floats, count: int) -> NDArray[np.intp]:
     """The ids of the `count` largest logits, best first; of equal ones, the lowest id first."""
     count = min(count, len(logits))
-    pool = logits
+    candidates = logits
     if count <= _LANES // 4 and len(logits) >= 2 * _LANES:
         # The maxima of disjoint lanes are logits too, so their count-th largest is at most the row's.
-        pool = logits[: len(logits) // _LANES * _LANES].reshape(-1, _LANES).max(axis=0)
-    bound = np.partition(pool, -count)[-count]
+        candidates = logits[: len(logits) // _LANES * _LANES].reshape(-1, _LANES).max(axis=0)
+    bound = np.partition(candidates, -count)[-count]
     ids = np.flatnonzero(logits > bound)
     if len(ids) < count:
         ids = np.concatenate((ids, np.flatnonzero(logits == bound)[: count - len(ids)]))

@@ -1,24 +1,24 @@
 """A sequence whose hidden states become an embedding."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from cleave.engine.images import PixelsByDigest
 from cleave.engine.sequence import Sequence
 from cleave.ops.base import Floats
 from cleave.v1.inference_pb2 import Embedding, Pooling
 from cleave.v1.job_pb2 import Job
 
 
-class Pooled(Sequence):
+class EmbeddingSequence(Sequence):
     reads_logits = False
     enters_cache = False  # nothing would ever match it, and it would push out prefixes that do
+    preemptible = False  # a replay would read its rows twice
 
-    def __init__(self, job: Job, listener: Callable[["Pooled"], None]) -> None:
-        super().__init__(job, list(job.token_ids), listener)
-        self.pinned = True  # a replay would read its rows twice
+    def __init__(self, job: Job, pixels: PixelsByDigest | None = None) -> None:
+        super().__init__(job, list(job.token_ids), pixels)
         self._method = job.pooling.method
         self._dimensions = job.pooling.dimensions or None
         self._rows: NDArray[Any] | None = None  # [tokens, dimensions] for ALL; else [1, dimensions], reduced so far
@@ -30,8 +30,8 @@ class Pooled(Sequence):
             return range(max(start, self.target - 1), stop)
         return range(start, stop)
 
-    def read(self, position: int, output: Floats) -> bool:
-        row = output[None, : self._dimensions]
+    def read(self, position: int, state: Floats) -> None:
+        row = state[None, : self._dimensions]
         if self._method == Pooling.ALL:
             if self._rows is None:
                 self._rows = np.empty((self.target, row.shape[1]), np.float32)
@@ -40,10 +40,10 @@ class Pooled(Sequence):
             self._rows = row.astype(np.float64 if self._method == Pooling.MEAN else row.dtype)
         else:
             (np.add if self._method == Pooling.MEAN else np.maximum)(self._rows, row, out=self._rows)
-        return True
+        self.finished = self._method == Pooling.CLS or position == self.target - 1
 
     def take_embedding(self) -> Embedding:
-        """Once nothing remains to compute."""
+        """Once it has finished without an error."""
         rows, self._rows = self._rows, None
         assert rows is not None
         if self._method != Pooling.ALL:

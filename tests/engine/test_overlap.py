@@ -1,4 +1,4 @@
-"""Scheduling a step before the last one has been read changes no result, and keeps the device busy."""
+"""Scheduling a step before the last one has been collected changes no result, and keeps the device busy."""
 
 import pytest
 from hypothesis import given, settings
@@ -30,7 +30,7 @@ def test_the_device_always_has_work_and_runs_no_token_past_the_limit(model, plai
 def test_generated_blocks_are_cached_under_their_real_tokens(model):
     engine = load_lagging(model)
     text = tokens(10) + generate(engine, make_start(make_job(tokens(10), 40)))[0].token_ids
-    assert len(engine.engine.scheduler.pool.match(block_hashes(make_job(text), 16))) == 3
+    assert len(engine.engine.kv._pool.match(block_hashes(make_job(text), 16))) == 3
 
 
 def test_prompts_that_arrive_together_still_share_their_prefix(model, plain):
@@ -41,14 +41,14 @@ def test_prompts_that_arrive_together_still_share_their_prefix(model, plain):
 
 
 @pytest.mark.parametrize("temperature", [0, 1])
-def test_guessing_takes_fewer_steps_to_the_same_tokens(model, plain, temperature):
+def test_speculation_takes_fewer_steps_to_the_same_tokens(model, plain, temperature):
     start = make_start(make_job(tokens(10), 150, sampling=REPEATING | {"temperature": temperature}))
     engine = load_lagging(model)
     assert generate(engine, start) == generate(plain, start)
     assert len(engine.device.batches) < 110
 
 
-def test_guesses_do_not_hold_up_a_crowd(model):
+def test_draft_tokens_do_not_hold_up_a_crowd(model):
     engine, job = load_lagging(model), make_job(tokens(10), 30, sampling=REPEATING | {"temperature": 0})
     generate(engine, *(make_start(job, stream) for stream in range(3)))
     assert (len(engine.device.batches), engine.device.idle) == (30, 1)
@@ -58,7 +58,7 @@ def test_embeddings_are_read_beside_a_stream(plain, tight):
     start = make_start(make_job(tokens(20), 20))
     jobs = [Job(token_ids=tokens(length), pooling=Pooling(method=Pooling.ALL)) for length in (60, 1, 30)]
     tight[True].start(start, {})
-    assert tight[True].pool(jobs, {}) == plain.pool(jobs, {})
+    assert tight[True].embed(jobs, {}) == plain.embed(jobs, {})
     assert generate(tight[True]) == generate(plain, start)
 
 
@@ -90,27 +90,7 @@ def test_a_fault_at_any_stage_ends_its_own_stream_alone(model, plain, where, cal
     assert (results[1].failure.kind, results[1].token_ids) == ("internal_error", expected.token_ids[:sent])
 
 
-class LaggingPair(Pair):
-    """A hand-off writes its blocks after the steps that were queued when it began, and waits for no others."""
-
-    def __init__(self, prefill, decode, **flags):
-        super().__init__(prefill, decode, **flags)
-        self.device, self.fences = decode.device, {}
-
-    def begin(self, fetch):
-        super().begin(fetch)
-        self.fences[fetch] = self.device.fence()
-
-    def deliver(self, index=0):
-        self.fences[self.fetches[index]]()
-        super().deliver(index)
-
-    def fail(self, index=0):
-        self.fences[self.fetches[index]]()
-        super().fail(index)
-
-
 @settings(max_examples=25)
 @given(events=TRAFFIC, caching=st.booleans(), local=st.sampled_from([0, 8, 80]))
 def test_any_order_of_events_gives_the_undisturbed_tokens(plain, tight, events, caching, local):
-    check_undisturbed(LaggingPair(plain, tight[caching], local_prefill_tokens=local), plain, events)
+    check_undisturbed(Pair(plain, tight[caching], local_prefill_tokens=local), plain, events)

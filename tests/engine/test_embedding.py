@@ -20,13 +20,13 @@ def engine(request, tmp_path_factory):
     return load(folder, max_num_batched_tokens=32, max_model_len=128, kv_cache_memory_bytes=8 * 8192)
 
 
-def pooled(engine, *prompts, **pooling):
-    embeddings = engine.pool([Job(token_ids=prompt, pooling=Pooling(**pooling)) for prompt in prompts], {})
+def embedded(engine, *prompts, **pooling):
+    embeddings = engine.embed([Job(token_ids=prompt, pooling=Pooling(**pooling)) for prompt in prompts], {})
     return [np.array(embedding.values).reshape(-1, embedding.dimensions) for embedding in embeddings]
 
 
 def test_each_method_reduces_the_states_of_all_tokens(engine):
-    (states,) = pooled(engine, tokens(50), method=Pooling.ALL)
+    (states,) = embedded(engine, tokens(50), method=Pooling.ALL)
     assert states.shape == (50, engine.engine.checkpoint.config.hidden_size)
     for method, expected in [
         (Pooling.CLS, states[0]),
@@ -34,33 +34,33 @@ def test_each_method_reduces_the_states_of_all_tokens(engine):
         (Pooling.MEAN, states.mean(0)),
         (Pooling.MAX, states.max(0)),
     ]:
-        assert pooled(engine, tokens(50), method=method)[0][0] == pytest.approx(expected, abs=1e-6)
+        assert embedded(engine, tokens(50), method=method)[0][0] == pytest.approx(expected, abs=1e-6)
 
 
 def test_dimensions_are_cut_before_normalizing(engine):
-    (states,) = pooled(engine, tokens(5), method=Pooling.ALL)
-    (short,) = pooled(engine, tokens(5), method=Pooling.ALL, dimensions=3, normalize=True)
+    (states,) = embedded(engine, tokens(5), method=Pooling.ALL)
+    (short,) = embedded(engine, tokens(5), method=Pooling.ALL, dimensions=3, normalize=True)
     assert short == pytest.approx(states[:, :3] / np.sqrt((states[:, :3] ** 2).sum(1))[:, None], abs=1e-6)
 
 
 def test_more_jobs_than_the_pool_holds_equal_each_alone_and_leave_nothing(engine):
     prompts = [tokens(length) for length in (1, 100, 5, 17, 128, 9, 64)]
-    for prompt, together in zip(prompts, pooled(engine, *prompts, method=Pooling.MEAN), strict=True):
-        assert (together == pooled(engine, prompt, method=Pooling.MEAN)[0]).all()
+    for prompt, together in zip(prompts, embedded(engine, *prompts, method=Pooling.MEAN), strict=True):
+        assert (together == embedded(engine, prompt, method=Pooling.MEAN)[0]).all()
     load = engine.engine.load()
     assert (load.blocks_held, load.blocks_cached, load.queued_tokens) == (0, 0, 0)
 
 
 def test_one_bad_job_fails_the_call_and_leaves_nothing(engine):
     with pytest.raises(ContextLengthExceeded):
-        pooled(engine, tokens(5), tokens(129), method=Pooling.MEAN)
+        embedded(engine, tokens(5), tokens(129), method=Pooling.MEAN)
     assert engine.engine.load().queued_tokens == 0
 
 
 def test_minilm_agrees_with_sentence_transformers_and_cannot_generate():
     expected = json.loads((Path(__file__).parents[1] / "reference/minilm.json").read_text())
     engine, cases = load(expected["model"]), expected["cases"]
-    vectors = pooled(engine, *(case["prompt"] for case in cases), method=Pooling.MEAN, normalize=True)
+    vectors = embedded(engine, *(case["prompt"] for case in cases), method=Pooling.MEAN, normalize=True)
     assert all(vector[0] @ case["embedding"] > 0.999 for vector, case in zip(vectors, cases, strict=True))
     with pytest.raises(InvalidRequest, match="cannot generate"):
         generate(engine, make_start(make_job([101, 102])))

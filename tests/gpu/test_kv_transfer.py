@@ -9,12 +9,15 @@ import pytest
 from cleave.errors import StartupError
 from cleave.kv import gpu
 from cleave.kv.allocation import allocate_memory
+from cleave.kv.manager import PinnedBlocks
 from cleave.kv.memory import OutOfReach
+from cleave.kv.sources.base import MissingKV
+from cleave.kv.transports import cuda_ipc
 from cleave.ops.base import KVLayout
-from cleave.v1.prefill_pb2 import PrefillRequest, SharedPool
+from cleave.v1.prefill_pb2 import SharedPool
 from tests.checkpoints import tiny_checkpoint
 from tests.engine.jobs import make_job, make_start, tokens
-from tests.kv.pools import HEADS, SPLITS, heads_in, layout_of, random_blocks
+from tests.kv.pools import HEADS, SPLITS, heads_in, layout_of, pull, random_blocks
 from tests.workers import Apart, Hosted, eventually, link_to
 
 FLAGS = {"device": "gpu", "max_model_len": 128, "max_num_seqs": 4, "max_num_batched_tokens": 32}
@@ -61,7 +64,7 @@ def assert_holds(device, ranks, whole):
 @pytest.mark.parametrize("frames", [False, True])
 @pytest.mark.parametrize(("prefill", "decode"), [(1, 1), (2, 1), (1, 2), (4, 2), (8, 2), (2, 8)])
 def test_every_rank_gets_its_own_heads(device, group, monkeypatch, prefill, decode, frames):
-    monkeypatch.setattr(gpu, "_MOVES", 2)  # so that three blocks take several turns
+    monkeypatch.setattr(cuda_ipc, "_MOVES", 2)  # so that three blocks take several turns
     monkeypatch.setattr(gpu, "_STAGING_BYTES", 2 * layout_of(HEADS).block_bytes if decode == 2 else 64)
     theirs, mine = random_blocks(6, 1), random_blocks(5, 2)
     senders, receivers = group(prefill, theirs), group(decode, mine)
@@ -69,8 +72,7 @@ def test_every_rank_gets_its_own_heads(device, group, monkeypatch, prefill, deco
         assert (senders[0].read([5, 0, 3]) == theirs[[5, 0, 3]]).all()
         receivers[0].write([4, 1, 2], [bytes(block) for block in theirs[[5, 0, 3]]])
     else:
-        with receivers[0].reach(senders[0].place) as source:
-            receivers[0].pull(source, [5, 0, 3], [4, 1, 2])
+        pull(cuda_ipc.CudaIpc(receivers[0]), senders[0].place, [5, 0, 3], [4, 1, 2])
     mine[[4, 1, 2]] = theirs[[5, 0, 3]]
     assert_holds(device, receivers, mine)
 
@@ -95,7 +97,7 @@ def test_only_the_pool_that_a_lease_names_is_opened(group, fields, cause):
     place = SharedPool.FromString(memory.place.SerializeToString())
     place.ClearField(*fields)
     place.MergeFrom(SharedPool(**fields))
-    with pytest.raises(OutOfReach, match=cause), memory.reach(place):
+    with pytest.raises(OutOfReach, match=cause), cuda_ipc.CudaIpc(memory).open(place):
         pass
 
 
@@ -104,8 +106,7 @@ def test_blocks_beyond_the_reach_of_32_bits_are_found(real_gpu, device, group):
     memory = allocate_memory(layout, 4200, device, shared=True)
     whole = np.random.default_rng(0).integers(0, 256, (2, layout.block_bytes), np.uint8)
     memory.write([4199, 3], whole)
-    with memory.reach(memory.place) as source:
-        memory.pull(source, [4199, 3], [0, 4198])
+    pull(cuda_ipc.CudaIpc(memory), memory.place, [4199, 3], [0, 4198])
     assert (memory.read([0, 4198]) == whole).all()
 
 
@@ -115,8 +116,9 @@ def test_a_pool_that_the_gpu_cannot_hold_ends_start_up(real_gpu, device):
 
 
 async def pulls_directly(decode):
-    (route,) = decode.service._receiver._routes._routes.values()
-    return await route.source() is not None
+    (route,) = decode.receiver._routes.values()
+    transport, _ = await route.opened
+    return transport.name == "CUDA IPC"
 
 
 async def test_either_transport_gives_the_bits_of_one_process(device, model):
@@ -139,16 +141,16 @@ async def test_either_transport_gives_the_bits_of_one_process(device, model):
 async def test_a_fetch_lands_after_the_queued_writes_of_its_blocks_last_owner(real_gpu, device, model, transport):
     with Apart(model, **SMALL) as prefill:
         async with Hosted("decode", model, **SMALL, kv_transport=transport) as decode:
-            memory, receiver, peer = decode.engine.memory, decode.service._receiver, await prefill.peer()
+            memory, (source,), peer = decode.engine.memory, decode.service.fetcher.sources, await prefill.peer()
             job = make_job(tokens(33), model_key=decode.member.model_key)
-            request = PrefillRequest(fingerprint=decode.engine.fingerprint, job=job)
-            await receiver.fetch(peer, request, [0, 1])
+            missing = MissingKV(job, list(job.token_ids), [], 0, False, False, peer)
+            await source.fetch(missing, PinnedBlocks(None, [0, 1], 0, 32, memory.mark()))
             ballast = device.allocate(2 << 30)
             for _ in range(400):  # about a third of a second on the fastest GPUs
-                memory._device.main.copy(ballast.part(0, 1 << 30), ballast.part(1 << 30))
+                memory.device.main.copy(ballast.part(0, 1 << 30), ballast.part(1 << 30))
             memory.copy_block(0, 3)
             assert not memory.mark().done()
-            await receiver.fetch(peer, request, [2, 3])
+            await source.fetch(missing, PinnedBlocks(None, [2, 3], 0, 32, memory.mark()))
             memory.mark().wait()
             assert (memory.read([2, 3]) == memory.read([0, 1])).all()
             assert (memory.read([0]) != memory.read([1])).any()

@@ -1,10 +1,10 @@
-"""Guesses a sequence's next tokens from what followed the same ones earlier in it.
-
-A guess only adds rows to a step. Each token is still sampled from its own row, and the rows after a wrong guess are
-thrown away, so the reply is the same with or without.
-"""
+"""Prompt lookup: a sequence's draft tokens are those that followed the same tokens earlier in it."""
 
 import sys
+from weakref import WeakKeyDictionary
+
+from cleave.engine.sequence import Sequence
+from cleave.engine.speculation.base import Proposer
 
 _GRAM = 3
 _RECENT = 32  # of a long run of new tokens, such as a prompt, only the last are followed; the others are just searched
@@ -13,10 +13,26 @@ _PIECE = 1024  # tokens by which the window reaches further back in one step
 # How often a passage predicts the next token in ordinary text, by the number of tokens that it has matched so far.
 _USUAL_ODDS = (0.0, 0.15, 0.3, 0.45, 0.6, 0.7, 0.8, 0.85, 0.9)
 _LEARNING_RATE = 0.1
-_WORTH_A_ROW = 0.3  # the chance that its guess and all before it are right
+_WORTH_A_ROW = 0.3  # the chance that its draft token and all before it are right
 
 
-class Drafter:
+class PromptLookup(Proposer):
+    def __init__(self) -> None:
+        self._followers: WeakKeyDictionary[Sequence, PassageFollower] = WeakKeyDictionary()
+
+    def propose(self, limits: dict[Sequence, int], budget: int) -> dict[Sequence, list[int]]:
+        drafts = {}
+        for sequence, limit in limits.items():
+            if (follower := self._followers.get(sequence)) is None:
+                follower = self._followers[sequence] = PassageFollower(sequence.token_ids)
+            unknown = sequence.placeholder is not None  # then the first prediction is of that token, and needs no row
+            drafts[sequence] = follower.propose(min(limit, budget) + unknown)[unknown:]
+            if (budget := budget - len(drafts[sequence])) <= 0:
+                break
+        return drafts
+
+
+class PassageFollower:
     """Follows one earlier passage for as long as it predicts the text. The odds are learnt without spending rows."""
 
     def __init__(self, token_ids: list[int]) -> None:

@@ -1,0 +1,1 @@
+"""Where a worker can get the KV that its own cache lacks."""
