@@ -58,7 +58,7 @@ def call_models(device):
 
 
 def call_the_rest(device):
-    """What only encoders, pictures, groups of ranks and hand-offs need."""
+    """What only encoders, images, groups of ranks and KV transfers need."""
     ops = GpuOps(Settings(device="gpu"), device, Mock(size=2))
     x, head = ops.tensors.from_numpy(np.zeros((2, 240))), ops.tensors.from_numpy(np.zeros(80))
     table = ops.load_matrix("table", lambda: np.zeros((9, 240), np.float16))
@@ -66,8 +66,9 @@ def call_the_rest(device):
     batch = batch_of(([0, 0], [0], 0, 2), media_rows=ints([0]), media=np.zeros((1, 240)))
     for y in (
         ops.embed(table, batch),
-        ops.gather(ops.layer_norm(ops.tensors.from_numpy(np.zeros((2, 80))), head, head, 1e-5), 150),
-        ops.activate(x, "gelu"),
+        ops.gather(ops.norm(ops.tensors.from_numpy(np.zeros((2, 80))), head, head, 1e-5), 150),
+        ops.elementwise("gelu", x),
+        ops.elementwise("quick_gelu", x, x),
         ops.gate(x, "gelu_tanh"),
         ops.full_attention(x, Attention(1, 1, 80, 1.0, None, head, head), ints([0, 2]), np.zeros((2, 40))),
         ops.experts(x, ops.linear(x, table), Routing(2, False, serves=head, held=range(2)), *stacks, batch),
@@ -87,7 +88,7 @@ def unlike(variants):
 
 
 def instruction(variant, text):
-    """What decides how a product rounds: its weights' type, the instruction, and the inputs that go to one lane."""
+    """What decides how a matmul rounds: its weights' type, the instruction, and the inputs that go to one lane."""
     weights = next(kind for name, kind, _ in variant.parameters if name == "weight")
     return weights, "warp_group_dot" in text, *sorted(set(re.findall(r"kWidth = \d+", text)))
 

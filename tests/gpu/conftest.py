@@ -53,3 +53,8 @@ def gpu_ops(device):
     from cleave.ops.gpu.ops import GpuOps
 
     return lambda **fields: GpuOps(Settings(device="gpu", **{"max_num_batched_tokens": 256} | fields), device)
+
+
+@pytest.fixture
+def ops(gpu_ops):
+    return gpu_ops()

@@ -31,7 +31,7 @@ def test_every_kernel_compiles(compiled):
     assert {"linear", "attend", "route"} <= kernel_names() <= {name for name, _ in compiled}
 
 
-def test_all_tilings_of_a_product_use_one_instruction(compiled):
+def test_all_tilings_of_a_matmul_use_one_instruction(compiled):
     instructions = {tuple(instruction) for _, instruction in compiled if instruction}
     assert sorted(weights for weights, *_ in instructions) == ["*bf16", "*i8"], instructions
 

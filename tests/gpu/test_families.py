@@ -8,10 +8,9 @@ from cleave.checkpoint.source import open_checkpoint
 from cleave.errors import StartupError
 from cleave.settings import Settings
 from tests.checkpoints import tiny_checkpoint
-from tests.gpu.numbers import assert_near, dirty_cache
 from tests.models.agreement import reference
 from tests.models.running import Runner
-from tests.ops.maths import batch_of
+from tests.ops.maths import assert_near, batch_of, dirty_cache
 
 EXPECTED = reference("families")
 FLAGS = {"device": "gpu", "max_num_batched_tokens": 64}

@@ -8,11 +8,10 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from cleave.ops.base import Attention, KVLayout, Rotary
-from tests.gpu.numbers import GpuModel, blocks_of, dirty_cache
-from tests.ops.maths import batch_of, ints, normal
+from tests.ops.maths import Model, batch_of, blocks_of, dirty_cache, ints, normal
 
 LENGTH = 600  # more than one range of keys
-TOKENS = np.random.default_rng(0).integers(0, GpuModel.VOCABULARY, LENGTH)
+TOKENS = np.random.default_rng(0).integers(0, Model.VOCABULARY, LENGTH)
 BLOCKS = np.arange(-(-LENGTH // 16))
 
 
@@ -28,7 +27,7 @@ def at_once(gpu_ops):
 
     @cache
     def run(quantization=None):
-        model = GpuModel(gpu_ops(quantization=quantization))
+        model = Model(gpu_ops(quantization=quantization))
         return in_chunks(model), blocks_of(model.ops, model.cache)
 
     return run
@@ -36,14 +35,14 @@ def at_once(gpu_ops):
 
 @pytest.mark.parametrize("quantization", [None, "wint8"])
 def test_logits_and_kv_are_equal_at_any_chunking(gpu_ops, at_once, quantization):
-    model, (logits, blocks) = GpuModel(gpu_ops(quantization=quantization)), at_once(quantization)
+    model, (logits, blocks) = Model(gpu_ops(quantization=quantization)), at_once(quantization)
     assert_array_equal(in_chunks(model, 1, 4, 33, 97, 255, 256, 257, 508, 515, 570, 599), logits)
     assert_array_equal(blocks_of(model.ops, model.cache), blocks)
 
 
 def test_a_sequence_is_equal_alone_and_in_a_batch_with_nans(gpu_ops, at_once):
-    model, (expected, _) = GpuModel(gpu_ops(), block_size=32), at_once()
-    nans = {"media_rows": ints([0]), "media": np.full((1, GpuModel.WIDTH), np.nan)}
+    model, (expected, _) = Model(gpu_ops(), block_size=32), at_once()
+    nans = {"media_rows": ints([0]), "media": np.full((1, Model.WIDTH), np.nan)}
     for step, (start, end) in enumerate(pairwise([0, 200, 520, 521, 522, 530])):
         others = [(TOKENS[::-1], [40 + n], 0, 1 + (7 * n + step) % 30) for n in range(step + 1)]
         batch = batch_of(*others[:2], (TOKENS, BLOCKS, start, end), *others[2:], **nans if step % 2 else {})
@@ -61,7 +60,7 @@ def test_a_segment_is_equal_alone_and_among_others(gpu_ops):
 
 
 def test_block_tables_may_outgrow_the_graphs(gpu_ops, at_once):
-    model = GpuModel(gpu_ops(max_num_batched_tokens=4))
+    model = Model(gpu_ops(max_num_batched_tokens=4))
     model.logits(batch_of((TOKENS, BLOCKS, 0, 3)))
     wide = batch_of((TOKENS, np.zeros(1 + (1 << 22), np.int32), 3, 4))
     assert_array_equal(model.logits(wide), at_once()[0][3:4])
@@ -69,19 +68,19 @@ def test_block_tables_may_outgrow_the_graphs(gpu_ops, at_once):
 
 @pytest.mark.parametrize("quantization", [None, "wint8"])
 @pytest.mark.parametrize("rows", [3, 150])
-def test_a_share_of_a_matrix_gives_the_bits_of_the_whole(gpu_ops, quantization, rows):
+def test_a_shard_of_a_matrix_gives_the_bits_of_the_whole(gpu_ops, quantization, rows):
     ops, matrix = gpu_ops(quantization=quantization), normal(0, 1000, 768)
     x = ops.tensors.from_numpy(normal(1, rows, 768))
-    whole, share = (
+    whole, shard = (
         ops.tensors.to_numpy(ops.linear(x, ops.load_matrix("w", lambda part=part: part)))
         for part in (matrix, matrix[875:])
     )
-    assert_array_equal(share, whole[:, 875:])
+    assert_array_equal(shard, whole[:, 875:])
 
 
 @pytest.mark.parametrize(("quantization", "exact"), [(None, False), (None, True), ("wint8", False)])
 @pytest.mark.parametrize("inputs", [128, 1000])
-def test_every_tiling_of_a_product_gives_the_same_bits(gpu_ops, quantization, exact, inputs):
+def test_every_tiling_of_a_matmul_gives_the_same_bits(gpu_ops, quantization, exact, inputs):
     ops, x = gpu_ops(quantization=quantization), normal(0, 1100, inputs)
     weight = ops.load_matrix("w", lambda: normal(1, 200, inputs), exact=exact)
     bias = ops.tensors.from_numpy(normal(2, 200))
@@ -93,7 +92,7 @@ def test_every_tiling_of_a_product_gives_the_same_bits(gpu_ops, quantization, ex
         assert_array_equal(y, most[: len(y)])
 
 
-def test_a_share_of_the_heads_gives_the_bits_of_all(gpu_ops):
+def test_a_shard_of_the_heads_gives_the_bits_of_all(gpu_ops):
     ops, qkv = gpu_ops(), normal(0, 300, 8 + 2 + 2, 128)
     norm, rotary = ops.tensors.from_numpy(normal(1, 128)), Rotary(np.geomspace(1, 1e-4, 64, dtype=np.float32))
 

@@ -14,7 +14,7 @@ FLAGS |= {"kv_cache_memory_bytes": 1 << 20}
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    """A dense layer and a mixture, with widths that two ranks do not divide."""
+    """A dense layer and an MoE layer, with widths that two ranks do not divide."""
     shape = {"num_hidden_layers": 2, "vocab_size": 509, "intermediate_size": 51, "moe_num_experts": 5}
     return tiny_checkpoint("ernie4_5_moe", tmp_path_factory.mktemp("model"), tie_word_embeddings=True, **shape)
 
@@ -25,7 +25,7 @@ def pair(device):
         pytest.skip("Ranks need Paddle.")
     with pytest.MonkeyPatch.context() as patch:
         if device.architecture == "interpreter":
-            # Rank 0 cannot map the interpreter's memory of another process. Only hand-offs and forks need that.
+            # Rank 0 cannot map the interpreter's memory of another process. Only KV transfers and forks need that.
             patch.setattr(GpuMemory, "join", lambda self, place: None)
         else:
             try:

@@ -21,7 +21,7 @@ def cache_dir(tmp_path):
 
 
 @pytest.fixture
-def tuned(cache_dir):
+def cpu_ops(cache_dir):
     keys = itertools.count()
 
     def make(target=None, key=None, decodes=False, **flags):
@@ -31,6 +31,6 @@ def tuned(cache_dir):
     return make
 
 
-@pytest.fixture(params=["tuned", "reference"])
+@pytest.fixture(params=["kernels", "reference"])
 def ops(request):
-    return request.getfixturevalue("tuned")() if request.param == "tuned" else ReferenceOps()
+    return request.getfixturevalue("cpu_ops")() if request.param == "kernels" else ReferenceOps()

@@ -1,4 +1,4 @@
-"""The operations as their definitions give them, in float64 NumPy, and a small model to run through any `Ops`."""
+"""The oracle, which is each operation's definition in float64 NumPy, and a small model to run through any `Ops`."""
 
 import math
 
@@ -14,6 +14,10 @@ ACTIVATIONS = {
     "gelu_tanh": lambda x: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
     "quick_gelu": lambda x: x * (1 + np.tanh(1.702 * x / 2)) / 2,
 }
+ELEMENTWISE = {
+    "add": lambda x, y, scalar: x + scalar * y,
+    **{name: lambda x, y, _, activation=activation: activation(x) * y for name, activation in ACTIVATIONS.items()},
+}
 
 
 def normal(seed, *shape, dtype=np.float32, scale=1.0):
@@ -25,8 +29,8 @@ def ints(values):
 
 
 def softmax(x):
-    shares = np.exp(x - x.max(-1, keepdims=True))
-    return shares / shares.sum(-1, keepdims=True)
+    weights = np.exp(x - x.max(-1, keepdims=True))
+    return weights / weights.sum(-1, keepdims=True)
 
 
 def rms_norm(x, weight, eps):
@@ -38,9 +42,9 @@ def rotate(x, angles, scale=1.0, interleaved=False):
     """Each pair of x [rows, heads, size] as a complex number."""
     half = x.shape[-1] // 2
     real, imaginary = (slice(0, None, 2), slice(1, None, 2)) if interleaved else (slice(half), slice(half, None))
-    turned = (x[..., real] + 1j * x[..., imaginary]) * np.exp(1j * angles.astype(float))[:, None] * scale
+    rotated = (x[..., real] + 1j * x[..., imaginary]) * np.exp(1j * angles.astype(float))[:, None] * scale
     y = np.empty(x.shape)
-    y[..., real], y[..., imaginary] = turned.real, turned.imag
+    y[..., real], y[..., imaginary] = rotated.real, rotated.imag
     return y
 
 
@@ -54,6 +58,35 @@ def attend(queries, keys, values, scale, causal):
     if causal:
         scores[:, ~np.tri(len(queries), dtype=bool)] = -np.inf
     return np.einsum("hqk,khd->qhd", softmax(scores), values).reshape(len(queries), -1)
+
+
+def experts(x, logits, bias, top_k, normalize, gate_up, down):
+    y = np.zeros(x.shape)
+    for row, probabilities in enumerate(softmax(logits.astype(float))):
+        chosen = np.argsort(-(probabilities + bias))[:top_k]
+        for expert in chosen:
+            gate, up = np.split(gate_up[expert].astype(float) @ x[row], 2)
+            weight = probabilities[expert] / (probabilities[chosen].sum() if normalize else 1)
+            y[row] += weight * down[expert].astype(float) @ (ACTIVATIONS["silu"](gate) * up)
+    return y
+
+
+def rounded(x):
+    """As a matmul reads it on a GPU."""
+    return x.astype(bfloat16).astype(np.float32)
+
+
+def assert_near(actual, expected, error):
+    """Row by row, in the Euclidean norm and relative to the expected row."""
+    assert actual.shape == expected.shape
+    errors = np.linalg.norm(actual - expected, axis=-1) / np.maximum(np.linalg.norm(expected, axis=-1), 1e-30)
+    assert (errors <= error).all(), f"row {np.argmax(~(errors <= error))} of {len(errors)}: {errors.max()}"
+
+
+def run(ops, name, *arguments, **options):
+    """Arrays of floats become tensors, and the result an array."""
+    given = [ops.tensors.from_numpy(x) if isinstance(x, np.ndarray) and x.dtype.kind == "f" else x for x in arguments]
+    return ops.tensors.to_numpy(getattr(ops, name)(*given, **options))
 
 
 def batch_of(*pieces, outputs=None, **more):
@@ -72,6 +105,17 @@ def batch_of(*pieces, outputs=None, **more):
 def dirty_pool(layout, blocks):
     """All NaN, as the worst that an earlier owner can leave in a block."""
     return np.full((blocks, layout.block_bytes), 0xFF, np.uint8)
+
+
+def dirty_cache(ops, layout, blocks):
+    memory = dirty_pool(layout, blocks)
+    return ops.tensors.kv_cache(ops.device.upload(memory) if ops.device else memory, layout)
+
+
+def blocks_of(ops, cache):
+    """[blocks, block bytes]"""
+    memory = ops.device.download(cache.memory, np.uint8) if ops.device else np.from_dlpack(cache.blocks).view(np.uint8)
+    return memory.reshape(-1, cache.layout.block_bytes)
 
 
 class Model:
@@ -98,12 +142,8 @@ class Model:
         rotary = Rotary((1e4 ** -np.linspace(0, 1, size // 2)).astype(np.float32))
         self.attention = Attention(self.HEADS, self.KV_HEADS, size, 0.4, rotary)
         layout = KVLayout(2, self.KV_HEADS, size, block_size)
-        self.cache = self.make_cache(layout, blocks)
+        self.cache = dirty_cache(ops, layout, blocks)
         self.forward = ops.capture(self._forward) if captured else self._forward
-
-    def make_cache(self, layout, blocks):
-        self.pool = dirty_pool(layout, blocks)
-        return self.ops.tensors.kv_cache(self.pool, layout)
 
     def _forward(self, batch):
         ops = self.ops

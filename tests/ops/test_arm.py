@@ -55,20 +55,20 @@ def pages_of(held):
 @pytest.mark.skipif(not (shutil.which(COMPILER) and shutil.which(EMULATOR)), reason=f"needs {COMPILER} and {EMULATOR}")
 @pytest.mark.parametrize("target", ["neon", "neon-dot"])
 @pytest.mark.parametrize("quantization", [None, "wint8", "wint4"])
-def test_arm_gives_the_same_bits(tuned, cache_dir, tmp_path, monkeypatch, target, quantization):
+def test_arm_gives_the_same_bits(cpu_ops, cache_dir, tmp_path, monkeypatch, target, quantization):
     (tmp_path / "kernels.o").write_bytes(object_code(cache_dir, TARGETS[target]))
     command = [COMPILER, "-static", "-w", "-o", "host", "kernels.o", "-x", "c", "-", "-lm"]
     subprocess.run(command, input=HOST.encode(), cwd=tmp_path, check=True)
     records, calls, run = [], [], Team.run
 
     def copy_and_run(team, code, count):
-        held = [team._crew, code, *(field for record in records for field in record)]
+        held = [team._record, code, *(field for record in records for field in record)]
         pages = set().union(*(pages_of(each) for each in held if isinstance(each, memory.Region)))
         image = b"".join(struct.pack("q", page) + ctypes.string_at(page, PAGE) for page in sorted(pages))
-        calls.append((team._crew.address, code.address, count, image))
+        calls.append((team._record.address, code.address, count, image))
         run(team, code, count)
 
-    model, tokens = Model(tuned(quantization=quantization, threads=1), blocks=32), np.arange(300) % Model.VOCABULARY
+    model, tokens = Model(cpu_ops(quantization=quantization, threads=1), blocks=32), np.arange(300) % Model.VOCABULARY
     monkeypatch.setattr(program, "encode", lambda record: records.append(record) or memory.encode(record))
     monkeypatch.setattr(Team, "run", copy_and_run)
     for start, end in ((0, 250), (250, 251), (251, 254), (254, 261)):

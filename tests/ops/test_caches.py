@@ -38,11 +38,11 @@ def never():
     raise AssertionError("The checkpoint was read again.")
 
 
-def test_packed_weights_are_kept_by_model_name_and_form(tuned):
-    tuned(key="a", quantization="wint4").load_matrix("w", lambda: MATRIX)
+def test_packed_weights_are_kept_by_model_name_and_form(cpu_ops):
+    cpu_ops(key="a", quantization="wint4").load_matrix("w", lambda: MATRIX)
     for key, name, factor in (("a", "w", 1), ("b", "w", 2), ("a", "../w", 4)):
-        tuned(key=key).load_matrix(name, lambda factor=factor: MATRIX * factor)
-        ops = tuned(key=key)
+        cpu_ops(key=key).load_matrix(name, lambda factor=factor: MATRIX * factor)
+        ops = cpu_ops(key=key)
         assert_array_equal(values(ops, ops.load_matrix(name, never)), MATRIX.astype(np.float32) * factor)
 
 
@@ -62,8 +62,8 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
-def test_a_damaged_file_is_packed_again(tuned, cache_dir, damage):
-    ops = tuned()
+def test_a_damaged_file_is_packed_again(cpu_ops, cache_dir, damage):
+    ops = cpu_ops()
     ops.load_matrix("w", lambda: MATRIX)
     (path,) = cache_dir.glob("weights/*/*.bin")
     path.write_bytes(DAMAGE[damage](path.read_bytes()))
@@ -72,28 +72,28 @@ def test_a_damaged_file_is_packed_again(tuned, cache_dir, damage):
 
 
 @pytest.mark.parametrize(("key", "name"), [("a", "v"), ("b", "w")])
-def test_a_whole_file_in_anothers_place_is_packed_again(tuned, cache_dir, key, name):
-    ops = tuned(key="a")
+def test_a_whole_file_in_anothers_place_is_packed_again(cpu_ops, cache_dir, key, name):
+    ops = cpu_ops(key="a")
     ops.load_matrix("w", lambda: MATRIX)
     (path,) = cache_dir.glob("weights/*/*.bin")
-    tuned(key=key).load_matrix(name, lambda: MATRIX * 2)
+    cpu_ops(key=key).load_matrix(name, lambda: MATRIX * 2)
     (other,) = set(cache_dir.glob("weights/*/*.bin")) - {path}
     other.replace(path)
     assert_array_equal(values(ops, ops.load_matrix("w", lambda: MATRIX)), MATRIX.astype(np.float32))
 
 
-def test_weights_are_packed_again_by_other_model_code(tuned, tmp_path, monkeypatch):
-    tuned(key="a").load_matrix("w", lambda: MATRIX)
+def test_weights_are_packed_again_by_other_model_code(cpu_ops, tmp_path, monkeypatch):
+    cpu_ops(key="a").load_matrix("w", lambda: MATRIX)
     monkeypatch.setattr(sources, "PACKAGE", shutil.copytree(sources.PACKAGE, tmp_path / "cleave"))
-    tuned(key="a").load_matrix("w", never)
+    cpu_ops(key="a").load_matrix("w", never)
     (sources.PACKAGE / "models/vision/new.py").touch()
-    ops = tuned(key="a")
+    ops = cpu_ops(key="a")
     assert_array_equal(values(ops, ops.load_matrix("w", lambda: MATRIX * 2)), MATRIX.astype(np.float32) * 2)
 
 
-def test_the_least_recently_used_weights_leave_unless_a_worker_has_them(tuned, cache_dir):
+def test_the_least_recently_used_weights_leave_unless_a_worker_has_them(cpu_ops, cache_dir):
     def use(key, read=lambda: MATRIX):  # each packs to a little over 8 KiB
-        ops = tuned(key=key, max_cache_dir_bytes="26KiB")
+        ops = cpu_ops(key=key, max_cache_dir_bytes="26KiB")
         weight = ops.load_matrix("w", read)
         gc.collect()
         ops.finish_loading()
@@ -156,9 +156,9 @@ def test_a_full_disk_gives_up_unused_weights_or_else_is_named(cache_dir, tmp_pat
     assert lines == [full, "works", "works", full]
 
 
-def test_a_failed_packing_leaves_no_file(tuned, cache_dir):
+def test_a_failed_packing_leaves_no_file(cpu_ops, cache_dir):
     with pytest.raises(ValueError, match="Expert 1 has the shape"):
-        tuned().load_experts("w", 2, lambda index: MATRIX[index:])
+        cpu_ops().load_experts("w", 2, lambda index: MATRIX[index:])
     assert {path.name for path in cache_dir.glob("weights/*/*")} == {"lock", "users"}
 
 
@@ -176,8 +176,8 @@ def test_workers_that_start_together_make_a_file_once(tmp_path):
 
 
 @pytest.mark.parametrize("quantization", [None, "wint4"])
-def test_packing_makes_no_copy_of_the_matrix(tuned, quantization):
-    ops, matrix = tuned(quantization=quantization), np.ones((12000, 1024), bfloat16)
+def test_packing_makes_no_copy_of_the_matrix(cpu_ops, quantization):
+    ops, matrix = cpu_ops(quantization=quantization), np.ones((12000, 1024), bfloat16)
     tracemalloc.start()
     ops.load_matrix("w", lambda: matrix)
     peak = tracemalloc.get_traced_memory()[1]

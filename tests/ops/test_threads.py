@@ -29,9 +29,9 @@ def now():
 
 
 class Worker:
-    def __init__(self, tuned, **flags):
+    def __init__(self, cpu_ops, **flags):
         before = set(threading.enumerate())
-        self.ops = tuned(**flags)
+        self.ops = cpu_ops(**flags)
         self.helpers = set(threading.enumerate()) - before
         self.x = self.ops.tensors.from_numpy(normal(0, 8, 64))
         self.weight = self.ops.load_matrix("w", lambda: np.ones((32 * 16 * (len(self.helpers) + 1), 64), np.float32))
@@ -54,9 +54,9 @@ class Worker:
 
 @linux
 @pytest.mark.parametrize(("decodes", "share"), [(True, 1), (False, 0)])
-def test_a_busy_sibling_gets_half_the_cores_until_its_lease_ends(tuned, cache_dir, decodes, share):
+def test_a_busy_sibling_gets_half_the_cores_until_its_lease_ends(cpu_ops, cache_dir, decodes, share):
     half = CORES // 2 + 1
-    worker = Worker(tuned, threads=2 * half + 1, decodes=decodes)
+    worker = Worker(cpu_ops, threads=2 * half + 1, decodes=decodes)
     until(lambda: worker.threads_used() == 2 * half + 1)
     with seat_on_board(cache_dir, NAME, decodes=not decodes) as (board, seat):
 
@@ -71,8 +71,8 @@ def test_a_busy_sibling_gets_half_the_cores_until_its_lease_ends(tuned, cache_di
         until(lambda: worker.threads_used() == 2 * half + 1)
 
 
-def test_a_working_worker_says_so_on_the_board(tuned, cache_dir):
-    worker = Worker(tuned)
+def test_a_working_worker_says_so_on_the_board(cpu_ops, cache_dir):
+    worker = Worker(cpu_ops)
     with seat_on_board(cache_dir, NAME, decodes=False) as (board, seat):
         assert (seat, board[0, BUSY_UNTIL]) == (1, 0)
         start = now()
@@ -80,8 +80,8 @@ def test_a_working_worker_says_so_on_the_board(tuned, cache_dir):
         assert start < board[0, BUSY_UNTIL] < now() + 100_000_000
 
 
-def test_threads_and_seat_go_with_the_ops(tuned, cache_dir):
-    helpers = Worker(tuned, threads=4).helpers
+def test_threads_and_seat_go_with_the_ops(cpu_ops, cache_dir):
+    helpers = Worker(cpu_ops, threads=4).helpers
     gc.collect()
     for helper in helpers:
         helper.join(60)
@@ -90,8 +90,8 @@ def test_threads_and_seat_go_with_the_ops(tuned, cache_dir):
         assert seat == 0
 
 
-def test_python_runs_while_a_kernel_does(tuned, cache_dir):
-    ops = tuned(threads=1)
+def test_python_runs_while_a_kernel_does(cpu_ops, cache_dir):
+    ops = cpu_ops(threads=1)
     x, weight = ops.tensors.from_numpy(np.ones((1000, 512))), ops.load_matrix("w", lambda: np.ones((512, 512)))
     with seat_on_board(cache_dir, NAME, decodes=False) as (board, _), ThreadPoolExecutor(1) as pool:
 
@@ -104,9 +104,9 @@ def test_python_runs_while_a_kernel_does(tuned, cache_dir):
         until(seen_inside_a_kernel)
 
 
-def test_callers_on_several_threads_and_too_many_helpers_get_equal_results(tuned):
-    ops, batch = tuned(threads=4 * CORES), batch_of((range(20), [0, 1], 0, 20))
-    expected = Model(tuned(threads=1)).logits(batch)
+def test_callers_on_several_threads_and_too_many_helpers_get_equal_results(cpu_ops):
+    ops, batch = cpu_ops(threads=4 * CORES), batch_of((range(20), [0, 1], 0, 20))
+    expected = Model(cpu_ops(threads=1)).logits(batch)
     with ThreadPoolExecutor(3) as pool:
         for results in pool.map(lambda model: [model.logits(batch) for _ in range(30)], [Model(ops) for _ in range(3)]):
             assert_array_equal(results, [expected] * 30)

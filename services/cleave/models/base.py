@@ -21,7 +21,7 @@ class Decoder(ABC):
         """[rows, vocabulary]"""
 
     def encode_media(self, pixels: Pixels) -> Floats:
-        """The embeddings [media rows, hidden] of one picture or video."""
+        """The embeddings [media rows, hidden] of one image or video."""
         raise InvalidRequest("This model takes only text.", param="messages")
 
 

@@ -1,23 +1,23 @@
-"""ERNIE 4.5, dense and MoE: rotation of neighbouring pairs, and a router whose bias affects only its choice."""
+"""ERNIE 4.5, dense and MoE: RoPE on neighbouring pairs, and a router whose bias affects only its choice."""
 
-from dataclasses import replace
+from functools import cached_property, partial, reduce
 
 from pydantic import NonNegativeInt, PositiveInt
 
-from cleave.checkpoint.config import ModelConfig
 from cleave.checkpoint.files import Section, parse
-from cleave.models.layers import Experts, GatedMlp, check_routing, expert_stacks
+from cleave.models.layers import DecoderLayer, GatedMlp, Mlp, SelfAttention, dense_mlp, pre_norm
+from cleave.models.moe import check_routing, moe, numbered_experts
 from cleave.models.rope import make_rotary
-from cleave.models.transformer import Design
+from cleave.models.transformer import Transformer
 from cleave.models.weights import Weights
-from cleave.ops.base import Routing
+from cleave.ops.base import Batch, Ops, Rotary, Routing, Tensor
 
 
-class _Fields(Section):
+class ErnieConfig(Section):
     use_bias: bool = False
 
 
-class _Mixture(Section):
+class ErnieMoeConfig(ErnieConfig):
     moe_num_experts: PositiveInt
     moe_k: PositiveInt
     moe_intermediate_size: PositiveInt
@@ -27,31 +27,42 @@ class _Mixture(Section):
     moe_layer_interval: PositiveInt = 1
 
 
-def dense_design(config: ModelConfig) -> Design:
-    bias = parse(_Fields, config.text).use_bias
-    rotary = make_rotary(config, interleaved=True)
-    return Design(prefixes=("model", "ernie"), rotary=rotary, qkv_bias=bias, out_bias=bias, mlp_bias=bias)
+class Ernie(Transformer):
+    prefixes = ("model", "ernie")
+
+    @cached_property
+    def rotary(self) -> Rotary:
+        return make_rotary(self.config, interleaved=True)
+
+    def make_layer(self, weights: Weights, index: int) -> DecoderLayer:
+        config, bias = self.config, parse(ErnieConfig, self.config.text).use_bias
+        attention = SelfAttention(config, weights, index, self.rotary, bias=bias)
+        mlps = self.make_moes(weights.under("mlp"), index) or [dense_mlp(config, weights, bias=bias)]
+        return pre_norm(config, weights, attention, partial(_summed, weights.ops, mlps))
+
+    def make_moes(self, mlp: Weights, index: int) -> list[Mlp]:
+        """A layer's routed and shared experts, whose outputs are summed. A dense layer has none."""
+        return []
 
 
-def moe_design(config: ModelConfig) -> Design:
-    dense, moe = dense_design(config), parse(_Mixture, config.text)
-    count, hidden, width = moe.moe_num_experts, config.hidden_size, moe.moe_intermediate_size
-    last = config.layers if moe.moe_layer_end_index == -1 else moe.moe_layer_end_index
-    check_routing(moe.moe_k, count, config.activation)
-
-    def experts(layer: Weights, index: int) -> Experts | None:
-        if not moe.moe_layer_start_index <= index <= last or (index + 1) % moe.moe_layer_interval:
-            return None
-        mlp = layer.under("mlp")
+class ErnieMoe(Ernie):
+    def make_moes(self, mlp: Weights, index: int) -> list[Mlp]:
+        own, hidden = parse(ErnieMoeConfig, self.config.text), self.config.hidden_size
+        count, width, shared = own.moe_num_experts, own.moe_intermediate_size, own.moe_num_shared_experts
+        check_routing(own.moe_k, count, self.config.activation)
+        last = self.config.layers if own.moe_layer_end_index == -1 else own.moe_layer_end_index
+        if not own.moe_layer_start_index <= index <= last or (index + 1) % own.moe_layer_interval:
+            return []
         bias = mlp.under_any("moe_statics", "gate.moe_statics").array("e_score_correction_bias", 1, count)
-        shared = moe.moe_num_shared_experts
+        routing = Routing(own.moe_k, normalize=True, selection_bias=mlp.ops.tensors.from_numpy(bias[0]))
+        router = mlp.linear("gate", count, hidden, exact=True)
+        parts = [moe(router, routing, numbered_experts(mlp.under("experts"), range(count), hidden, width))]
         if shared is None:  # left out, it means none to FastDeploy and two to transformers
             shared = 2 if "shared_experts.down_proj.weight" in mlp else 0
-        return Experts(
-            mlp.linear("gate", count, hidden, exact=True),
-            Routing(moe.moe_k, normalize=True, selection_bias=mlp.ops.tensors.from_numpy(bias[0])),
-            expert_stacks(mlp.under("experts"), range(count), hidden, width),
-            GatedMlp(mlp.under("shared_experts"), hidden, shared * width, bias=dense.mlp_bias) if shared else None,
-        )
+        if shared:
+            parts.append(GatedMlp(mlp.under("shared_experts"), hidden, shared * width, bias=own.use_bias))
+        return parts
 
-    return replace(dense, experts=experts)
+
+def _summed(ops: Ops, mlps: list[Mlp], x: Tensor, batch: Batch) -> Tensor:
+    return reduce(ops.add, (mlp(x, batch) for mlp in mlps))

@@ -2,46 +2,35 @@
 
 from collections.abc import Callable
 
-from cleave.checkpoint.config import ModelConfig
 from cleave.checkpoint.progress import show_progress
 from cleave.checkpoint.shards import list_tensors
 from cleave.checkpoint.source import Checkpoint
 from cleave.models import bert, ernie, granite, llama, qwen, smollm3
 from cleave.models.base import Decoder, Encoder
-from cleave.models.parallel import Split
-from cleave.models.transformer import Design, Transformer
-from cleave.models.vision.ernie import ErnieVL
-from cleave.models.vision.qwen import QwenVL
-from cleave.models.vision.smolvlm import SmolVLM
+from cleave.models.parallel import Sharding
+from cleave.models.vision.ernie import ErnieVLModel
+from cleave.models.vision.qwen import QwenVLModel
+from cleave.models.vision.smolvlm import SmolVLMModel
 from cleave.models.weights import Weights
 from cleave.ops.base import Ops
 from cleave.settings import Settings
 
-Build = Callable[[Checkpoint, Weights, Settings], Decoder | Encoder]
-
-
-def _text(design: Callable[[ModelConfig], Design]) -> Build:
-    return lambda checkpoint, weights, settings: Transformer(
-        checkpoint.config, weights, settings.block_size, design(checkpoint.config)
-    )
-
-
 # One for each of `cleave.checkpoint.config.ARCHITECTURES`.
-FAMILIES: dict[str, Build] = {
-    "bert": lambda checkpoint, weights, settings: bert.Bert(checkpoint.config, weights),
-    "ernie4_5": _text(ernie.dense_design),
-    "ernie4_5_moe": _text(ernie.moe_design),
-    "ernie4_5_moe_vl": ErnieVL,
-    "ernie4_5_vl_moe": ErnieVL,
-    "granitemoe": _text(granite.design),
-    "idefics3": SmolVLM,
-    "llama": _text(llama.design),
-    "qwen2": _text(qwen.qwen2_design),
-    "qwen2_5_vl": QwenVL,
-    "qwen3": _text(qwen.qwen3_design),
-    "qwen3_moe": _text(qwen.qwen3_moe_design),
-    "smollm3": _text(smollm3.design),
-    "smolvlm": SmolVLM,
+FAMILIES: dict[str, Callable[[Checkpoint, Weights, Settings], Decoder | Encoder]] = {
+    "bert": bert.Bert,
+    "ernie4_5": ernie.Ernie,
+    "ernie4_5_moe": ernie.ErnieMoe,
+    "ernie4_5_moe_vl": ErnieVLModel,
+    "ernie4_5_vl_moe": ErnieVLModel,
+    "granitemoe": granite.GraniteMoe,
+    "idefics3": SmolVLMModel,
+    "llama": llama.Llama,
+    "qwen2": qwen.Qwen2,
+    "qwen2_5_vl": QwenVLModel,
+    "qwen3": qwen.Qwen3,
+    "qwen3_moe": qwen.Qwen3Moe,
+    "smollm3": smollm3.SmolLM3,
+    "smolvlm": SmolVLMModel,
 }
 
 
@@ -50,9 +39,9 @@ def load_model(checkpoint: Checkpoint, ops: Ops, settings: Settings, *, progress
     stored = list_tensors(checkpoint.shards)
     # Only Baidu's -Paddle checkpoints keep the text model under this name.
     paddle = "ernie.embed_tokens.weight" in stored
-    split = Split(ops.group.rank, ops.group.size, settings.enable_expert_parallel) if ops.group else Split()
+    sharding = Sharding(ops.group.rank, ops.group.size, settings.enable_expert_parallel) if ops.group else Sharding()
     with show_progress("Loading weights", checkpoint.weight_bytes, bar=progress) as advance:
-        weights = Weights(ops, stored, advance, split, transposed=paddle)
+        weights = Weights(ops, stored, advance, sharding, transposed=paddle)
         model = FAMILIES[checkpoint.config.model_type](checkpoint, weights, settings)
     ops.finish_loading()
     return model

@@ -1,4 +1,4 @@
-"""A rank's share of a model. Matrices are split by their outputs, so every sum stays whole on one rank."""
+"""A rank's shard of a model. Every linear layer is column-parallel, split by its outputs, so sums stay whole."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,51 +15,51 @@ ReadRows = Callable[[range], NDArray[Any]]
 
 
 @dataclass(frozen=True)
-class Share:
-    """Some of a layer's outputs. Those past its end are zeros, which make the ranks' shares equally wide."""
+class OutputShard:
+    """Some of a layer's outputs. Those past its end are zeros, which make the ranks' shards equally wide."""
 
     outputs: int
     rows: range
 
 
 @dataclass(frozen=True)
-class Split:
+class Sharding:
     rank: int = 0
     size: int = 1
-    whole_experts: bool = False
+    expert_parallel: bool = False
 
-    def share(self, outputs: int) -> Share:
+    def shard(self, outputs: int) -> OutputShard:
         width = -(-outputs // self.size)
-        return Share(outputs, range(self.rank * width, (self.rank + 1) * width))
+        return OutputShard(outputs, range(self.rank * width, (self.rank + 1) * width))
 
     def heads(self, heads: int) -> range:
         return heads_of(heads, self.rank, self.size)
 
-    def head_share(self, heads: int, head_size: int) -> Share:
+    def head_shard(self, heads: int, head_size: int) -> OutputShard:
         own = self.heads(heads)
-        return Share(heads * head_size, range(own.start * head_size, own.stop * head_size))
+        return OutputShard(heads * head_size, range(own.start * head_size, own.stop * head_size))
 
     def experts(self, count: int) -> range | None:
-        """The experts that this rank holds whole, or None if it holds a share of each."""
-        if self.size == 1 or not self.whole_experts:
+        """The experts that this rank holds whole, or None if it holds a shard of each."""
+        if self.size == 1 or not self.expert_parallel:
             return None
         if count < self.size:
             raise StartupError(f"--enable-expert-parallel cannot deal {count} experts out to {self.size} ranks.")
         return range(count * self.rank // self.size, count * (self.rank + 1) // self.size)
 
     def label(self, name: str) -> str:
-        """What this rank's share of a weight is cached under."""
+        """What this rank's shard of a weight is cached under."""
         return name if self.size == 1 else f"{name} {self.rank}/{self.size}"
 
 
-def read_shares(tensors: Sequence[ReadRows], shares: Sequence[Share]) -> NDArray[Any]:
-    """The shares end to end. Each layer has a tensor of its own, or else one tensor holds them all."""
+def read_shards(tensors: Sequence[ReadRows], shards: Sequence[OutputShard]) -> NDArray[Any]:
+    """The shards end to end. Each layer has a tensor of its own, or else one tensor holds them all."""
     pieces, first = [], 0
-    for index, share in enumerate(shares):
+    for index, shard in enumerate(shards):
         read, offset = (tensors[index], 0) if len(tensors) > 1 else (tensors[0], first)
-        start, stop = (offset + min(row, share.outputs) for row in (share.rows.start, share.rows.stop))
+        start, stop = (offset + min(row, shard.outputs) for row in (shard.rows.start, shard.rows.stop))
         pieces.append(piece := read(range(start, stop)))
-        if lacking := len(share.rows) - len(piece):
+        if lacking := len(shard.rows) - len(piece):
             pieces.append(np.zeros((lacking, *piece.shape[1:]), piece.dtype))
-        first += share.outputs
+        first += shard.outputs
     return np.ascontiguousarray(pieces[0] if len(pieces) == 1 else np.concatenate(pieces))

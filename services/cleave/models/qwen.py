@@ -1,20 +1,19 @@
 """Qwen2 and 2.5 (biased queries, keys and values), Qwen3 (normed queries and keys) and Qwen3-MoE."""
 
-from dataclasses import replace
 from typing import Annotated
 
 from pydantic import AliasChoices, Field, PositiveInt
 
-from cleave.checkpoint.config import ModelConfig
 from cleave.checkpoint.files import Section, parse
-from cleave.models import llama
-from cleave.models.layers import Experts, check_routing, expert_stacks
-from cleave.models.transformer import Design
+from cleave.models.layers import DecoderLayer, Mlp, SelfAttention, dense_mlp, pre_norm
+from cleave.models.llama import LlamaConfig
+from cleave.models.moe import check_routing, moe, numbered_experts
+from cleave.models.transformer import Transformer
 from cleave.models.weights import Weights
 from cleave.ops.base import Routing
 
 
-class _Mixture(Section):
+class Qwen3MoeConfig(Section):
     num_experts: Annotated[PositiveInt, Field(validation_alias=AliasChoices("num_experts", "num_local_experts"))]
     num_experts_per_tok: PositiveInt
     moe_intermediate_size: PositiveInt
@@ -23,25 +22,29 @@ class _Mixture(Section):
     mlp_only_layers: frozenset[int] = frozenset()
 
 
-def qwen2_design(config: ModelConfig) -> Design:
-    return Design(qkv_bias=True)
+class Qwen2(Transformer):
+    def make_layer(self, weights: Weights, index: int) -> DecoderLayer:
+        attention = SelfAttention(self.config, weights, index, self.rotary, bias=True, out_bias=False)
+        return pre_norm(self.config, weights, attention, dense_mlp(self.config, weights))
 
 
-def qwen3_design(config: ModelConfig) -> Design:
-    return replace(llama.design(config), qk_norm=True)
+class Qwen3(Transformer):
+    def make_layer(self, weights: Weights, index: int) -> DecoderLayer:
+        config, own = self.config, parse(LlamaConfig, self.config.text)
+        attention = SelfAttention(config, weights, index, self.rotary, bias=own.attention_bias, qk_norm=True)
+        mlp = self.make_moe(weights.under("mlp"), index) or dense_mlp(config, weights, bias=own.mlp_bias)
+        return pre_norm(config, weights, attention, mlp)
+
+    def make_moe(self, mlp: Weights, index: int) -> Mlp | None:
+        return None
 
 
-def qwen3_moe_design(config: ModelConfig) -> Design:
-    moe, hidden = parse(_Mixture, config.text), config.hidden_size
-    check_routing(moe.num_experts_per_tok, moe.num_experts, config.activation)
-
-    def experts(layer: Weights, index: int) -> Experts | None:
-        if index in moe.mlp_only_layers or (index + 1) % moe.decoder_sparse_step:
+class Qwen3Moe(Qwen3):
+    def make_moe(self, mlp: Weights, index: int) -> Mlp | None:
+        own, hidden = parse(Qwen3MoeConfig, self.config.text), self.config.hidden_size
+        check_routing(own.num_experts_per_tok, own.num_experts, self.config.activation)
+        if index in own.mlp_only_layers or (index + 1) % own.decoder_sparse_step:
             return None
-        return Experts(
-            layer.linear("mlp.gate", moe.num_experts, hidden, exact=True),
-            Routing(moe.num_experts_per_tok, normalize=moe.norm_topk_prob),
-            expert_stacks(layer.under("mlp.experts"), range(moe.num_experts), hidden, moe.moe_intermediate_size),
-        )
-
-    return replace(qwen3_design(config), experts=experts)
+        router = mlp.linear("gate", own.num_experts, hidden, exact=True)
+        experts = numbered_experts(mlp.under("experts"), range(own.num_experts), hidden, own.moe_intermediate_size)
+        return moe(router, Routing(own.num_experts_per_tok, normalize=own.norm_topk_prob), experts)

@@ -1,4 +1,4 @@
-"""Rotary frequencies: plain, or stretched for long contexts linearly, as Llama 3 does, or by YaRN."""
+"""RoPE frequencies: plain, or stretched for long contexts linearly, as Llama 3 does, or by YaRN."""
 
 import math
 
@@ -13,19 +13,19 @@ def make_rotary(config: ModelConfig, *, interleaved: bool = False, axes: Ints | 
     rope, pairs = config.rope, config.head_size // 2
     frequencies = rope.rope_theta ** (-np.arange(pairs) / pairs)
     trained = rope.original_max_position_embeddings or config.positions
-    slowed = _slowed_share(rope, frequencies, trained)
+    slowed = _slowed_fraction(rope, frequencies, trained)
     frequencies *= 1 - slowed + slowed / (rope.factor or 1)
     return Rotary(frequencies.astype(np.float32), _scale(rope), interleaved, axes)
 
 
-def _slowed_share(rope: Rope, frequencies: NDArray[np.float64], trained: int) -> NDArray[np.float64]:
-    """For each pair, from 0 (it turns as it was trained to) to 1 (`factor` times more slowly)."""
+def _slowed_fraction(rope: Rope, frequencies: NDArray[np.float64], trained: int) -> NDArray[np.float64]:
+    """For each pair, from 0 (it rotates as it was trained to) to 1 (`factor` times more slowly)."""
     pairs = len(frequencies)
     if rope.rope_type == "llama3":
-        turns = trained * frequencies / math.tau  # within the trained context
-        return np.clip((rope.high_freq_factor - turns) / (rope.high_freq_factor - rope.low_freq_factor), 0, 1)
+        rotations = trained * frequencies / math.tau  # within the trained context
+        return np.clip((rope.high_freq_factor - rotations) / (rope.high_freq_factor - rope.low_freq_factor), 0, 1)
     if rope.rope_type == "yarn":
-        # The pairs that turn beta_fast and beta_slow times within the trained context.
+        # The pairs that rotate beta_fast and beta_slow times within the trained context.
         first, last = (
             pairs * math.log(trained / (math.tau * n), rope.rope_theta) for n in (rope.beta_fast, rope.beta_slow)
         )

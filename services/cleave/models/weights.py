@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from cleave.checkpoint.progress import Advance
 from cleave.checkpoint.shards import Stored
 from cleave.errors import StartupError
-from cleave.models.parallel import Share, Split, read_shares
+from cleave.models.parallel import OutputShard, Sharding, read_shards
 from cleave.ops.base import Floats, Ops, Read, Tensor, Weight
 
 
@@ -20,7 +20,7 @@ class Linear:
     ops: Ops
     weight: Weight
     bias: Tensor | None = None
-    gathered: int | None = None  # where `weight` is a rank's share, the outputs of all the ranks
+    gathered: int | None = None  # where `weight` is a rank's shard, the outputs of all the ranks
 
     def __call__(self, x: Tensor) -> Tensor:
         y = self.ops.linear(x, self.weight, self.bias)
@@ -34,7 +34,7 @@ class Weights:
     ops: Ops
     stored: Mapping[str, Stored]
     advance: Advance
-    split: Split
+    sharding: Sharding
     prefix: str = ""
     transposed: bool = False  # linear layers are stored [in, out], as Paddle has them
 
@@ -51,12 +51,12 @@ class Weights:
                 return part
         return self.under(names[0])
 
-    def unsplit(self) -> "Weights":
+    def replicated(self) -> "Weights":
         """For a part of the model that one rank runs alone."""
-        return replace(self, split=Split())
+        return replace(self, sharding=Sharding())
 
     def gather(self, x: Tensor, width: int) -> Tensor:
-        return x if self.split.size == 1 else self.ops.gather(x, width)
+        return x if self.sharding.size == 1 else self.ops.gather(x, width)
 
     def find(self, name: str, *shape: int) -> Stored:
         """A tensor to be read, now or when `Ops` asks. It counts as loaded."""
@@ -83,48 +83,48 @@ class Weights:
         """An embedding, which Paddle stores as PyTorch does."""
         return self.ops.load_matrix(self.prefix + name, self.find(f"{name}.weight", rows, width).read)
 
-    def table_share(self, name: str, rows: int) -> Linear:
-        """An embedding that has been loaded whole, as a `spread` layer."""
+    def tied_head(self, name: str, rows: int) -> Linear:
+        """An embedding that has been loaded whole, as a column-parallel linear."""
         name = self.prefix + name
-        read = partial(read_shares, [partial(_rows, self.stored[f"{name}.weight"])], [self.split.share(rows)])
-        return Linear(self.ops, self.ops.load_matrix(self.split.label(name), read), gathered=rows)
+        read = partial(read_shards, [partial(_rows, self.stored[f"{name}.weight"])], [self.sharding.shard(rows)])
+        return Linear(self.ops, self.ops.load_matrix(self.sharding.label(name), read), gathered=rows)
 
     def linear(self, name: str, outputs: int, inputs: int, *, bias: bool = False, exact: bool = False) -> Linear:
         return self.fused({name: outputs}, inputs, bias=bias, exact=exact)
 
     def fused(self, parts: Mapping[str, int], inputs: int, *, bias: bool = False, exact: bool = False) -> Linear:
-        """Several linear layers over one input as one, whole; `parts` gives each one's name and outputs."""
-        shares = [Split().share(outputs) for outputs in parts.values()]
-        return self.unsplit().shared(parts, shares, inputs, bias=bias, exact=exact)
+        """Several linear layers over one input as one, replicated; `parts` gives each one's name and outputs."""
+        shards = [Sharding().shard(outputs) for outputs in parts.values()]
+        return self.replicated().merged_column_parallel(parts, shards, inputs, bias=bias, exact=exact)
 
-    def spread(self, name: str, outputs: int, inputs: int, *, bias: bool = False) -> Linear:
-        """A linear layer of which each rank computes a share, and every rank gets all."""
-        layer = self.shared({name: outputs}, [self.split.share(outputs)], inputs, bias=bias)
-        return layer if self.split.size == 1 else replace(layer, gathered=outputs)
+    def column_parallel(self, name: str, outputs: int, inputs: int, *, bias: bool = False) -> Linear:
+        """Each rank computes a shard of the outputs, and an all-gather gives every rank all."""
+        layer = self.merged_column_parallel({name: outputs}, [self.sharding.shard(outputs)], inputs, bias=bias)
+        return layer if self.sharding.size == 1 else replace(layer, gathered=outputs)
 
-    def shared(
-        self, parts: Mapping[str, int], shares: Sequence[Share], inputs: int, *, bias: bool, exact: bool = False
+    def merged_column_parallel(
+        self, parts: Mapping[str, int], shards: Sequence[OutputShard], inputs: int, *, bias: bool, exact: bool = False
     ) -> Linear:
-        """As `fused`, but with only these outputs of each layer. One part may hold all the layers."""
-        name = self.split.label(self.prefix + "+".join(parts))
-        weight = self.ops.load_matrix(name, self.reader(parts, shares, inputs), exact=exact)
+        """As `fused`, but only these outputs of each layer, not gathered. One part may hold all the layers."""
+        name = self.sharding.label(self.prefix + "+".join(parts))
+        weight = self.ops.load_matrix(name, self.reader(parts, shards, inputs), exact=exact)
         if not bias:
             return Linear(self.ops, weight)
         biases = [partial(_rows, self.find(f"{name}.bias", outputs)) for name, outputs in parts.items()]
-        return Linear(self.ops, weight, self.ops.tensors.from_numpy(read_shares(biases, shares).astype(np.float32)))
+        return Linear(self.ops, weight, self.ops.tensors.from_numpy(read_shards(biases, shards).astype(np.float32)))
 
-    def reader(self, parts: Mapping[str, int], shares: Sequence[Share], inputs: int) -> Read:
-        """Checks the matrices now, and reads their shares as one [outputs, inputs] when called."""
+    def reader(self, parts: Mapping[str, int], shards: Sequence[OutputShard], inputs: int) -> Read:
+        """Checks the matrices now, and reads their shards as one [outputs, inputs] when called."""
         tensors = [
             self.find(f"{name}.weight", *((inputs, outputs) if self.transposed else (outputs, inputs)))
             for name, outputs in parts.items()
         ]
-        return partial(read_shares, [partial(_columns if self.transposed else _rows, each) for each in tensors], shares)
+        return partial(read_shards, [partial(_columns if self.transposed else _rows, each) for each in tensors], shards)
 
-    def stack_readers(self, name: str, count: int, shares: Sequence[Share], inputs: int) -> list[Read]:
+    def stack_readers(self, name: str, count: int, shards: Sequence[OutputShard], inputs: int) -> list[Read]:
         """A `reader` for each of the experts that are stored as one tensor."""
-        stack = self.find(name, count, sum(share.outputs for share in shares), inputs)
-        return [partial(read_shares, [partial(_rows, stack.at(index))], shares) for index in range(count)]
+        stack = self.find(name, count, sum(shard.outputs for shard in shards), inputs)
+        return [partial(read_shards, [partial(_rows, stack.at(index))], shards) for index in range(count)]
 
 
 def _rows(tensor: Stored, rows: range) -> NDArray[Any]:

@@ -1,4 +1,4 @@
-"""`Ops` and `Tensors`: all that models, the engine and the KV pool know of the tensor runtime."""
+"""`Ops` and `Tensors`: all that models, the engine and the KV cache know of the tensor runtime."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -15,6 +15,8 @@ from cleave.ops.sampling import Ask, Drawn
 Ints = NDArray[np.int32]
 Floats = NDArray[np.float32]
 Activation = Literal["silu", "gelu", "gelu_tanh", "quick_gelu"]
+# Functions of two numbers and a scalar. "add" is x + scalar * y, and an activation is activation(x) * y.
+Elementwise = Literal["add", Activation]
 # Reads one weight from a checkpoint, as bfloat16, float16 or float32. Not called when a packed copy is cached.
 Read = Callable[[], NDArray[Any]]
 
@@ -57,29 +59,14 @@ class Batch:
     starts: Ints  # [sequences + 1] each sequence's first row
     block_tables: Ints  # [sequences, blocks] each sequence's blocks, through its last row
     output_rows: Ints  # the rows whose hidden states are wanted, ascending; may be empty
-    rotary_positions: Ints | None = None  # [3, rows] for three-axis rotary; None means `positions` on every axis
+    rotary_positions: Ints | None = None  # [3, rows] for M-RoPE; None means `positions` on every axis
     media_rows: Ints | None = None  # rows that take `media` in place of their token's embedding
     media: Floats | None = None  # [media rows, hidden]
 
 
-def segments(starts: Ints, block_size: int) -> tuple[Batch, int]:
-    """An encoder's segments as sequences with blocks of their own, and the number of those blocks."""
-    sizes = np.diff(starts)
-    blocks = -(-sizes // block_size)
-    positions = np.arange(starts[-1], dtype=np.int32) - np.repeat(starts[:-1], sizes)
-    tables = np.minimum((np.cumsum(blocks) - blocks)[:, None] + np.arange(blocks.max(initial=0)), blocks.sum() - 1)
-    return Batch(positions, positions, starts, tables.astype(np.int32), positions[:0]), int(blocks.sum())
-
-
-def require(condition: object, message: str) -> None:
-    """Kernels check nothing, and a stray address ends the whole process."""
-    if not condition:
-        raise ValueError(message)
-
-
 @dataclass(frozen=True, eq=False)
 class Rotary:
-    """Pair i of a head turns by position * frequencies[i]; cosine and sine are then multiplied by `scale`."""
+    """RoPE. Pair i of a head rotates by position * frequencies[i], with cosine and sine times `scale`."""
 
     frequencies: Floats  # [head size / 2]
     scale: float = 1.0
@@ -96,9 +83,18 @@ class Attention:
     head_size: int
     scale: float
     rotary: Rotary | None = None
-    query_norm: Tensor | None = None  # RMS weights [head size], applied to each head before the rotation
+    query_norm: Tensor | None = None  # RMS weights [head size], applied to each head before RoPE
     key_norm: Tensor | None = None
     norm_eps: float = 1e-6
+
+
+def segments(starts: Ints, attention: Attention) -> tuple[Batch, KVLayout, int]:
+    """An encoder's segments as sequences in a KV cache of one layer, its layout, and the number of its blocks."""
+    layout, sizes = KVLayout(1, attention.kv_heads, attention.head_size, block_size=16), np.diff(starts)
+    blocks = -(-sizes // layout.block_size)
+    positions = np.arange(starts[-1], dtype=np.int32) - np.repeat(starts[:-1], sizes)
+    tables = np.minimum((np.cumsum(blocks) - blocks)[:, None] + np.arange(blocks.max(initial=0)), blocks.sum() - 1)
+    return Batch(positions, positions, starts, tables.astype(np.int32), positions[:0]), layout, int(blocks.sum())
 
 
 @dataclass(frozen=True, eq=False)
@@ -196,25 +192,27 @@ class Ops(ABC):
         """The first `width` columns of all the ranks' `x` side by side. With the width of `x`, that is rank 0's."""
 
     @abstractmethod
+    def elementwise(
+        self, function: Elementwise, x: Tensor, y: Tensor | None = None, scalar: float = 1.0, *, halves: bool = False
+    ) -> Tensor:
+        """function(x, y, scalar), number by number. y is 1 if None. With `halves`, each row of `x` is x and then y."""
+
     def add(self, x: Tensor, y: Tensor, scale: float = 1.0) -> Tensor:
-        """x + scale * y"""
+        return self.elementwise("add", x, y, scale)
+
+    def gate(self, x: Tensor, function: Elementwise) -> Tensor:
+        return self.elementwise(function, x, halves=True)
 
     @abstractmethod
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor: ...
+    def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
+        """A layer norm if there is a bias, and else an RMS norm."""
 
-    @abstractmethod
-    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor: ...
-
-    @abstractmethod
-    def activate(self, x: Tensor, activation: Activation) -> Tensor: ...
-
-    @abstractmethod
-    def gate(self, x: Tensor, activation: Activation) -> Tensor:
-        """activation(left half of each row) * its right half"""
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return self.norm(x, weight, None, eps)
 
     @abstractmethod
     def paged_attention(self, qkv: Tensor, attention: Attention, cache: Tensor, layer: int, batch: Batch) -> Tensor:
-        """Norms and rotates, writes the rows' keys and values to the cache, and attends causally to the cache.
+        """Norms, applies RoPE, writes the rows' keys and values to the cache, and attends causally to the cache.
 
         A row of `qkv` is all query heads, then all key heads, then all value heads.
         """
@@ -223,7 +221,7 @@ class Ops(ABC):
     def full_attention(self, qkv: Tensor, attention: Attention, starts: Ints, angles: Floats | None = None) -> Tensor:
         """For encoders: each row attends to all rows of its own segment, and nothing is cached.
 
-        `angles` [rows, head size / 2] turns the two halves of each query and key head.
+        `angles` [rows, head size / 2] rotates the two halves of each query and key head.
         """
 
     @abstractmethod
@@ -242,6 +240,6 @@ class Ops(ABC):
 
         In a group every rank gets the whole result, and in a batch-invariant implementation the bits of one rank.
         With `routing.held` the stacks are whole experts, whose outputs are merged before they are weighted and
-        summed. Without it each matrix is this rank's share of the outputs (of the gate's, then of the up's), and the
+        summed. Without it each matrix is this rank's shard of the outputs (of the gate's, then of the up's), and the
         results of `gate` and of the sum are gathered.
         """

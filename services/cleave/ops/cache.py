@@ -73,10 +73,10 @@ def _map_checked(path: Path) -> memoryview | None:
 
 
 def _write(path: Path, make: Make) -> None:
-    draft = path.parent / "draft"  # one name, so that the next writer clears up after a killed one
+    unfinished = path.parent / "draft"  # one name, so that the next writer clears up after a killed one
     checksum, unwritten = _checksum(path), bytearray()
     try:
-        with draft.open("wb") as file:
+        with unfinished.open("wb") as file:
             for piece in make():
                 checksum.update(piece)
                 unwritten += piece
@@ -86,6 +86,6 @@ def _write(path: Path, make: Make) -> None:
             file.write(unwritten + checksum.digest())
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(path)
+        unfinished.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        unfinished.unlink(missing_ok=True)

@@ -11,7 +11,8 @@ import paddle
 from paddle.base import core
 
 from cleave.errors import StartupError
-from cleave.ops.group import ByteSpan, Group
+from cleave.ops.device import Buffer
+from cleave.ops.group import Group
 from cleave.ops.rendezvous import HOST
 
 _ENVIRONMENT = Lock()  # threads may load models at once
@@ -43,34 +44,34 @@ class PaddleGroup(Group):
         # For each call, not for good: Paddle keeps a bare pointer to its current stream, and may outlive this one.
         self._on_stream = paddle.device.stream_guard(paddle.device.get_stream_from_external(stream, f"gpu:{self._gpu}"))
 
-    def all_gather(self, target: ByteSpan, source: ByteSpan) -> None:
+    def all_gather(self, target: Buffer, source: Buffer) -> None:
         if self._gpu is None:
             self._group.all_gather_into_tensor(_tensor(target), _tensor(source), True)
         else:
             with self._on_stream:
                 self._group.all_gather_into_tensor_on_calc_stream(_tensor(target), _tensor(source))
 
-    def broadcast(self, span: ByteSpan) -> None:
+    def broadcast(self, buffer: Buffer) -> None:
         if self._gpu is None:
-            self._group.broadcast(_tensor(span), 0, True)
+            self._group.broadcast(_tensor(buffer), 0, True)
         else:
             with self._on_stream:
-                self._group.broadcast_on_calc_stream(_tensor(span), 0)
+                self._group.broadcast_on_calc_stream(_tensor(buffer), 0)
 
-    def merge(self, span: ByteSpan) -> None:
+    def merge(self, buffer: Buffer) -> None:
         # A sum of one number and zeros is the same in any order, whether it is taken by floats or by bytes.
         if self._gpu is None:
-            self._group.all_reduce(_tensor(span), core.ReduceOp.SUM, True)
+            self._group.all_reduce(_tensor(buffer), core.ReduceOp.SUM, True)
         else:
             with self._on_stream:
-                self._group.all_reduce_on_calc_stream(_tensor(span), core.ReduceOp.SUM)
+                self._group.all_reduce_on_calc_stream(_tensor(buffer), core.ReduceOp.SUM)
 
 
-def _tensor(span: ByteSpan) -> Any:
+def _tensor(buffer: Buffer) -> Any:
     """A view, not a copy."""
-    item = span.owner.element_size()
-    first = (span.address - span.owner.data_ptr()) // item
-    return span.owner._slice(first, first + span.size // item)
+    item = buffer.owner.element_size()
+    first = (buffer.address - buffer.owner.data_ptr()) // item
+    return buffer.owner._slice(first, first + buffer.size // item)
 
 
 @contextmanager

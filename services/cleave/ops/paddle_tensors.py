@@ -36,18 +36,6 @@ class HostKVCache:
     layout: KVLayout
 
 
-@dataclass(frozen=True, eq=False, slots=True)
-class Leading:
-    """A one-dimensional tensor's first bytes, as a `ByteSpan`."""
-
-    owner: paddle.Tensor
-    size: int
-
-    @property
-    def address(self) -> int:
-        return int(self.owner.data_ptr())
-
-
 class PaddleTensors(Tensors):
     def from_numpy(self, array: NDArray[Any]) -> Tensor:
         tensor: Tensor = paddle.to_tensor(np.ascontiguousarray(array, dtype=np.float32))

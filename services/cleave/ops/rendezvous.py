@@ -1,4 +1,4 @@
-"""The store at which the ranks of a group leave their addresses for one another.
+"""The TCP store at which the ranks of a group leave their addresses for one another.
 
 Paddle's own server listens on every interface, whatever host it is given. This one serves Paddle's clients on the
 loopback interface alone, and stops listening once every rank has come.

@@ -15,7 +15,7 @@ from cleave.settings import Settings
 
 log = logging.getLogger(__name__)
 
-_LEAST_CAPABILITY = (8, 0)  # for products in bfloat16
+_LEAST_CAPABILITY = (8, 0)  # for matmuls in bfloat16
 _LEAST_CUDA = 12  # Triton's machine code loads on no older driver
 
 
@@ -48,7 +48,7 @@ def _on_gpus(settings: Settings, checkpoint: Checkpoint, sizes: Sequence[int]) -
             _check_hardware(settings, inventory)
         _check_software(settings, inventory, max(sizes))
         workers = _workers(settings, "gpu", sizes)
-        return workers if inventory is None else _spread(workers, checkpoint, inventory.gpus)
+        return workers if inventory is None else _place(workers, checkpoint, inventory.gpus)
     except StartupError as error:
         if insists:
             raise StartupError(f"--device gpu cannot be used. {error.message}") from None
@@ -89,7 +89,7 @@ def _check_software(settings: Settings, inventory: Inventory | None, ranks: int)
         _check_driver(inventory, build.cuda[0])
 
 
-def _spread(workers: Sequence[Settings], checkpoint: Checkpoint, gpus: Sequence[Gpu]) -> list[Settings]:
+def _place(workers: Sequence[Settings], checkpoint: Checkpoint, gpus: Sequence[Gpu]) -> list[Settings]:
     """Each rank goes to the GPU with the fewest. Those on one GPU get what they need, and equal parts of the rest."""
     needs = [gpu_rank_bytes(checkpoint, worker) for worker in workers]
     sizes = [worker.tensor_parallel_size for worker in workers]
@@ -139,7 +139,7 @@ def _faults(settings: Settings, gpus: Sequence[Gpu], need: int) -> dict[Gpu, str
     memory: Counter[tuple[int, int]] = Counter()
     for gpu in gpus:
         memory[gpu.capability] += 0 if gpu in faults else gpu.total
-    # Architectures round differently, so their workers have different fingerprints and would hand nothing over.
+    # Architectures round differently, so their workers have different fingerprints and would transfer no KV.
     others = (gpu for gpu in gpus if gpu not in faults and gpu.capability != max(memory, key=memory.__getitem__))
     faults |= dict.fromkeys(others, "has another architecture than the GPUs in use")
     return {gpu: f"GPU {gpu.index}{gpu.name and f' ({gpu.name})'} {fault}." for gpu, fault in faults.items()}

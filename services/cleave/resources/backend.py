@@ -16,7 +16,7 @@ _on_gpus: dict[str, Library] = {}  # the libraries that this process has opened,
 def make_ops(settings: Settings, model_key: str, *, role: str, group: Group | None = None) -> Ops:
     """`role` is "prefill", "decode" or "offline". Packed weights are kept under `model_key`.
 
-    A device that is still "auto" here means the CPU: `cleave.resources.allotment` settles it before a worker loads.
+    A device that is still "auto" here means the CPU: `allotment` settles it before a worker loads.
     """
     rank = group.rank if group else 0
     # Each is imported on its own, since a host need not have Triton, or else need not have Paddle.

@@ -13,6 +13,7 @@ from cleave.checkpoint.shards import list_tensors
 from cleave.checkpoint.source import Checkpoint
 from cleave.checkpoint.split import heads_of
 from cleave.errors import StartupError
+from cleave.ops.base import KVLayout
 from cleave.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -49,7 +50,7 @@ def check_fit(checkpoint: Checkpoint, workers: Sequence[Settings]) -> None:
     sizes = [worker.tensor_parallel_size for worker in workers]
     weights = pools = 0
     if settings.device != "gpu":
-        # Tuned workers of one size map the same packed weights; each reference worker has its own.
+        # CPU workers of one size map the same packed weights; each reference worker has its own.
         copies = sizes if settings.ops == "reference" else set(sizes)
         weights = sum(size * _rank_weight_bytes(checkpoint, settings, size) for size in copies)
     pool = kv_pool_bytes(checkpoint, settings)
@@ -107,9 +108,8 @@ def _limit_files(root: Path) -> list[Path]:
 
 
 def _token_bytes(checkpoint: Checkpoint) -> int:
-    """A key and a value of 16 bits for each layer and head."""
     config = checkpoint.config
-    return config.layers * 2 * config.kv_heads * config.head_size * 2
+    return KVLayout(config.layers, config.kv_heads, config.head_size, block_size=1).block_bytes
 
 
 def _rank_part(checkpoint: Checkpoint, pool: int, size: int) -> int:

@@ -9,7 +9,7 @@ from safetensors.numpy import load_file, save_file
 
 from cleave import LLM, SamplingParams
 from cleave.errors import StartupError
-from cleave.models.vision.patches import steps
+from cleave.models.vision.patches import frame_groups
 from cleave.offline.requests import ChatOptions, chat_request
 from cleave.preprocessor.core import Preprocessor
 from cleave.settings import Settings
@@ -37,7 +37,7 @@ def reference(spelling, case, folder):
     config = json.loads((folder / "config.json").read_text())
     token_ids = np.array(entry["token_ids"])
     scored = np.ones(len(token_ids), bool)
-    if "im_patch_id" in config:  # Baidu's releases lack the last token, for video, and use the one for pictures
+    if "im_patch_id" in config:  # Baidu's releases lack the last token, for video, and use the one for images
         scored = token_ids != max(json.loads((folder / "added_tokens.json").read_text()).values()) + 1
         token_ids[~scored] = config["im_patch_id"]
     return entry | {"token_ids": token_ids.tolist(), "scored": scored[1:]}
@@ -45,7 +45,7 @@ def reference(spelling, case, folder):
 
 @pytest.mark.parametrize("ops", BOTH_OPS)
 def test_logprobs_match_transformers(spelling, folder, ops):
-    with LLM(folder, ops=ops, max_num_batched_tokens=24) as llm:  # so that chunks begin and end inside pictures
+    with LLM(folder, ops=ops, max_num_batched_tokens=24) as llm:  # so that chunks begin and end inside images
         replies = llm.chat([openai_messages(chat(case)) for case in cases(spelling)], GREEDY)
     for case, reply in zip(cases(spelling), replies, strict=True):
         want, got = reference(spelling, case, folder), reply.outputs[0]
@@ -89,10 +89,12 @@ def test_pixel_values_and_positions_match_transformers(spelling, folder):
 def as_transformers(spelling, patcher, pixels):
     """The encoder's input as [items, 3, values], in the order of transformers' `pixel_values`."""
     if spelling.startswith("smolvlm"):  # whole tiles of 4 x 4 patches, merged 2 x 2
-        tiles = np.stack([patcher.patches(tile) for tile in steps(pixels, 1)]).reshape(-1, 2, 2, 2, 2, 3, 8, 8)
+        tiles = np.stack([patcher.patches(tile) for tile in frame_groups(pixels, 1)]).reshape(-1, 2, 2, 2, 2, 3, 8, 8)
         return tiles.transpose(0, 5, 1, 3, 6, 2, 4, 7).reshape(-1, 3, 32 * 32)
     span = 2 if spelling.startswith("qwen") else 1
-    patches = np.concatenate([patcher.patches(step.repeat(span // len(step), 0)) for step in steps(pixels, span)])
+    patches = np.concatenate(
+        [patcher.patches(step.repeat(span // len(step), 0)) for step in frame_groups(pixels, span)]
+    )
     return patches.reshape(len(patches), 3, -1)
 
 

@@ -1,4 +1,4 @@
-"""Pictures and video through a whole cluster and the OpenAI SDK, on a tiny ERNIE 4.5-VL."""
+"""Images and video through a whole cluster and the OpenAI SDK, on a tiny ERNIE 4.5-VL."""
 
 import os
 import signal
@@ -68,7 +68,7 @@ def test_reply_matches_transformers(served, case):
     assert logprobs == pytest.approx([step["logprobs"][0] for step in want["steps"]], abs=0.05)
 
 
-def test_only_the_same_picture_shares_cached_blocks(served, offline):
+def test_only_the_same_image_shares_cached_blocks(served, offline):
     chats = [[pattern(168, 168, seed), "What is the weather?"] for seed in (10, 11, 10)]
     first, other, again = replies = [ask(served, parts) for parts in chats]
     assert first.choices[0].message.prompt_token_ids == other.choices[0].message.prompt_token_ids
@@ -77,7 +77,7 @@ def test_only_the_same_picture_shares_cached_blocks(served, offline):
     assert tokens(first) == tokens(again) == alone(offline, chats[0]) != tokens(other) == alone(offline, chats[1])
 
 
-def test_cache_hit_that_ends_inside_a_picture_or_before_another_changes_nothing(served, offline):
+def test_cache_hit_that_ends_inside_an_image_or_before_another_changes_nothing(served, offline):
     for parts in ([pattern(112, 112, 12)], [pattern(112, 112, 12), "one", pattern(140, 140, 13)]) * 2:
         assert tokens(ask(served, parts)) == alone(offline, parts)
 
@@ -89,7 +89,7 @@ def test_choices_of_one_request_equal_the_offline_apis(served, offline):
     assert len(set(map(tuple, choices))) == 3
 
 
-def test_reasoning_budgets_hold_with_a_picture(served, offline, folder):
+def test_reasoning_budgets_hold_with_an_image(served, offline, folder):
     pieces = Pieces(folder)
     body = {
         "messages": openai_messages([pattern(84, 84, 15), "你好"]),
@@ -104,7 +104,7 @@ def test_reasoning_budgets_hold_with_a_picture(served, offline, folder):
     ("url", "message"),
     [(data_url(b"not a picture"), "not a PNG, JPEG, WebP or GIF"), ("picture.png", "must begin with data:")],
 )
-def test_unusable_picture_is_a_400(served, url, message):
+def test_unusable_image_is_a_400(served, url, message):
     content = [{"type": "image_url", "image_url": {"url": url, "detail": "auto"}}]
     with pytest.raises(openai.BadRequestError, match=message):
         served.client.chat.completions.create(model=served.model, messages=[{"role": "user", "content": content}])
@@ -140,7 +140,7 @@ def test_reply_is_unchanged_when_processes_die_in_the_middle_of_it(served, offli
 
 @pytest.mark.chaos
 @pytest.mark.parametrize("roles", [["prefill"], ["preprocessor", "prefill"]], ids=" ".join)
-def test_reply_is_unchanged_when_processes_die_before_its_picture_is_encoded(served, offline, roles):
+def test_reply_is_unchanged_when_processes_die_before_its_image_is_encoded(served, offline, roles):
     parts = [pattern(168, 112, 30 + len(roles)), "Hello"]
     victims = [pid(served, role) for role in roles]
     os.kill(victims[-1], signal.SIGSTOP)

@@ -11,7 +11,7 @@ MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 @pytest.mark.models
 @pytest.mark.timeout(1800)
-def test_smolvlm_describes_a_picture_as_transformers_does():
+def test_smolvlm_describes_an_image_as_transformers_does():
     want = expected()[MODEL]
     with Cluster(model=MODEL) as cluster:
         reply = cluster.client.chat.completions.create(

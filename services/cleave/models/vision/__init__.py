@@ -1,1 +1,1 @@
-"""Vision families: an encoder for pictures and video in front of a shared text model."""
+"""Vision families: an encoder for images and video in front of a shared text model."""

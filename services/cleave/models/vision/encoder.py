@@ -1,27 +1,19 @@
 """The parts that vision encoders are made of."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from cleave.checkpoint.vision import VisionConfig
+from cleave.models.layers import Layer
 from cleave.models.weights import Linear, Weights
 from cleave.ops.base import Activation, Attention, Floats, Ints, Ops, Tensor
 
-Layer = Callable[[Tensor], Tensor]
-
-_ACTIVATIONS: Mapping[str, Activation] = {
-    "silu": "silu",
-    "gelu": "gelu",
-    "gelu_pytorch_tanh": "gelu_tanh",
-    "quick_gelu": "quick_gelu",
-}
-
 
 @dataclass(frozen=True)
-class Block:
+class VisionLayer:
     """A pre-norm transformer layer, in which each patch sees all of its segment."""
 
     config: VisionConfig
@@ -40,6 +32,14 @@ class Block:
         return ops.add(x, self.mlp(self.mlp_norm(x)))
 
 
+def qwen_layer(config: VisionConfig, weights: Weights, norm: Callable[..., Layer], mlp: Layer) -> VisionLayer:
+    """As Qwen2-VL names its tensors."""
+    width = config.width
+    norms = [norm(weights.under(name), width, config.norm_eps) for name in ("norm1", "norm2")]
+    qkv = weights.linear("attn.qkv", 3 * width, width, bias=True)
+    return VisionLayer(config, norms[0], qkv, weights.linear("attn.proj", width, width, bias=True), norms[1], mlp)
+
+
 class PlainMlp:
     """Two biased linear layers. `sizes` are the widths before, between and after them."""
 
@@ -51,11 +51,11 @@ class PlainMlp:
         self._second = weights.linear(names[1], sizes[2], sizes[1], bias=True)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self._second(self._ops.activate(self._first(x), self._activation))
+        return self._second(self._ops.elementwise(self._activation, self._first(x)))
 
 
 def activation(config: VisionConfig, default: Activation) -> Activation:
-    return _ACTIVATIONS[config.hidden_act] if config.hidden_act else default
+    return "gelu_tanh" if config.hidden_act == "gelu_pytorch_tanh" else config.hidden_act or default
 
 
 def convolution(weights: Weights, name: str, outputs: int, *kernel: int) -> Linear:

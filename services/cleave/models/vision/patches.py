@@ -16,8 +16,8 @@ CLIP_MEAN, CLIP_STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.261302
 _ROTARY_BASE = 10_000.0
 
 
-def steps(pixels: Pixels, frames: int) -> Iterator[Frames]:
-    """`frames` at a time. No attention crosses a step, so an encoder never holds more than one."""
+def frame_groups(pixels: Pixels, frames: int) -> Iterator[Frames]:
+    """`frames` at a time. No attention crosses a group, so an encoder never holds more than one."""
     whole = np.frombuffer(pixels.data, np.uint8).reshape(tuple(pixels.shape))
     return (whole[start : start + frames] for start in range(0, len(whole), frames))
 
@@ -49,7 +49,7 @@ class Patcher:
         return places.transpose(1, 3, 2, 4, 0).reshape(-1, 2)
 
     def angles(self, frames: Frames, head_size: int) -> Floats:
-        """[patches, head size / 2]: half of a head's pairs turn with the patch's row, and half with its column."""
+        """[patches, head size / 2]: half of a head's pairs rotate with the patch's row, and half with its column."""
         pairs = head_size // 4
         angles = self.places(*self.grid(frames))[..., None] * _ROTARY_BASE ** (-np.arange(pairs) / pairs)
         return angles.reshape(-1, 2 * pairs).astype(np.float32)

@@ -1,1 +1,1 @@
-"""`Ops` on batch-invariant CPU kernels."""
+"""The CPU backend: `Ops` on batch-invariant kernels."""

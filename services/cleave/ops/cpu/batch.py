@@ -8,7 +8,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from cleave.ops.base import Batch, Ints, require
+from cleave.ops.base import Batch, Ints
+from cleave.ops.checks import require
 from cleave.ops.cpu.instructions import BatchRecord
 from cleave.ops.cpu.memory import Region
 
@@ -32,7 +33,7 @@ def _ints(values: Ints) -> "array[int]":
     return array("i", values.astype(np.int32, copy=False).tobytes())
 
 
-def make_step(batch: Batch, bounds: Bounds) -> BatchRecord:
+def batch_record(batch: Batch, bounds: Bounds) -> BatchRecord:
     arrays = [*map(_ints, (batch.token_ids, batch.positions, batch.starts, batch.block_tables, batch.output_rows))]
     token_ids, positions, starts, tables, output_rows = arrays
     rows, width = len(positions), batch.block_tables.shape[-1]

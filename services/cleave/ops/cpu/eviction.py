@@ -44,7 +44,7 @@ def evict(root: Path, limit: int) -> None:
 def _size(folder: Path) -> int:
     size = 0
     for path in folder.glob("*"):
-        with suppress(FileNotFoundError):  # a draft that has just been renamed
+        with suppress(FileNotFoundError):  # a file that has just been finished and renamed
             size += path.stat().st_size
     return size
 

@@ -1,4 +1,4 @@
-"""What a program does between two kernels when its model is shared among ranks.
+"""What a program does between two kernels when its model is sharded among ranks.
 
 These are given memory and counts, never tensors: a program reuses the memory of a tensor that nothing refers to.
 """
@@ -9,23 +9,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cleave.ops.cpu.memory import Region, RowCount
+from cleave.ops.device import Buffer
 from cleave.ops.group import Group
-from cleave.ops.paddle_tensors import Leading
 
 
-def gather(group: Group, count: RowCount, x: Region, share: int, stacked: Region, y: Region, width: int) -> None:
-    """`x` is [rows, share] and `y` [rows, width]; `stacked` has room for [ranks, rows, share]."""
+def gather(group: Group, count: RowCount, x: Region, shard: int, stacked: Region, y: Region, width: int) -> None:
+    """`x` is [rows, shard] and `y` [rows, width]; `stacked` has room for [ranks, rows, shard]."""
     if not (rows := count.read()):
         return
-    result, size = _view(y, np.float32, rows * width).reshape(rows, width), 4 * rows * share
-    if width == share:
-        result[:] = _view(x, np.float32, rows * share).reshape(rows, share)
-        group.broadcast(Leading(y.owner, size))
+    result, size = _view(y, np.float32, rows * width).reshape(rows, width), 4 * rows * shard
+    if width == shard:
+        result[:] = _view(x, np.float32, rows * shard).reshape(rows, shard)
+        group.broadcast(Buffer(y.address, size, y.owner))
         return
-    group.all_gather(Leading(stacked.owner, group.size * size), Leading(x.owner, size))
-    parts = _view(stacked, np.float32, group.size * rows * share).reshape(group.size, rows, share)
-    for part, first in zip(parts, range(0, width, share), strict=False):
-        result[:, first : first + share] = part[:, : width - first]
+    group.all_gather(Buffer(stacked.address, group.size * size, stacked.owner), Buffer(x.address, size, x.owner))
+    parts = _view(stacked, np.float32, group.size * rows * shard).reshape(group.size, rows, shard)
+    for part, first in zip(parts, range(0, width, shard), strict=False):
+        result[:, first : first + shard] = part[:, : width - first]
 
 
 def take_slots(held: range, ends: Region, sources: Region, own_ends: Region, own_sources: Region) -> None:
@@ -42,7 +42,7 @@ def merge_slots(group: Group, held: range, ends: Region, slots: RowCount, x: Reg
     own, result = _slots(held, ends), _view(y, np.float32, floats)
     result[:] = 0
     result[own.start * width : own.stop * width] = _view(x, np.float32, len(own) * width)
-    group.merge(Leading(y.owner, 4 * floats))
+    group.merge(Buffer(y.address, 4 * floats, y.owner))
 
 
 def _slots(held: range, ends: Region) -> range:

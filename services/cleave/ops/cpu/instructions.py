@@ -27,7 +27,7 @@ QUERIES = 48  # the most queries that share one reading of the keys and values
 MAX_HEAD_SIZE = 512
 
 SCRATCH_FLOATS = 96 * 1024  # each thread's own
-ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "quick_gelu")
+FUNCTIONS = ("add", "silu", "gelu", "gelu_tanh", "quick_gelu")
 
 
 class BatchRecord(NamedTuple):
@@ -49,7 +49,7 @@ class BatchRecord(NamedTuple):
 
 
 class Embed(NamedTuple):
-    step: WordsAt
+    batch: WordsAt
     table: WordsAt
     form: int
     width: int
@@ -58,18 +58,10 @@ class Embed(NamedTuple):
 
 
 class Select(NamedTuple):
-    step: WordsAt
-    x: FloatsAt
-    width: int
-    y: FloatsAt
-
-
-class Add(NamedTuple):
     rows: WordsAt
-    width: int
+    batch: WordsAt
     x: FloatsAt
-    other: FloatsAt
-    scale: float
+    width: int
     y: FloatsAt
 
 
@@ -85,12 +77,16 @@ class Norm(NamedTuple):
     y: FloatsAt
 
 
-class Activate(NamedTuple):
+class Apply(NamedTuple):
+    """`Ops.elementwise`."""
+
     rows: WordsAt
-    width: int  # of y
+    function: int  # its index in FUNCTIONS
     x: FloatsAt
-    activation: int
-    gated: int
+    other: FloatsAt
+    pitch: int  # floats from one row of the operands to the next
+    scalar: float
+    width: int
     y: FloatsAt
 
 
@@ -122,7 +118,7 @@ class Matmul(NamedTuple):
 class RopeTable(NamedTuple):
     """Each row's cosines and then sines, of `angles` if given, else of its position times `frequencies`."""
 
-    step: WordsAt
+    batch: WordsAt
     pairs: int
     angles: FloatsAt
     frequencies: FloatsAt
@@ -134,7 +130,7 @@ class RopeTable(NamedTuple):
 class Pages(NamedTuple):
     """One layer's keys and values, and the shape of the attention that reads them."""
 
-    step: WordsAt
+    batch: WordsAt
     memory: WordsAt
     layer_offset: int  # bytes
     block_bytes: int
@@ -146,14 +142,15 @@ class Pages(NamedTuple):
 
 
 class WriteKV(NamedTuple):
-    """Norms and rotates, and writes out queries, keys and values."""
+    """Norms, applies RoPE, and writes out queries, keys and values."""
 
+    rows: WordsAt
     pages: WordsAt
     qkv: FloatsAt
     query_norm: FloatsAt
     key_norm: FloatsAt
     eps: float
-    turns: FloatsAt
+    cos_sin: FloatsAt
     interleaved: int
     scale: float
     queries: FloatsAt
@@ -187,9 +184,9 @@ class MoeRoute(NamedTuple):
     normalize: int
     bias: FloatsAt
     serves: FloatsAt
-    step: WordsAt
+    batch: WordsAt
     chosen: IntsAt  # [rows, top k] experts, or -1
-    shares: FloatsAt
+    weights: FloatsAt
 
 
 class MoeSort(NamedTuple):
@@ -207,28 +204,15 @@ class MoeCombine(NamedTuple):
     rows: WordsAt
     top_k: int
     slots: IntsAt
-    shares: FloatsAt
+    weights: FloatsAt
     x: FloatsAt
     width: int
     y: FloatsAt
 
 
 OPERATIONS = (
-    Embed,
-    Select,
-    Add,
-    Norm,
-    Activate,
-    Pack,
-    Matmul,
-    RopeTable,
-    WriteKV,
-    Attend,
-    Merge,
-    MoeRoute,
-    MoeSort,
-    MoeCombine,
-)
+    Embed, Select, Apply, Norm, Pack, Matmul, RopeTable, WriteKV, Attend, Merge, MoeRoute, MoeSort, MoeCombine,
+)  # fmt: skip
 
 
 class TeamRecord(NamedTuple):

@@ -1,4 +1,4 @@
-"""Memory that Paddle holds and kernels see by its address, and the tuned `Tensors` over it."""
+"""Memory that Paddle holds and kernels see by its address, and the CPU's `Tensors` over it."""
 
 import ctypes
 import struct
@@ -116,6 +116,10 @@ class CpuTensor:
     row_shape: tuple[int, ...]
 
     @property
+    def shape(self) -> tuple[int, ...]:
+        return self.count.most, *self.row_shape
+
+    @property
     def width(self) -> int:
         (width,) = self.row_shape
         return width
@@ -123,8 +127,7 @@ class CpuTensor:
     @property
     def __array_interface__(self) -> dict[str, Any]:
         """An array made from this refers to it, and so keeps its memory."""
-        shape = (self.count.most, *self.row_shape)
-        return {"version": 3, "shape": shape, "typestr": "<f4", "data": (self.memory.address, False)}
+        return {"version": 3, "shape": self.shape, "typestr": "<f4", "data": (self.memory.address, False)}
 
 
 class CpuTensors(PaddleTensors):

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from cleave.ops.base import Batch, Rotary
-from cleave.ops.cpu.batch import Bounds, make_step
+from cleave.ops.cpu.batch import Bounds, batch_record
 from cleave.ops.cpu.instructions import INSTRUCTION_WORDS, OPERATIONS, BatchRecord
 from cleave.ops.cpu.memory import CpuTensor, Region, RowCount, encode
 from cleave.ops.cpu.team import Team
@@ -21,13 +21,13 @@ class Program:
 
     def __init__(self, capacity: int | None = None) -> None:
         self.capacity = capacity
-        self.turns: dict[Rotary, CpuTensor] = {}  # the layers share each rotary's cosines and sines
+        self.cos_sin: dict[Rotary, CpuTensor] = {}  # the layers share each RoPE's cosines and sines
         self.bounds = Bounds()
         self._records: list[tuple[Any, ...]] = []
         self._calls: list[tuple[int, Callable[[], None]]] = []  # each after so many records
         self._code: Region | None = None
         self._free: defaultdict[int, list[Region]] = defaultdict(list)
-        self._step: Region | None = None
+        self._batch_words: Region | None = None
         self._batch: Batch | None = None
 
     def emit(self, record: tuple[Any, ...]) -> None:
@@ -50,11 +50,11 @@ class Program:
     def words(self, count: int) -> CpuTensor:
         return self.buffer(RowCount.exactly(count), 2)
 
-    def step(self, batch: Batch) -> Region:
+    def place(self, batch: Batch) -> Region:
         """Where the kernels find the batch."""
-        if self._step is None:
-            self._step, self._batch = Region.of_array(array("q", [0] * len(BatchRecord._fields))), batch
-        return self._step
+        if self._batch_words is None:
+            self._batch_words, self._batch = Region.of_array(array("q", [0] * len(BatchRecord._fields))), batch
+        return self._batch_words
 
     def rows(self, batch: Batch) -> RowCount:
         return self._count(batch, "rows", len(batch.positions))
@@ -67,9 +67,9 @@ class Program:
             size = 8 * INSTRUCTION_WORDS
             code = b"".join((_NUMBERS[type(record)] + encode(record)).ljust(size, b"\0") for record in self._records)
             self._code = Region.of_array(array("q", code))
-        if self._step is not None and (batch := batch or self._batch):
-            step = make_step(batch, self.bounds)  # keeps the arrays alive through the run
-            self._step.owner[:] = array("q", encode(step))
+        if self._batch_words is not None and (batch := batch or self._batch):
+            record = batch_record(batch, self.bounds)  # keeps the arrays alive through the run
+            self._batch_words.owner[:] = array("q", encode(record))
         self._batch = None
         done = 0
         for end, function in self._calls:
@@ -79,5 +79,5 @@ class Program:
         team.run(self._code.word(done * INSTRUCTION_WORDS), len(self._records) - done)
 
     def _count(self, batch: Batch, field: str, rows: int) -> RowCount:
-        word = self.step(batch).word(BatchRecord._fields.index(field))
+        word = self.place(batch).word(BatchRecord._fields.index(field))
         return RowCount.exactly(rows) if self.capacity is None else RowCount(word, self.capacity)

@@ -27,7 +27,7 @@ class Team:
         np.from_dlpack(state.owner)[:] = 0
         scratch = Region.allocate(threads * SCRATCH_FLOATS)
         self._entry = entry
-        self._crew = Region.of_record(
+        self._record = Region.of_record(
             TeamRecord(
                 threads,
                 max(cores, threads),
@@ -38,16 +38,16 @@ class Team:
                 time.CLOCK_MONOTONIC,
             )
         )
-        _command(entry, START, self._crew)
-        held.callback(_command, entry, STOP, self._crew)
+        _command(entry, START, self._record)
+        held.callback(_command, entry, STOP, self._record)
         for thread in range(1, threads):
-            arguments = (entry, HELP, self._crew, thread)
+            arguments = (entry, HELP, self._record, thread)
             threading.Thread(target=_command, args=arguments, name=f"kernels-{thread}", daemon=True).start()
 
     def run(self, program: Region, instructions: int) -> None:
         """One caller at a time."""
-        self._entry(RUN, self._crew.address, program.address, instructions)
+        self._entry(RUN, self._record.address, program.address, instructions)
 
 
-def _command(entry: Entry, command: int, crew: Region, argument: int = 0) -> None:
-    entry(command, crew.address, argument, 0)
+def _command(entry: Entry, command: int, record: Region, argument: int = 0) -> None:
+    entry(command, record.address, argument, 0)

@@ -15,6 +15,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from cleave.ops.cache import make_once, writing_to
+from cleave.ops.checks import read_alike
 from cleave.ops.cpu.eviction import evict, holding
 from cleave.ops.cpu.instructions import FLOAT32, INT4, INT8
 from cleave.ops.cpu.memory import Region
@@ -23,7 +24,7 @@ from cleave.ops.paddle_tensors import borrow
 from cleave.ops.sources import source_digest
 
 # All the code that stands between a checkpoint's bytes and a packed matrix.
-SOURCES = ("checkpoint/*.py", "models/**/*.py", "ops/cache.py", "ops/cpu/*.py")
+SOURCES = ("checkpoint/*.py", "models/**/*.py", "ops/cache.py", "ops/checks.py", "ops/cpu/*.py")
 TRAILER = struct.Struct("<4Q")  # form, count, outputs, inputs
 VOCABULARY_NAMES = ("embed", "lm_head")
 
@@ -78,11 +79,7 @@ class WeightStore:
 
 
 def _pieces(form: int | None, count: int, read: Callable[[int], NDArray[Any]]) -> Iterator[bytes | memoryview]:
-    matrix = read(0)
-    form, shape = own_form(matrix) if form is None else form, matrix.shape
-    for index in range(count):
-        matrix = read(index) if index else matrix
-        if matrix.shape != shape:
-            raise ValueError(f"Expert {index} has the shape {matrix.shape}, and expert 0 has {shape}.")
+    for matrix in read_alike(count, read):
+        form = own_form(matrix) if form is None else form
         yield from (piece.data for piece in pack(matrix, form))
-    yield TRAILER.pack(form, count, *shape)
+    yield TRAILER.pack(form, count, *matrix.shape)

@@ -1,1 +1,1 @@
-"""`Ops` for NVIDIA GPUs, on Triton kernels."""
+"""The GPU backend: `Ops` on batch-invariant Triton kernels, for NVIDIA GPUs."""

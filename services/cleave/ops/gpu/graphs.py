@@ -1,4 +1,4 @@
-"""A forward pass as CUDA graphs, one for each of a ladder of row counts. A step is then one copy and one launch."""
+"""A forward pass as CUDA graphs, one for each capture size. A step is then one copy and one launch."""
 
 from bisect import bisect_left
 from collections import deque
@@ -16,14 +16,14 @@ from cleave.ops.gpu.driver.arguments import Pointer, Tiles
 from cleave.ops.gpu.queue import Fill, GridRows, LaunchQueue
 from cleave.ops.gpu.tensors import GpuTensor
 
-_STEPS_AHEAD = 3  # that may be queued before the host waits
+_STEPS_IN_FLIGHT = 3  # that may be queued before the host waits
 _SECTION_WORDS = 1 << 16  # and `_WORDS_PER_ROW` more for each row
 _WORDS_PER_ROW = 64
 _TABLE_WORDS = 1 << 22  # 256 sequences of 262,144 tokens; for more, the graphs are recorded again
 
 
-def ladder(most: int) -> list[int]:
-    """Powers of two while reading the weights takes the time, and then steps that waste an eighth at most."""
+def capture_sizes(most: int) -> list[int]:
+    """Rows: powers of two while reading the weights takes the time, and then steps that waste an eighth at most."""
     counts = [1]
     while (last := counts[-1]) < most:
         counts.append(last + min(last, max(64, 1 << last.bit_length() >> 4)))
@@ -50,19 +50,19 @@ def _unleased(value: Any) -> Any:
     return value
 
 
-class _Mailbox:
+class _GraphInputs:
     """Carries a batch's numbers to the GPU. Sections are laid downward from `middle` and the tables upward."""
 
     def __init__(self, device: Device, rows: int, table_words: int) -> None:
         self.middle, self.table_words = _SECTION_WORDS + _WORDS_PER_ROW * rows, table_words
         self.buffer = device.allocate(4 * (self.middle + table_words))
         self._stream = device.main
-        stages = [device.pinned(self.buffer.size) for _ in range(_STEPS_AHEAD)]
+        stages = [device.pinned(self.buffer.size) for _ in range(_STEPS_IN_FLIGHT)]
         self._stages = deque((stage, stage.view(np.int32)) for stage in stages)
         self._copies: deque[Event] = deque()
 
     def send(self, sections: list[tuple[int, Fill]], batch: Batch) -> None:
-        if len(self._copies) == _STEPS_AHEAD:
+        if len(self._copies) == _STEPS_IN_FLIGHT:
             self._copies.popleft().wait()
         self._stages.rotate()
         stage, words = self._stages[0]
@@ -76,11 +76,11 @@ class _Mailbox:
 
 
 class _Recording(LaunchQueue):
-    def __init__(self, device: Device, rows: int, mailbox: _Mailbox, scratch: list[Buffer]) -> None:
+    def __init__(self, device: Device, rows: int, inputs: _GraphInputs, scratch: list[Buffer]) -> None:
         super().__init__(device)
         self.sections: list[tuple[int, Fill]] = []
-        self.steps: list[Launch | Callable[[], None]] = []
-        self._rows, self._mailbox, self._low = rows, mailbox, mailbox.middle
+        self.calls: list[Launch | Callable[[], None]] = []
+        self._rows, self._inputs, self._low = rows, inputs, inputs.middle
         self._scratch, self._idle = scratch, list(scratch)
 
     def rows(self, batch: Batch) -> GridRows:
@@ -94,18 +94,18 @@ class _Recording(LaunchQueue):
     def numbers(self, batch: Batch, key: Hashable, most: int | None, fill: Fill) -> Pointer:
         def reserve() -> Pointer:
             self._low -= -(-(most or 0) // 4) * 4
-            start = self._mailbox.middle if most is None else self._low
+            start = self._inputs.middle if most is None else self._low
             self.sections.append((start, fill))
-            return Pointer(self._mailbox.buffer.part(4 * start), "i32")
+            return Pointer(self._inputs.buffer.part(4 * start), "i32")
 
         pointer: Pointer = self.once(batch, key, reserve)
         return pointer
 
     def launch(self, launch: Launch) -> None:
-        self.steps.append(replace(launch, arguments={name: _unleased(x) for name, x in launch.arguments.items()}))
+        self.calls.append(replace(launch, arguments={name: _unleased(x) for name, x in launch.arguments.items()}))
 
     def exchange(self, call: Callable[..., None], *buffers: Buffer) -> None:
-        self.steps.append(partial(call, *map(_unleased, buffers)))
+        self.calls.append(partial(call, *map(_unleased, buffers)))
 
     def _allocate(self, size: int) -> Buffer:
         if fitting := [buffer for buffer in self._idle if buffer.size >= size]:
@@ -121,9 +121,9 @@ class _Graph:
     def __init__(self, recording: _Recording, result: GpuTensor) -> None:
         self.sections, self.width, self.result = recording.sections, result.width, _unleased(result.exactly("fp32"))
         self.pieces: list[Callable[[], None]] = []
-        for launches, run in groupby(recording.steps, lambda step: isinstance(step, Launch)):
-            steps: list[Any] = list(run)
-            self.pieces += [recording.device.main.graph(steps)] if launches else steps
+        for launches, run in groupby(recording.calls, lambda call: isinstance(call, Launch)):
+            calls: list[Any] = list(run)
+            self.pieces += [recording.device.main.graph(calls)] if launches else calls
 
 
 class Graphs:
@@ -132,37 +132,37 @@ class Graphs:
     def __init__(self, device: Device, most_rows: int, forward: Callable[[LaunchQueue, Batch], GpuTensor]) -> None:
         self._device, self._forward = device, forward
         self._at_once = LaunchQueue(device)
-        self._ladder = ladder(most_rows)
+        self._sizes = capture_sizes(most_rows)
         self._graphs: list[_Graph] = []
-        self._mailbox: _Mailbox | None = None
+        self._inputs: _GraphInputs | None = None
 
     def __call__(self, batch: Batch) -> GpuTensor:
-        rung = bisect_left(self._ladder, len(batch.positions))
-        if batch.media is not None or rung == len(self._ladder):
+        index = bisect_left(self._sizes, len(batch.positions))
+        if batch.media is not None or index == len(self._sizes):
             result = self._forward(self._at_once, batch)
             result.exactly("fp32")
             return result
-        if self._mailbox is None or batch.block_tables.size > self._mailbox.table_words:
-            self._mailbox = self._record(batch)
-        graph = self._graphs[rung]
-        self._mailbox.send(graph.sections, batch)
+        if self._inputs is None or batch.block_tables.size > self._inputs.table_words:
+            self._inputs = self._record(batch)
+        graph = self._graphs[index]
+        self._inputs.send(graph.sections, batch)
         for piece in graph.pieces:
             piece()
         return GpuTensor.holding(self._at_once, GridRows(len(batch.output_rows)), graph.width, graph.result)
 
-    def _record(self, batch: Batch) -> _Mailbox:
+    def _record(self, batch: Batch) -> _GraphInputs:
         """All of them at once, so that no later step waits for a compiler."""
         device = self._device
-        device.main.mark().wait()  # steps that are still queued read the old mailbox
+        device.main.mark().wait()  # steps that are still queued read the old inputs
         self._graphs = []
-        mailbox = _Mailbox(device, self._ladder[-1], max(_TABLE_WORDS, 2 * batch.block_tables.size))
+        inputs = _GraphInputs(device, self._sizes[-1], max(_TABLE_WORDS, 2 * batch.block_tables.size))
         scratch: list[Buffer] = []
         recorded = []
-        for rows in reversed(self._ladder):
-            recording = _Recording(device, rows, mailbox, scratch)
+        for rows in reversed(self._sizes):
+            recording = _Recording(device, rows, inputs, scratch)
             result = self._forward(recording, batch)
             result.exactly("fp32")
             recorded.append((recording, result))
-        device.prepare([step for recording, _ in recorded for step in recording.steps if isinstance(step, Launch)])
+        device.prepare([call for recording, _ in recorded for call in recording.calls if isinstance(call, Launch)])
         self._graphs = [_Graph(*each) for each in reversed(recorded)]
-        return mailbox
+        return inputs

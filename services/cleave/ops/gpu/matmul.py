@@ -1,9 +1,9 @@
-"""Launches products, with what follows them fused in: the gate of an MLP, or the sum with a residual."""
+"""Launches matmuls, with what follows them fused in: the gate of an MLP, or the sum with a residual."""
 
 from dataclasses import dataclass
 from typing import Any
 
-from cleave.ops.base import Activation
+from cleave.ops.base import Elementwise
 from cleave.ops.device import Launch
 from cleave.ops.gpu.driver.arguments import Pointer, Tiles, cdiv
 from cleave.ops.gpu.kernels.matmul import linear
@@ -17,16 +17,16 @@ from cleave.ops.gpu.weights import Matrix
 class LazyMatmul:
     """A recipe for `GpuTensor`."""
 
-    work: LaunchQueue
+    queue: LaunchQueue
     x: GpuTensor
     matrix: Matrix
     bias: Pointer | None
-    gate: Activation | None = None
+    gate: Elementwise | None = None
     residual: GpuTensor | None = None
-    share: float = 1.0
+    factor: float = 1.0  # of the matmul, where it is added to `residual`
 
     def __call__(self, y: Pointer) -> None:
-        matrix, device, rows = self.matrix, self.work.device, self.x.count.rows
+        matrix, device, rows = self.matrix, self.queue.device, self.x.count.rows
         tiling = choose_tiling(device, rows, matrix, gated=self.gate is not None)
         x = self.x.exactly("bf16")
         x_tiles = Tiles(x, (rows, matrix.inputs), pitch(matrix.inputs, "bf16"), (tiling.rows, tiling.depth))
@@ -38,14 +38,14 @@ class LazyMatmul:
             "residual": self.residual and self.residual.stored(),
             "y": y,
             "rows": rows,
-            "share": self.share,
+            "factor": self.factor,
             "EXACT": matrix.exact,
         }
         tiles = cdiv(rows, tiling.rows) * cdiv(arguments["OUTPUTS"], tiling.columns)
-        self.work.launch(Launch(linear, (tiles,), arguments, tiling.warps, tiling.stages))
+        self.queue.launch(Launch(linear, (tiles,), arguments, tiling.warps, tiling.stages))
 
 
-def weight_arguments(matrix: Matrix, tiling: Tiling, gate: Activation | None) -> dict[str, Any]:
+def weight_arguments(matrix: Matrix, tiling: Tiling, gate: Elementwise | None) -> dict[str, Any]:
     tiles = Tiles(matrix.memory, (matrix.lines, matrix.inputs), matrix.pitch, (tiling.columns, tiling.depth))
     return {
         "weight": matrix.memory,
@@ -58,5 +58,5 @@ def weight_arguments(matrix: Matrix, tiling: Tiling, gate: Activation | None) ->
         "ROWS": tiling.rows,
         "COLUMNS": tiling.columns,
         "DEPTH": tiling.depth,
-        "TURNED": tiling.turned,
+        "TRANSPOSED": tiling.transposed,
     }

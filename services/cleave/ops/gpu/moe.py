@@ -1,12 +1,12 @@
-"""Launches a mixture of experts: routing, two grouped products, and the weighted sum."""
+"""Launches an MoE layer: routing, two grouped matmuls, and the combine."""
 
 from typing import Any
 
-from cleave.ops.base import Activation, Routing
+from cleave.ops.base import Elementwise, Routing
 from cleave.ops.device import Launch
 from cleave.ops.gpu.driver.arguments import Pointer, cdiv, next_power_of_2
 from cleave.ops.gpu.kernels.matmul import grouped_linear
-from cleave.ops.gpu.kernels.moe import group, mix, route
+from cleave.ops.gpu.kernels.moe import combine, group, route
 from cleave.ops.gpu.kernels.rows import clear
 from cleave.ops.gpu.matmul import weight_arguments
 from cleave.ops.gpu.queue import GridRows, LaunchQueue
@@ -20,18 +20,18 @@ class MoeDispatch:
 
     def __init__(
         self,
-        work: LaunchQueue,
+        queue: LaunchQueue,
         logits: GpuTensor,
         routing: Routing,
         gate_up: Matrix,
         tokens: Pointer | None,
         drawn: Pointer,
     ) -> None:
-        self._work, self._rows, self._top_k = work, logits.count, routing.top_k
+        self._queue, self._rows, self._top_k = queue, logits.count, routing.top_k
         rows, top_k, held = logits.count.rows, routing.top_k, routing.held or range(logits.width)
-        self._chosen, self._shares = work.allocate(rows, top_k, "i32"), work.allocate(rows, top_k, "fp32")
+        self._chosen, self._scales = queue.allocate(rows, top_k, "i32"), queue.allocate(rows, top_k, "fp32")
         serves: GpuTensor | None = routing.serves  # type: ignore[assignment]
-        work.each_row(
+        queue.each_row(
             route,
             rows,
             logits.width,
@@ -43,38 +43,38 @@ class MoeDispatch:
             drawn=drawn,
             live=logits.count.live,
             chosen=self._chosen,
-            shares=self._shares,
+            scales=self._scales,
             TOP_K=top_k,
             NORMALIZE=routing.normalize,
             PADDED_K=next_power_of_2(top_k),
         )
         self._count = count = rows * top_k
         self._usual = cdiv(count, logits.width)  # choices for one expert
-        size = choose_tiling(work.device, self._usual, gate_up, gated=True).rows
+        size = choose_tiling(queue.device, self._usual, gate_up, gated=True).rows
         self._group_count = groups = min(count, len(held) + count // size)
-        self._sorted, self._groups = work.allocate(groups, size, "i32"), work.allocate(groups, 1, "i32")
+        self._sorted, self._groups = queue.allocate(groups, size, "i32"), queue.allocate(groups, 1, "i32")
         arguments = {"chosen": self._chosen, "choices": self._sorted, "groups": self._groups, "count": count}
         arguments |= {"group_count": groups, "first_expert": held.start, "ROWS": size}
         arguments |= {"PADDED": next_power_of_2(max(32, len(held))), "CHUNK": 128 if count <= 128 else 2048}
-        work.launch(Launch(group, (len(held),), arguments))
+        queue.launch(Launch(group, (len(held),), arguments))
 
-    def product(self, x: GpuTensor, matrix: Matrix, gate: Activation | None, *, zeroed: bool = False) -> GpuTensor:
-        """A row for each choice. With a `gate`, `x` is the routed rows, and without, the result of such a product."""
-        work = self._work
-        tiling = choose_tiling(work.device, self._usual, matrix, gated=gate is not None)
+    def matmul(self, x: GpuTensor, matrix: Matrix, gate: Elementwise | None, *, zeroed: bool = False) -> GpuTensor:
+        """A row for each choice. With a `gate`, `x` is the routed rows, and without, the result of such a matmul."""
+        queue = self._queue
+        tiling = choose_tiling(queue.device, self._usual, matrix, gated=gate is not None)
         arguments = weight_arguments(matrix, tiling, gate)
         width = arguments["OUTPUTS"]
         arguments |= {"x": x.exactly("bf16"), "choices": self._sorted, "groups": self._groups}
-        arguments |= {"y": (y := work.allocate(self._count, width, "bf16")), "PER_ROW": self._top_k if gate else 1}
+        arguments |= {"y": (y := queue.allocate(self._count, width, "bf16")), "PER_ROW": self._top_k if gate else 1}
         if zeroed:
-            work.each_row(clear, self._count, width, y=y)
+            queue.each_row(clear, self._count, width, y=y)
         grid = cdiv(width, tiling.columns), self._group_count
-        work.launch(Launch(grouped_linear, grid, arguments, tiling.warps, tiling.stages))
-        return GpuTensor.holding(work, GridRows(self._count), width, y)
+        queue.launch(Launch(grouped_linear, grid, arguments, tiling.warps, tiling.stages))
+        return GpuTensor.holding(queue, GridRows(self._count), width, y)
 
-    def mix(self, outputs: GpuTensor) -> GpuTensor:
+    def combine(self, outputs: GpuTensor) -> GpuTensor:
         def recipe(y: Pointer) -> None:
-            arguments: dict[str, Any] = {"outputs": outputs.stored(), "chosen": self._chosen, "shares": self._shares}
-            self._work.each_row(mix, self._rows.rows, outputs.width, y=y, TOP_K=self._top_k, **arguments)
+            arguments: dict[str, Any] = {"outputs": outputs.stored(), "chosen": self._chosen, "scales": self._scales}
+            self._queue.each_row(combine, self._rows.rows, outputs.width, y=y, TOP_K=self._top_k, **arguments)
 
-        return GpuTensor(self._work, self._rows, outputs.width, recipe)
+        return GpuTensor(self._queue, self._rows, outputs.width, recipe)

@@ -1,4 +1,4 @@
-"""`Ops` as launches of Triton kernels. Products take bfloat16; their sums, and the residual stream, are float32."""
+"""`Ops` as launches of Triton kernels. Matmuls take bfloat16; their sums, and the residual stream, are float32."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cleave.ops.base import (
-    Activation,
     Attention,
     Batch,
     DeviceSampler,
+    Elementwise,
     Floats,
     Forward,
     Ints,
@@ -20,11 +20,11 @@ from cleave.ops.base import (
     Read,
     Routing,
     Tensor,
-    require,
 )
+from cleave.ops.checks import check_experts, check_rows, check_shape, elementwise_width, require
 from cleave.ops.device import Device
 from cleave.ops.gpu import attention as attending
-from cleave.ops.gpu.driver.arguments import Pointer
+from cleave.ops.gpu.driver.arguments import Kind, Pointer
 from cleave.ops.gpu.driver.cuda import CudaStream
 from cleave.ops.gpu.graphs import Graphs
 from cleave.ops.gpu.kernels import rows as kernels
@@ -32,7 +32,7 @@ from cleave.ops.gpu.matmul import LazyMatmul
 from cleave.ops.gpu.moe import MoeDispatch
 from cleave.ops.gpu.queue import LaunchQueue, padded
 from cleave.ops.gpu.sampling import GpuSampler
-from cleave.ops.gpu.tensors import GpuTensor, GpuTensors, check, vector
+from cleave.ops.gpu.tensors import GpuTensor, GpuTensors, Recipe, vector
 from cleave.ops.gpu.weights import Matrix, load_matrices
 from cleave.ops.group import Group
 from cleave.settings import Settings
@@ -41,17 +41,21 @@ _LEAST_DRAWN = 4096
 
 
 @dataclass(frozen=True, eq=False)
-class _Sum:
-    """A recipe that a norm can take over."""
+class _LazyElementwise:
+    """A recipe. A norm can take over a sum."""
 
-    work: LaunchQueue
+    queue: LaunchQueue
+    function: Elementwise
     x: GpuTensor
-    addend: GpuTensor
-    share: float
+    other: GpuTensor | None
+    scalar: float
+    width: int
 
     def __call__(self, y: Pointer) -> None:
-        x, addend = self.x.stored("fp32"), self.addend.stored("fp32")
-        self.work.each_row(kernels.add, self.x.count.rows, self.x.width, x=x, addend=addend, y=y, share=self.share)
+        kind: Kind | None = "fp32" if self.function == "add" else None
+        arguments: dict[str, Any] = {"x": self.x.stored(kind), "other": self.other and self.other.stored(kind), "y": y}
+        arguments |= {"scalar": self.scalar, "FUNCTION": self.function, "HALVES": self.width < self.x.width}
+        self.queue.each_row(kernels.elementwise, self.x.count.rows, self.width, **arguments)
 
 
 class GpuOps(Ops):
@@ -65,7 +69,7 @@ class GpuOps(Ops):
         self.drawn = device.upload(np.zeros(max(_LEAST_DRAWN, settings.max_num_seqs), np.int32))
         self._quantized = settings.quantization == "wint8"
         self._most_rows = settings.max_num_batched_tokens
-        self._work = LaunchQueue(device)
+        self._queue = LaunchQueue(device)
         if group is not None and isinstance(device.main, CudaStream):
             group.run_on(device.main.handle.value or 0)
 
@@ -76,12 +80,12 @@ class GpuOps(Ops):
         return load_matrices(self.device, count, read, exact=False, quantized=self._quantized)
 
     def capture(self, forward: Forward) -> Forward:
-        def run(work: LaunchQueue, batch: Batch) -> Any:
-            before, self._work = self._work, work
+        def run(queue: LaunchQueue, batch: Batch) -> Any:
+            before, self._queue = self._queue, queue
             try:
                 return forward(batch)
             finally:
-                self._work = before
+                self._queue = before
 
         return Graphs(self.device, self._most_rows, run)
 
@@ -89,17 +93,17 @@ class GpuOps(Ops):
         return GpuSampler(self.device, self.tensors.buffer, self.drawn, vocab_size)
 
     def embed(self, table: Any, batch: Batch, scale: float = 1.0) -> GpuTensor:
-        work, media, media_of = self._work, None, None
-        count = work.rows(batch)
+        queue, media, media_of = self._queue, None, None
+        count = queue.rows(batch)
         if self.group is not None:
             # It also puts the other ranks' steps after whatever rank 0 has queued for their KV.
-            work.exchange(self.group.broadcast, self.drawn)
+            queue.exchange(self.group.broadcast, self.drawn)
         if batch.media is not None and batch.media_rows is not None:
-            require(batch.media.shape == (len(batch.media_rows), table.inputs), "The media do not fit their rows.")
+            check_shape(batch.media, len(batch.media_rows), table.inputs)
             sources = np.full(count.rows, -1, np.int32)
             sources[batch.media_rows] = np.arange(len(batch.media_rows))
             media, media_of = self.tensors.from_numpy(batch.media).stored(), Pointer(self.device.upload(sources), "i32")
-        work.each_row(
+        queue.each_row(
             kernels.embed,
             count.rows,
             table.inputs,
@@ -109,114 +113,98 @@ class GpuOps(Ops):
             scales=table.scales,
             media_of=media_of,
             media=media,
-            y=(y := work.allocate(count.rows, table.inputs, "fp32")),
+            y=(y := queue.allocate(count.rows, table.inputs, "fp32")),
             vocabulary=table.outputs,
             scale=float(scale),
             PITCH=table.pitch,
         )
-        return GpuTensor.holding(work, count, table.inputs, y)
+        return GpuTensor.holding(queue, count, table.inputs, y)
 
     def outputs(self, x: Any, batch: Batch) -> GpuTensor:
-        work = self._work
-        count, most = work.output_rows(batch), x.count.rows
+        queue = self._queue
+        count, most = queue.output_rows(batch), x.count.rows
 
         def fill(batch: Batch) -> Ints:
             require(0 <= batch.output_rows.min(initial=0) <= batch.output_rows.max(initial=0) < most, "No such row.")
             return padded(batch.output_rows, count.rows, 0)
 
-        sources, source = work.numbers(batch, "outputs", count.rows, fill), x.stored()
-        y = work.allocate(count.rows, x.width, "fp32")
-        work.each_row(kernels.select, count.rows, x.width, x=source, sources=sources, y=y)
-        return GpuTensor.holding(work, count, x.width, y)
+        sources, source = queue.numbers(batch, "outputs", count.rows, fill), x.stored()
+        y = queue.allocate(count.rows, x.width, "fp32")
+        queue.each_row(kernels.select, count.rows, x.width, x=source, sources=sources, y=y)
+        return GpuTensor.holding(queue, count, x.width, y)
 
     def linear(self, x: Any, weight: Any, bias: Tensor | None = None) -> GpuTensor:
-        check(x, x.count, weight.inputs)
+        check_rows(x, x.count, weight.inputs)
         return GpuTensor(
-            self._work, x.count, weight.outputs, LazyMatmul(self._work, x, weight, vector(bias, weight.outputs))
+            self._queue, x.count, weight.outputs, LazyMatmul(self._queue, x, weight, vector(bias, weight.outputs))
         )
 
     def gather(self, x: Any, width: int) -> GpuTensor:
         """At once, not when it is read: every rank must take part, and only rank 0 reads logits."""
-        work, rows, source = self._work, x.count.rows, x.stored()
+        queue, rows, source = self._queue, x.count.rows, x.stored()
         assert self.group is not None
         require(width <= self.group.size * x.width, f"The ranks do not have {width} columns.")
-        shares, y = work.allocate(self.group.size * rows, x.width, source.kind), work.allocate(rows, width, source.kind)
+        shards, y = (
+            queue.allocate(self.group.size * rows, x.width, source.kind),
+            queue.allocate(rows, width, source.kind),
+        )
         if rows:
-            work.exchange(
-                self.group.all_gather, shares.buffer, source.buffer.part(0, shares.buffer.size // self.group.size)
+            queue.exchange(
+                self.group.all_gather, shards.buffer, source.buffer.part(0, shards.buffer.size // self.group.size)
             )
-        work.each_row(kernels.join, rows, width, shares=shares, y=y, SHARE=x.width)
-        return GpuTensor.holding(work, x.count, width, y)
+        queue.each_row(kernels.join, rows, width, shards=shards, y=y, SHARD=x.width)
+        return GpuTensor.holding(queue, x.count, width, y)
 
-    def add(self, x: Any, y: Any, scale: float = 1.0) -> GpuTensor:
-        check(y, x.count, x.width)
-        if isinstance(y.recipe, LazyMatmul) and y.recipe.residual is None and x is not y:
-            return GpuTensor(self._work, x.count, x.width, replace(y.recipe, residual=x, share=float(scale)))
-        return GpuTensor(self._work, x.count, x.width, _Sum(self._work, x, y, float(scale)))
+    def elementwise(
+        self, function: Elementwise, x: Any, y: Any = None, scalar: float = 1.0, *, halves: bool = False
+    ) -> GpuTensor:
+        """A sum or a gate is fused into the matmul that makes its operand, if that has not run yet."""
+        width, adds, matmul = elementwise_width(x, y, halves), function == "add", (y or x).recipe
+        recipe: Recipe = _LazyElementwise(self._queue, function, x, y, float(scalar), width)
+        if isinstance(matmul, LazyMatmul) and matmul.residual is None:
+            if adds and y is not None and y is not x:
+                recipe = replace(matmul, residual=x, factor=float(scalar))
+            elif halves and scalar == 1 and not (adds or matmul.gate or matmul.matrix.exact):
+                recipe = replace(matmul, gate=function)
+        return GpuTensor(self._queue, x.count, width, recipe, "fp32" if adds else "bf16")
 
-    def rms_norm(self, x: Any, weight: Tensor, eps: float) -> GpuTensor:
-        return self._norm(x, weight, None, eps)
+    def norm(self, x: Any, weight: Tensor, bias: Tensor | None, eps: float) -> GpuTensor:
+        queue, rows, width = self._queue, x.count.rows, x.width
+        constants: dict[str, Any] = {"weight": vector(weight, width), "bias": vector(bias, width), "eps": float(eps)}
 
-    def layer_norm(self, x: Any, weight: Tensor, bias: Tensor, eps: float) -> GpuTensor:
-        return self._norm(x, weight, bias, eps)
+        def recipe(y: Pointer) -> None:
+            lazy = x.recipe
+            if isinstance(lazy, _LazyElementwise) and lazy.function == "add" and lazy.other and lazy.scalar:
+                source, addend, scale = lazy.x.exactly("fp32"), lazy.other.exactly("fp32"), lazy.scalar
+                x.settle(queue.allocate(rows, width, "fp32"))
+            else:
+                source, addend, scale = x.exactly("fp32"), x.exactly("fp32"), 0.0
+            arguments = constants | {"x": source, "addend": addend, "scale": scale, "total": x.exactly("fp32"), "y": y}
+            queue.each_row(kernels.norm, rows, width, whole=True, **arguments)
 
-    def activate(self, x: Any, activation: Activation) -> GpuTensor:
-        return self._activate(x, activation, x.width)
-
-    def gate(self, x: Any, activation: Activation) -> GpuTensor:
-        require(x.width % 2 == 0, f"Rows of {x.width} numbers have no halves.")
-        product = x.recipe
-        if isinstance(product, LazyMatmul) and not (product.gate or product.residual or product.matrix.exact):
-            return GpuTensor(self._work, x.count, x.width // 2, replace(product, gate=activation), "bf16")
-        return self._activate(x, activation, x.width // 2)
+        return GpuTensor(queue, x.count, width, recipe)
 
     def paged_attention(self, qkv: Any, attention: Attention, cache: Any, layer: int, batch: Batch) -> GpuTensor:
-        return attending.paged_attention(self._work, qkv, attention, cache, layer, batch)
+        return attending.paged_attention(self._queue, qkv, attention, cache, layer, batch)
 
     def full_attention(self, qkv: Any, attention: Attention, starts: Ints, angles: Floats | None = None) -> GpuTensor:
-        return attending.full_attention(self._work, qkv, attention, starts, angles)
+        return attending.full_attention(self._queue, qkv, attention, starts, angles)
 
     def experts(
         self, x: Any, router_logits: Any, routing: Routing, gate_up: Any, down: Any, batch: Batch | None = None
     ) -> GpuTensor:
-        work, group, experts = self._work, self.group, router_logits.width
-        check(router_logits, x.count, experts)
-        check(x, x.count, gate_up.inputs)
-        require(0 < routing.top_k <= experts, f"Cannot choose {routing.top_k} of {experts} experts.")
-        require(gate_up.count == down.count == len(routing.held or range(experts)), "The numbers of experts differ.")
+        queue, group = self._queue, self.group
+        check_experts(x, router_logits, routing, gate_up, down)
         tokens = self._tokens(batch) if batch is not None and routing.serves is not None else None
-        choices = MoeDispatch(work, router_logits, routing, gate_up, tokens, Pointer(self.drawn, "i32"))
-        hidden = choices.product(x, gate_up, "silu")
+        moe = MoeDispatch(queue, router_logits, routing, gate_up, tokens, Pointer(self.drawn, "i32"))
+        hidden = moe.matmul(x, gate_up, "silu")
         if group is not None and routing.held is None:
-            return self.gather(choices.mix(choices.product(self.gather(hidden, down.inputs), down, None)), x.width)
-        outputs = choices.product(hidden, down, None, zeroed=group is not None)
+            return self.gather(moe.combine(moe.matmul(self.gather(hidden, down.inputs), down, None)), x.width)
+        outputs = moe.matmul(hidden, down, None, zeroed=group is not None)
         if group is not None and x.count.rows:
-            work.exchange(group.merge, outputs.stored().buffer)
-        return choices.mix(outputs)
+            queue.exchange(group.merge, outputs.stored().buffer)
+        return moe.combine(outputs)
 
     def _tokens(self, batch: Batch) -> Pointer:
-        rows = self._work.rows(batch).rows
-        return self._work.numbers(batch, "tokens", rows, lambda batch: padded(batch.token_ids, rows, 0))
-
-    def _activate(self, x: GpuTensor, activation: Activation, width: int) -> GpuTensor:
-        work, gated = self._work, width < x.width
-
-        def recipe(y: Pointer) -> None:
-            work.each_row(kernels.activate, x.count.rows, width, x=x.stored(), y=y, NAME=activation, GATED=gated)
-
-        return GpuTensor(work, x.count, width, recipe, "bf16")
-
-    def _norm(self, x: GpuTensor, weight: Tensor, bias: Tensor | None, eps: float) -> GpuTensor:
-        work, rows, width = self._work, x.count.rows, x.width
-        constants: dict[str, Any] = {"weight": vector(weight, width), "bias": vector(bias, width), "eps": float(eps)}
-
-        def recipe(y: Pointer) -> None:
-            if isinstance(pending := x.recipe, _Sum) and pending.share:
-                source, addend, share = pending.x.exactly("fp32"), pending.addend.exactly("fp32"), pending.share
-                x.settle(work.allocate(rows, width, "fp32"))
-            else:
-                source, addend, share = x.exactly("fp32"), x.exactly("fp32"), 0.0
-            arguments = constants | {"x": source, "addend": addend, "share": share, "total": x.exactly("fp32"), "y": y}
-            work.each_row(kernels.norm, rows, width, whole=True, **arguments)
-
-        return GpuTensor(work, x.count, width, recipe)
+        rows = self._queue.rows(batch).rows
+        return self._queue.numbers(batch, "tokens", rows, lambda batch: padded(batch.token_ids, rows, 0))

@@ -21,6 +21,9 @@ class GridRows:
     rows: int
     live: Pointer | None = None
 
+    def matches(self, other: "GridRows") -> bool:
+        return self.rows == other.rows
+
 
 def pitch(width: int, kind: Kind) -> int:
     """The numbers from one row to the next, as `prelude.at` has it."""

@@ -49,27 +49,27 @@ class _Order(NamedTuple):
 _NOTHING = _Order()
 
 
-class _Letter:
-    """All that goes up for one call: an order to draw for each row, an order to score for each, and enclosures."""
+class _Upload:
+    """All that goes up for one call: an order to draw for each row, an order to score for each, and attachments."""
 
     def __init__(self, rows: int) -> None:
         self.draws, self.scores = [_NOTHING] * rows, [_NOTHING] * rows
         self.words = 2 * rows * len(_NOTHING)
-        self.enclosures: list[tuple[int, NDArray[np.uint8]]] = []
+        self.attachments: list[tuple[int, NDArray[np.uint8]]] = []
         self.addresses: list[int] = []  # of the tables' entries that change
         self.values: list[float] = []
-        self.uploads: list[Buffer] = []  # kept until the kernels are queued
+        self.buffers: list[Buffer] = []  # kept until the kernels are queued
 
-    def enclose(self, array: NDArray[Any]) -> int:
+    def attach(self, array: NDArray[Any]) -> int:
         offset = self.words
-        self.enclosures.append((offset, array.reshape(-1).view(np.uint8)))
+        self.attachments.append((offset, array.reshape(-1).view(np.uint8)))
         self.words += -(-array.nbytes // _WORD)
         return offset
 
     def write(self, memory: NDArray[np.uint8]) -> None:
         orders = self.draws + self.scores if any(order.source for order in self.scores) else self.draws
         memory.view(np.float64)[: len(orders) * len(_NOTHING)] = [field for order in orders for field in order]
-        for offset, data in self.enclosures:
+        for offset, data in self.attachments:
             memory[offset * _WORD : offset * _WORD + len(data)] = data
 
 
@@ -112,66 +112,66 @@ class GpuSampler(DeviceSampler):
 
     def begin(self, logits: Tensor, asks: Sequence[Ask]) -> Callable[[], list[Drawn | Exception]]:
         buffer, size, main = self._buffer(logits), self._vocab_size * 4, self._device.main
-        letter, errors = _Letter(len(asks)), {}
+        upload, errors = _Upload(len(asks)), {}
         for index, ask in enumerate(asks):
             try:
-                self._order(letter, index, ask, buffer.part(ask.row * size, size))
+                self._order(upload, index, ask, buffer.part(ask.row * size, size))
             except Exception as error:
-                letter.draws[index], errors[index] = _Order(forced=0, slot=ask.slot), error
-        edits = letter.enclose(np.column_stack((letter.addresses, letter.values))) if letter.addresses else -1
+                upload.draws[index], errors[index] = _Order(forced=0, slot=ask.slot), error
+        edits = upload.attach(np.column_stack((upload.addresses, upload.values))) if upload.addresses else -1
 
-        sent = -(-letter.words // 2) * 2 * _WORD
-        pitch = _RESULT_WORDS + 2 * max(order.top_k for order in letter.scores)
+        sent = -(-upload.words // 2) * 2 * _WORD
+        pitch = _RESULT_WORDS + 2 * max(order.top_k for order in upload.scores)
         pinned = self._take_pinned(sent + len(asks) * pitch * _WORD)
-        letter.write(pinned.view())
+        upload.write(pinned.view())
         if self._orders.size < sent:
             self._orders = self._device.allocate(next_power_of_2(sent))
         main.copy(self._orders, pinned.part(0, sent))
-        if letter.addresses:
-            main.launch(self._edit(edits, len(letter.addresses)))
+        if upload.addresses:
+            main.launch(self._edit(edits, len(upload.addresses)))
         results = pinned.part(sent, len(asks) * pitch * _WORD)
-        for launch in self._launches(letter.draws, letter.scores, Pointer(results, "fp64"), pitch):
+        for launch in self._launches(upload.draws, upload.scores, Pointer(results, "fp64"), pitch):
             main.launch(launch)
         return partial(self._finish, main.mark(), pinned, results, [ask.rules for ask in asks], errors)
 
-    def _order(self, letter: _Letter, index: int, ask: Ask, row: Buffer) -> None:
+    def _order(self, upload: _Upload, index: int, ask: Ask, row: Buffer) -> None:
         rules, raw = ask.rules, row.address
         adjusted, free = raw, rules.forced is None
         if not 0 <= (token := rules.replacement if rules.forced is None else rules.forced) < self._vocab_size:
             raise IndexError(f"The token {token} is outside the vocabulary.")  # the kernels would not notice
         if rules.forced is not None:
-            letter.draws[index] = _Order(forced=rules.forced, slot=ask.slot)
+            upload.draws[index] = _Order(forced=rules.forced, slot=ask.slot)
         else:
             processed = None
             if rules.processors:
                 processed = self._device.download(row, np.float32)
                 for processor in rules.processors:
                     processor(processed)
-                letter.uploads.append(row := self._device.upload(processed))
+                upload.buffers.append(row := self._device.upload(processed))
             mask, adjusted = self._mask(rules, processed), row.address
             if mask is not None or rules.bias or rules.factors or rules.penalties:
                 adjusted = self._adjusted.address + index * row.size
-            letter.draws[index] = _Order(
+            upload.draws[index] = _Order(
                 row.address,
                 adjusted,
-                self._table(letter, rules.bias),
-                self._table(letter, rules.factors),
-                self._table(letter, rules.penalties),
-                -1 if mask is None else letter.enclose(mask),
+                self._table(upload, rules.bias),
+                self._table(upload, rules.factors),
+                self._table(upload, rules.penalties),
+                -1 if mask is None else upload.attach(mask),
                 rules.scale,
                 math.log(max(rules.min_p, NEGLIGIBLE)),
                 rules.top_k if rules.scale and 0 < rules.top_k < self._vocab_size else 0,
                 rules.top_p,
                 next(rules.randomness) if rules.scale else 0,
                 -1,
-                letter.enclose(np.array(rules.replaced, np.float64)) if rules.replaced else -1,
+                upload.attach(np.array(rules.replaced, np.float64)) if rules.replaced else -1,
                 len(rules.replaced),
                 rules.replacement,
                 ask.slot,
             )
         if rules.top_logprobs is not None and (rules.raw_logprobs or free):
             scored, scale = (raw, 1) if rules.raw_logprobs else (adjusted, rules.scale or 1)
-            letter.scores[index] = _Order(scored, scored, scale=scale, top_k=min(rules.top_logprobs, self._vocab_size))
+            upload.scores[index] = _Order(scored, scored, scale=scale, top_k=min(rules.top_logprobs, self._vocab_size))
 
     def _mask(self, rules: Rules, processed: Floats | None) -> Mask | None:
         """A model's own logits are finite, so the host can tell whether anything is left."""
@@ -186,8 +186,8 @@ class GpuSampler(DeviceSampler):
             return stricter if left.any() else mask
         return mask
 
-    def _table(self, letter: _Letter, table: Table | None) -> int:
-        """The address of its copy, which the letter brings up to date."""
+    def _table(self, upload: _Upload, table: Table | None) -> int:
+        """The address of its copy, which the upload brings up to date."""
         if table is None:
             return 0
         if table.copy is None:
@@ -195,8 +195,8 @@ class GpuSampler(DeviceSampler):
             self._device.main.launch(self._fill(table.copy, table.usual))
             table.changed = np.flatnonzero(table.values != table.usual).tolist()
         address: int = table.copy.address
-        letter.addresses += [address + 4 * token_id for token_id in table.changed]
-        letter.values += table.values[table.changed].tolist()
+        upload.addresses += [address + 4 * token_id for token_id in table.changed]
+        upload.values += table.values[table.changed].tolist()
         table.changed = []
         return address
 

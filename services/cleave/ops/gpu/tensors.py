@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cleave.ops.base import Floats, KVLayout, Tensors, require
+from cleave.ops.base import Floats, KVLayout, Tensors
+from cleave.ops.checks import check_shape
 from cleave.ops.device import Buffer, Device
 from cleave.ops.gpu.driver.arguments import Kind, Pointer
 from cleave.ops.gpu.kernels.rows import select
@@ -21,17 +22,17 @@ class GpuTensor:
     """[rows, width], in float32 or bfloat16 as their first reader asks. `kind` is for a reader that takes either."""
 
     def __init__(
-        self, work: LaunchQueue, count: GridRows, width: int, recipe: Recipe | None, kind: Kind = "fp32"
+        self, queue: LaunchQueue, count: GridRows, width: int, recipe: Recipe | None, kind: Kind = "fp32"
     ) -> None:
-        self.work, self.count, self.width = work, count, width
+        self.queue, self.count, self.width = queue, count, width
         self.recipe = recipe  # None once they have been computed
         self.shape: tuple[int, ...] = (count.rows, width)
         self._kind = kind
         self._copies: dict[Kind, Pointer] = {}
 
     @classmethod
-    def holding(cls, work: LaunchQueue, count: GridRows, width: int, pointer: Pointer) -> "GpuTensor":
-        rows = cls(work, count, width, None)
+    def holding(cls, queue: LaunchQueue, count: GridRows, width: int, pointer: Pointer) -> "GpuTensor":
+        rows = cls(queue, count, width, None)
         rows.settle(pointer)
         return rows
 
@@ -42,15 +43,15 @@ class GpuTensor:
     def stored(self, kind: Kind | None = None) -> Pointer:
         """As they are, or in `kind` if they are yet to be computed."""
         if self.recipe is not None:
-            self.recipe(pointer := self.work.allocate(self.count.rows, self.width, kind or self._kind))
+            self.recipe(pointer := self.queue.allocate(self.count.rows, self.width, kind or self._kind))
             self.settle(pointer)
         return self._copies[self._kind]
 
     def exactly(self, kind: Kind) -> Pointer:
         stored = self.stored(kind)
         if kind not in self._copies:
-            self._copies[kind] = copy = self.work.allocate(self.count.rows, self.width, kind)
-            self.work.each_row(select, self.count.rows, self.width, x=stored, sources=None, y=copy)
+            self._copies[kind] = copy = self.queue.allocate(self.count.rows, self.width, kind)
+            self.queue.each_row(select, self.count.rows, self.width, x=stored, sources=None, y=copy)
         return self._copies[kind]
 
 
@@ -68,16 +69,16 @@ class GpuKVCache:
 
 class GpuTensors(Tensors):
     def __init__(self, device: Device) -> None:
-        self._work = LaunchQueue(device)
+        self._queue = LaunchQueue(device)
 
     def from_numpy(self, array: NDArray[Any]) -> GpuTensor:
-        pointer = Pointer(self._work.device.upload(array.astype(np.float32, copy=False)), "fp32")
-        rows = GpuTensor.holding(self._work, GridRows(prod(array.shape[:-1])), array.shape[-1], pointer)
+        pointer = Pointer(self._queue.device.upload(array.astype(np.float32, copy=False)), "fp32")
+        rows = GpuTensor.holding(self._queue, GridRows(prod(array.shape[:-1])), array.shape[-1], pointer)
         rows.shape = array.shape
         return rows
 
     def to_numpy(self, tensor: Any) -> Floats:
-        return self._work.device.download(self.buffer(tensor), np.float32).reshape(tensor.shape)
+        return self._queue.device.download(self.buffer(tensor), np.float32).reshape(tensor.shape)
 
     def rows(self, tensor: Any) -> int:
         count: int = tensor.count.rows
@@ -97,11 +98,6 @@ class GpuTensors(Tensors):
 def vector(tensor: Any, width: int) -> Pointer | None:
     if tensor is None:
         return None
-    require(tensor.shape == (width,), f"A vector of {width} numbers is needed.")
+    check_shape(tensor, width)
     pointer: Pointer = tensor.exactly("fp32")
     return pointer
-
-
-def check(x: GpuTensor, count: GridRows, width: int) -> None:
-    require(x.width == width, f"Rows of {x.width} numbers were given where {width} are needed.")
-    require(x.count.rows == count.rows, "The numbers of rows differ.")

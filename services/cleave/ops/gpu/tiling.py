@@ -1,4 +1,4 @@
-"""How a product is cut into tiles. It changes the speed, and must never change the bits.
+"""How a matmul is cut into tiles. It changes the speed, and must never change the bits.
 
 So every tiling has at least 64 lines on the tensor cores' long side, and whole groups of four warps. With fewer, Triton
 picks another instruction, which takes 8-bit weights in another order.
@@ -16,14 +16,14 @@ class Tiling(NamedTuple):
     depth: int
     warps: int
     stages: int
-    turned: bool  # the weights take the long side, which is also the one that can be widened in registers
+    transposed: bool  # the weights take the long side, which is also the one that can be widened in registers
     copied: bool = False  # by the GPU's tile engine, not through pointers
 
 
 def choose_tiling(device: Device, rows: int, matrix: Matrix, *, gated: bool) -> Tiling:
-    """For `rows` that share one matrix. They alone decide the tile's rows, which experts' products rely on."""
+    """For `rows` that share one matrix. They alone decide the tile's rows, which experts' matmuls rely on."""
     if device.architecture == "interpreter":
-        return Tiling(16 if rows <= 16 else 128, 256, 256, 4, 1, turned=rows <= 16, copied=rows > 16)
+        return Tiling(16 if rows <= 16 else 128, 256, 256, 4, 1, transposed=rows <= 16, copied=rows > 16)
     has_tile_engine = int(device.architecture.removeprefix("sm_")) >= 90
     pair, quantized = 2 if gated or matrix.exact else 1, matrix.scales is not None
     if rows <= 16:  # many weights on their way, in little enough shared memory for two programs to a processor

@@ -1,4 +1,4 @@
-"""Puts a checkpoint's matrices on the GPU, in the form that products read."""
+"""Puts a checkpoint's matrices on the GPU, in the form that matmuls read."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cleave.ops.base import require
+from cleave.ops.checks import read_alike
 from cleave.ops.device import Buffer, Device, Launch
 from cleave.ops.gpu.driver.arguments import BYTES, Kind, Pointer, cdiv, next_power_of_2
 from cleave.ops.gpu.kernels.matmul import pack
@@ -63,11 +63,9 @@ def write_lines(device: Device, matrix: Matrix, first: int, lines: int, source: 
 def load_matrices(
     device: Device, count: int, read: Callable[[int], NDArray[Any]], *, exact: bool, quantized: bool
 ) -> Matrix:
-    array = read(0)
-    matrix = allocate_matrix(device, count, *array.shape, exact=exact, quantized=quantized)
-    for index in range(count):
-        array = np.ascontiguousarray(read(index) if index else array)
-        require(array.shape == (matrix.outputs, matrix.inputs), f"Expert {index} has another shape than expert 0.")
+    for index, array in enumerate(map(np.ascontiguousarray, read_alike(count, read))):
+        if index == 0:
+            matrix = allocate_matrix(device, count, *array.shape, exact=exact, quantized=quantized)
         kind, first = _KINDS[array.dtype.name], index * matrix.outputs
         if kind == matrix.memory.kind and matrix.pitch == matrix.inputs and not exact:
             device.main.copy(matrix.memory.buffer.part(index * array.nbytes), Buffer.of(array))

@@ -10,18 +10,20 @@ import paddle
 from numpy.typing import NDArray
 from paddle.nn import functional
 
-from cleave.ops.base import Activation, Attention, Batch, Floats, Forward, Ints, Ops, Read, Rotary, Routing, Tensor
+from cleave.ops.base import Attention, Batch, Elementwise, Floats, Forward, Ints, Ops, Read, Rotary, Routing, Tensor
+from cleave.ops.device import Buffer
 from cleave.ops.group import Group
-from cleave.ops.paddle_tensors import Leading, PaddleTensors
+from cleave.ops.paddle_tensors import PaddleTensors
 
 FLOAT16_MAX = 65504.0
 QUERY_ROWS = 256  # queries attend this many at a time, which bounds the matrix of scores
 
-ACTIVATIONS: dict[Activation, Callable[[Any], Any]] = {
-    "silu": functional.silu,
-    "gelu": functional.gelu,
-    "gelu_tanh": lambda x: functional.gelu(x, approximate=True),
-    "quick_gelu": lambda x: x * functional.sigmoid(1.702 * x),
+FUNCTIONS: dict[Elementwise, Callable[[Any, Any, float], Any]] = {
+    "add": lambda x, y, scalar: x + scalar * y,
+    "silu": lambda x, y, _: functional.silu(x) * y,
+    "gelu": lambda x, y, _: functional.gelu(x) * y,
+    "gelu_tanh": lambda x, y, _: functional.gelu(x, approximate=True) * y,
+    "quick_gelu": lambda x, y, _: x * functional.sigmoid(1.702 * x) * y,
 }
 
 
@@ -56,34 +58,27 @@ class ReferenceOps(Ops):
         return y if bias is None else y + bias
 
     def gather(self, x: Any, width: int) -> Any:
-        rows, share = x.shape
+        rows, shard = x.shape
         if self.group is None:
             return x
         if not rows:
             return paddle.zeros([0, width])
-        stacked = paddle.empty([self.group.size * rows * share])
-        self.group.all_gather(_span(stacked), _span(x.contiguous().flatten()))
-        return paddle.concat(stacked.reshape([-1, rows, share]).unbind(), axis=1)[:, :width]
+        stacked = paddle.empty([self.group.size * rows * shard])
+        self.group.all_gather(_buffer(stacked), _buffer(x.contiguous().flatten()))
+        return paddle.concat(stacked.reshape([-1, rows, shard]).unbind(), axis=1)[:, :width]
 
-    def add(self, x: Any, y: Any, scale: float = 1.0) -> Any:
-        return x + y if scale == 1 else x + scale * y
+    def elementwise(
+        self, function: Elementwise, x: Any, y: Any = None, scalar: float = 1.0, *, halves: bool = False
+    ) -> Any:
+        x, y = paddle.split(x, 2, axis=1) if halves else (x, 1.0 if y is None else y)
+        return FUNCTIONS[function](x, y, scalar)
 
-    def rms_norm(self, x: Any, weight: Tensor, eps: float) -> Any:
+    def norm(self, x: Any, weight: Tensor, bias: Tensor | None, eps: float) -> Any:
         if not x.shape[0]:
             return x
-        return x * paddle.rsqrt((x * x).mean(-1, keepdim=True) + eps) * weight
-
-    def layer_norm(self, x: Any, weight: Tensor, bias: Tensor, eps: float) -> Any:
-        if not x.shape[0]:
-            return x
+        if bias is None:
+            return x * paddle.rsqrt((x * x).mean(-1, keepdim=True) + eps) * weight
         return functional.layer_norm(x, x.shape[-1], weight, bias, eps)
-
-    def activate(self, x: Any, activation: Activation) -> Any:
-        return ACTIVATIONS[activation](x)
-
-    def gate(self, x: Any, activation: Activation) -> Any:
-        left, right = paddle.split(x, 2, axis=1)
-        return ACTIVATIONS[activation](left) * right
 
     def paged_attention(self, qkv: Any, attention: Attention, cache: Any, layer: int, batch: Batch) -> Any:
         queries, keys, values = self._heads(qkv, attention)
@@ -131,10 +126,10 @@ class ReferenceOps(Ops):
         probabilities = functional.softmax(router_logits, axis=-1)
         ranking = probabilities if routing.selection_bias is None else probabilities + routing.selection_bias
         chosen = paddle.topk(ranking, routing.top_k, axis=-1)[1]
-        shares = paddle.take_along_axis(probabilities, chosen, axis=-1)
+        weights = paddle.take_along_axis(probabilities, chosen, axis=-1)
         if routing.normalize:
-            shares = shares / shares.sum(-1, keepdim=True)
-        chosen, shares = chosen.numpy(), shares.numpy()
+            weights = weights / weights.sum(-1, keepdim=True)
+        chosen, weights = chosen.numpy(), weights.numpy()
         if routing.serves is not None:
             assert batch is not None
             chosen[self.tensors.to_numpy(routing.serves)[batch.token_ids] == 0] = -1
@@ -147,8 +142,8 @@ class ReferenceOps(Ops):
                 hidden = self.gather(hidden, down[own].shape[1])
             paddle.scatter_(parts, paddle.to_tensor(slots), self.linear(hidden, down[own]))
         if self.group and routing.held:
-            self.group.merge(_span(parts := parts.flatten()))
-        y = (parts.reshape([*chosen.shape, width]) * paddle.to_tensor(shares[..., None])).sum(axis=1)
+            self.group.merge(_buffer(parts := parts.flatten()))
+        y = (parts.reshape([*chosen.shape, width]) * paddle.to_tensor(weights[..., None])).sum(axis=1)
         return y if routing.held else self.gather(y, x.shape[1])
 
     def _heads(self, qkv: Any, attention: Attention) -> tuple[Any, Any, Any]:
@@ -162,8 +157,8 @@ class ReferenceOps(Ops):
         return queries, keys, values
 
 
-def _span(x: Any) -> Leading:
-    return Leading(x, 4 * x.shape[0])
+def _buffer(x: Any) -> Buffer:
+    return Buffer(x.data_ptr(), 4 * x.shape[0], x)
 
 
 def _take(x: Any, rows: NDArray[Any]) -> Any:
@@ -179,11 +174,11 @@ def _angles(rotary: Rotary, batch: Batch) -> Floats:
 
 
 def _rotate(x: Any, angles: Floats, scale: float, interleaved: bool) -> Any:
-    turn = paddle.to_tensor(angles, dtype="float32").unsqueeze(1)
-    cos, sin = turn.cos() * scale, turn.sin() * scale
+    theta = paddle.to_tensor(angles, dtype="float32").unsqueeze(1)
+    cos, sin = theta.cos() * scale, theta.sin() * scale
     first, second = (x[..., 0::2], x[..., 1::2]) if interleaved else paddle.split(x, 2, axis=-1)
-    turned = [first * cos - second * sin, second * cos + first * sin]
-    return paddle.stack(turned, axis=-1).reshape(x.shape) if interleaved else paddle.concat(turned, axis=-1)
+    rotated = [first * cos - second * sin, second * cos + first * sin]
+    return paddle.stack(rotated, axis=-1).reshape(x.shape) if interleaved else paddle.concat(rotated, axis=-1)
 
 
 def _attend(queries: Any, keys: Any, values: Any, attention: Attention, *, causal: bool) -> Any:
@@ -199,6 +194,6 @@ def _attend(queries: Any, keys: Any, values: Any, attention: Attention, *, causa
         if causal and queries.shape[0] > 1:
             future = paddle.triu(paddle.full([rows, length], -np.inf), length - queries.shape[0] + start + 1)
             scores = (scores.reshape([-1, rows, length]) + future).reshape(scores.shape)
-        mixed = paddle.matmul(functional.softmax(scores, axis=-1), values)
-        parts.append(mixed.reshape([-1, rows, size]).transpose([1, 0, 2]).reshape([rows, -1]))
+        attended = paddle.matmul(functional.softmax(scores, axis=-1), values)
+        parts.append(attended.reshape([-1, rows, size]).transpose([1, 0, 2]).reshape([rows, -1]))
     return paddle.concat(parts)

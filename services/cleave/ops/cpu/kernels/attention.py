@@ -29,7 +29,7 @@ from cleave.ops.cpu.kernels.language import (
     total,
     words_at,
 )
-from cleave.ops.cpu.kernels.rows import copy, rank, read_step
+from cleave.ops.cpu.kernels.rows import copy, rank, read_batch
 from cleave.ops.cpu.kernels.tiles import HEAD_PITCH, SCORE_PITCH, score_tile, tile_rows, value_tile
 
 UNITS, SPLIT, FIRST_UNIT = range(3)  # SPLIT: the ranges that each unit is dealt out as, or 1
@@ -41,17 +41,17 @@ read_pages, read_attend, read_merge = reader(Pages), reader(Attend), reader(Merg
 
 @kernel
 def page_address(pages: Pages, sequence: int, kv_head: int, position: int) -> int:
-    step = read_step(pages.step)
-    block: int = step.block_tables[sequence * step.table_width + (position >> pages.block_shift)]
+    batch = read_batch(pages.batch)
+    block: int = batch.block_tables[sequence * batch.table_width + (position >> pages.block_shift)]
     slot = (kv_head << pages.block_shift) + (position & (1 << pages.block_shift) - PAGE)
     token_bytes = 2 * pages.head_size * pages.element_bytes
     return address(pages.memory) + block * pages.block_bytes + pages.layer_offset + slot * token_bytes
 
 
 @kernel
-def visible(step: BatchRecord, causal: int, sequence: int, row: int) -> int:
+def visible(batch: BatchRecord, causal: int, sequence: int, row: int) -> int:
     """How many keys the row sees."""
-    position: int = step.positions[row if causal else step.starts[sequence + 1] - 1]
+    position: int = batch.positions[row if causal else batch.starts[sequence + 1] - 1]
     return position + 1
 
 
@@ -65,9 +65,9 @@ def exponentiate(scores: Pointer, count: int, width: int) -> tuple[float, float]
         peaks = larger(load(scores + index), peaks)
     peak = largest(peaks)
     for index in range(0, width, LANES):
-        shares = exp(load(scores + index) - peak)
-        store(scores + index, shares, LANES)
-        sums = sums + shares
+        probs = exp(load(scores + index) - peak)
+        store(scores + index, probs, LANES)
+        sums = sums + probs
     return peak, total(sums)
 
 
@@ -95,15 +95,15 @@ def finish(result: Pointer, y: Pointer, size: int) -> None:
 def plan_attend(words: Pointer, threads: int) -> int:
     op = read_attend(words)
     pages = read_pages(op.pages)
-    step = read_step(pages.step)
+    batch = read_batch(pages.batch)
     units, longest = 0, 0
-    for sequence in range(step.sequences):
-        end = step.starts[sequence + 1]
-        for query in range(0, (end - step.starts[sequence]) * pages.heads // pages.kv_heads, QUERIES):
+    for sequence in range(batch.sequences):
+        end = batch.starts[sequence + 1]
+        for query in range(0, (end - batch.starts[sequence]) * pages.heads // pages.kv_heads, QUERIES):
             op.plan[FIRST_UNIT + 2 * units], op.plan[FIRST_UNIT + 2 * units + 1] = sequence, query
-            units, longest = units + 1, max(longest, step.positions[end - 1] + 1)
+            units, longest = units + 1, max(longest, batch.positions[end - 1] + 1)
     split = parts(longest, RANGE)
-    fits = step.rows * pages.heads * split * (VALUES + pages.head_size) <= op.partial_floats
+    fits = batch.rows * pages.heads * split * (VALUES + pages.head_size) <= op.partial_floats
     if threads == 1 or units * pages.kv_heads >= UNITS_PER_THREAD * threads or not fits:
         split = 1
     op.plan[UNITS], op.plan[SPLIT] = units, split
@@ -114,11 +114,11 @@ def plan_attend(words: Pointer, threads: int) -> int:
 def attend(words: Pointer, item: int, scratch: Pointer) -> None:
     op = read_attend(words)
     pages = read_pages(op.pages)
-    step, size, group = read_step(pages.step), pages.head_size, pages.heads // pages.kv_heads
+    batch, size, group = read_batch(pages.batch), pages.head_size, pages.heads // pages.kv_heads
     units, split = op.plan[UNITS], op.plan[SPLIT]
     kv_head, unit = item // (units * split), op.plan + FIRST_UNIT + 2 * (item // split % units)
-    sequence, first_row = unit[0], step.starts[unit[0]]
-    count = min(QUERIES, (step.starts[sequence + 1] - first_row) * group - unit[1])
+    sequence, first_row = unit[0], batch.starts[unit[0]]
+    count = min(QUERIES, (batch.starts[sequence + 1] - first_row) * group - unit[1])
 
     queries = scratch
     results = queries + QUERIES * HEAD_PITCH
@@ -131,7 +131,7 @@ def attend(words: Pointer, item: int, scratch: Pointer) -> None:
     for query in range(count):
         row = first_row + (unit[1] + query) // group
         heads[query] = row * pages.heads + kv_head * group + (unit[1] + query) % group
-        lengths[query] = visible(step, op.causal, sequence, row)
+        lengths[query] = visible(batch, op.causal, sequence, row)
         copy(op.queries + heads[query] * size, queries + query * HEAD_PITCH, size)
     length, tiles = lengths[count - 1], parts(count, tile_rows())
     token_bytes = size * pages.element_bytes
@@ -184,15 +184,15 @@ def attend(words: Pointer, item: int, scratch: Pointer) -> None:
 @kernel
 def plan_merge(words: Pointer, threads: int) -> int:
     op = read_merge(words)
-    return read_step(read_pages(op.pages).step).rows if op.plan[SPLIT] > 1 else 0
+    return read_batch(read_pages(op.pages).batch).rows if op.plan[SPLIT] > 1 else 0
 
 
 @kernel
 def merge(words: Pointer, row: int, scratch: Pointer) -> None:
     op = read_merge(words)
     pages = read_pages(op.pages)
-    step, size = read_step(pages.step), pages.head_size
-    length = visible(step, op.causal, rank(step.starts, step.sequences, row) - 1, row)
+    batch, size = read_batch(pages.batch), pages.head_size
+    length = visible(batch, op.causal, rank(batch.starts, batch.sequences, row) - 1, row)
     for head in range(row * pages.heads, (row + 1) * pages.heads):
         for number in range(parts(length, RANGE)):
             fold(scratch, op.partials + (head * op.plan[SPLIT] + number) * (VALUES + size), size, number)

@@ -40,7 +40,7 @@ class Code:
         fetch_line(self.builder, address, level)
 
     def each(self, count: Any, size: Any) -> Any:
-        """The bytes that fall to each of `count` turns, rounded up."""
+        """The bytes that fall to each of `count` trips, rounded up."""
         builder = self.builder
         rounded_up = builder.add(size, builder.sub(count, I64(1)))
         return builder.zext(builder.udiv(builder.trunc(rounded_up, I32), builder.trunc(count, I32)), I64)

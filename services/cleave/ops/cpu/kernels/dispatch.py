@@ -10,24 +10,23 @@ from typing import Any
 from numba.extending import intrinsic
 
 from cleave.ops.cpu import instructions as ops
-from cleave.ops.cpu.kernels import attention, matmul, moe, rope, rows
+from cleave.ops.cpu.kernels import attention, elementwise, matmul, moe, rope, rows
 from cleave.ops.cpu.kernels.language import FLOATS, I64, INT, WORDS, Pointer
 
 KERNELS: dict[type, tuple[Any, Any]] = {
     ops.Embed: (rows.plan_rows, rows.embed),
-    ops.Select: (rows.plan_select, rows.select),
-    ops.Add: (rows.plan_rows, rows.add),
+    ops.Select: (rows.plan_rows, rows.select),
+    ops.Apply: (rows.plan_rows, elementwise.apply),
     ops.Norm: (rows.plan_rows, rows.norm),
-    ops.Activate: (rows.plan_rows, rows.activate),
-    ops.Pack: (matmul.plan_arrange, matmul.arrange),
-    ops.Matmul: (matmul.plan_multiply, matmul.multiply),
-    ops.RopeTable: (rows.plan_rows, rope.turn),
-    ops.WriteKV: (rope.plan_store, rope.store_heads),
+    ops.Pack: (matmul.plan_pack, matmul.pack),
+    ops.Matmul: (matmul.plan_matmul, matmul.matmul),
+    ops.RopeTable: (rows.plan_rows, rope.table),
+    ops.WriteKV: (rows.plan_rows, rope.write_kv),
     ops.Attend: (attention.plan_attend, attention.attend),
     ops.Merge: (attention.plan_merge, attention.merge),
-    ops.MoeRoute: (rows.plan_rows, moe.choose),
+    ops.MoeRoute: (rows.plan_rows, moe.route),
     ops.MoeSort: (moe.plan_sort, moe.sort),
-    ops.MoeCombine: (rows.plan_rows, moe.mix),
+    ops.MoeCombine: (rows.plan_rows, moe.combine),
 }
 
 

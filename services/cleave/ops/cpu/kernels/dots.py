@@ -1,4 +1,4 @@
-"""Products with quantized weights, in integers.
+"""Matmuls with quantized weights, in integers.
 
 A row's SLAB inputs are rounded to bytes that share a scale. Their dot product with a slab's levels is exact, so every
 CPU gets the same number, whichever instructions it has. It is scaled and added to the sum in float32, slab by slab.
@@ -130,7 +130,7 @@ def _arm_dot(code: Code, form: int, row: Any, levels: list[Any]) -> Any:
 
 
 def _tile(code: Code, form: int) -> None:
-    """As `product_tile`, for x [slabs, rows, ROUNDED_WORDS]. A slab's weights stay in registers for all the rows."""
+    """As `matmul_tile`, for x [slabs, rows, ROUNDED_WORDS]. A slab's weights stay in registers for all the rows."""
     rows, x, panel, slabs, start, start_pitch, y, y_pitch, ahead, ahead_bytes = code.function.args
     builder, lanes, columns = code.builder, code.lanes, range(0, PANEL, code.lanes)
     dot = _x86_dot if code.target.architecture == "x86_64" else _arm_dot

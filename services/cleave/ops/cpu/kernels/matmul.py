@@ -1,4 +1,4 @@
-"""Matrix products, for one matrix or a stack of experts.
+"""Matmuls, for one matrix or a stack of experts.
 
 Rows are cut into bands that stay in the cache, and bands into tiles that fit the registers. A plan holds the
 words named below, then the first row, the row count and the matrix of each band.
@@ -8,7 +8,7 @@ from cleave.ops.cpu.instructions import BAND, INT8, LANES, PANEL, SLAB, SLAB_BYT
 from cleave.ops.cpu.kernels.dots import ROUNDED_WORDS, dot_tile, round_slab
 from cleave.ops.cpu.kernels.language import Pointer, address, keep, kernel, load, parts, reader, store
 from cleave.ops.cpu.kernels.rows import copy
-from cleave.ops.cpu.kernels.tiles import product_tile, tile_rows
+from cleave.ops.cpu.kernels.tiles import matmul_tile, tile_rows
 
 BANDS, MOST_TILES, SPAN, FIRST_BAND = range(4)
 SLICE_SLABS = 64  # a band of many tiles takes its inputs in slices of at most this many slabs
@@ -16,7 +16,7 @@ MAX_SPAN = 8  # panels in an item, where they share such a slice
 ITEM_BYTES = 1 << 16  # of weights, when a band is one tile: larger items leave threads idle at the end
 FETCH_DISTANCE = 4096  # bytes
 
-read_arrange, read_multiply = reader(Pack), reader(Matmul)
+read_pack, read_matmul = reader(Pack), reader(Matmul)
 
 
 @kernel
@@ -26,8 +26,8 @@ def slab_words(form: int) -> int:
 
 
 @kernel
-def plan_arrange(words: Pointer, threads: int) -> int:
-    op = read_arrange(words)
+def plan_pack(words: Pointer, threads: int) -> int:
+    op = read_pack(words)
     bands, most, start = 0, 0, 0
     for group in range(op.groups):
         end = op.ends[group]
@@ -42,9 +42,9 @@ def plan_arrange(words: Pointer, threads: int) -> int:
 
 
 @kernel
-def arrange(words: Pointer, item: int, scratch: Pointer) -> None:
+def pack(words: Pointer, item: int, scratch: Pointer) -> None:
     """Writes one tile's rows as [slabs, rows, SLAB], padded with zeros, and rounded if the weights are quantized."""
-    op = read_arrange(words)
+    op = read_pack(words)
     band, tile = op.plan + FIRST_BAND + 3 * (item // op.plan[MOST_TILES]), item % op.plan[MOST_TILES]
     tiles, slabs = parts(band[1], tile_rows()), parts(op.width, SLAB)
     if tile >= tiles:
@@ -65,8 +65,8 @@ def arrange(words: Pointer, item: int, scratch: Pointer) -> None:
 
 
 @kernel
-def plan_multiply(words: Pointer, threads: int) -> int:
-    op = read_multiply(words)
+def plan_matmul(words: Pointer, threads: int) -> int:
+    op = read_matmul(words)
     bands: int = op.plan[BANDS]
     panels, span = parts(op.width, PANEL), 1
     if op.plan[MOST_TILES] == 1:
@@ -79,9 +79,9 @@ def plan_multiply(words: Pointer, threads: int) -> int:
 
 
 @kernel
-def multiply(words: Pointer, item: int, scratch: Pointer) -> None:
+def matmul(words: Pointer, item: int, scratch: Pointer) -> None:
     """One band times a span of panels."""
-    op = read_multiply(words)
+    op = read_matmul(words)
     panels, span = parts(op.width, PANEL), op.plan[SPAN]
     spans = parts(panels, span)
     band = op.plan + FIRST_BAND + 3 * (item // spans)
@@ -117,7 +117,7 @@ def multiply(words: Pointer, item: int, scratch: Pointer) -> None:
                 if op.form >= INT8:
                     dot_tile(op.form, height, x, weights, slabs, start, start_pitch, y, pitch, ahead, ahead_bytes)
                 else:
-                    product_tile(op.form, height, x, weights, slabs, start, start_pitch, y, pitch, ahead, ahead_bytes)
+                    matmul_tile(op.form, height, x, weights, slabs, start, start_pitch, y, pitch, ahead, ahead_bytes)
                 row, y, ahead = row + height, y + height * pitch, ahead + ahead_bytes
             if columns < PANEL:
                 for row in range(rows):

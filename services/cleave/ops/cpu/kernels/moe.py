@@ -1,19 +1,19 @@
-"""Choosing experts for rows, and mixing what the experts give. `linear` does the products between."""
+"""MoE routing and combine. `matmul` runs the experts between them."""
 
 from cleave.ops.cpu.instructions import LANES, MoeCombine, MoeRoute, MoeSort
 from cleave.ops.cpu.kernels.attention import exponentiate
 from cleave.ops.cpu.kernels.language import Pointer, address, fma, kernel, load, reader, splat, store
-from cleave.ops.cpu.kernels.rows import copy, read_step, rows_of
+from cleave.ops.cpu.kernels.rows import copy, read_batch, rows_of
 
-read_choose, read_sort, read_mix = reader(MoeRoute), reader(MoeSort), reader(MoeCombine)
+read_route, read_sort, read_combine = reader(MoeRoute), reader(MoeSort), reader(MoeCombine)
 
 
 @kernel
-def choose(words: Pointer, item: int, scratch: Pointer) -> None:
-    op = read_choose(words)
+def route(words: Pointer, item: int, scratch: Pointer) -> None:
+    op = read_route(words)
     for row in rows_of(item, op.rows[0]):
-        chosen, shares = op.chosen + row * op.top_k, op.shares + row * op.top_k
-        if address(op.serves) and op.serves[read_step(op.step).token_ids[row]] == 0:
+        chosen, weights = op.chosen + row * op.top_k, op.weights + row * op.top_k
+        if address(op.serves) and op.serves[read_batch(op.batch).token_ids[row]] == 0:
             for rank in range(op.top_k):
                 chosen[rank] = -1
             continue
@@ -26,12 +26,12 @@ def choose(words: Pointer, item: int, scratch: Pointer) -> None:
                 score = scratch[expert] / whole + (op.bias[expert] if address(op.bias) else 0.0)
                 if scratch[expert] != -1 and (best < 0 or score > best_score):
                     best, best_score = expert, score
-            chosen[rank], shares[rank] = best, scratch[best] / whole
-            chosen_sum += shares[rank]
+            chosen[rank], weights[rank] = best, scratch[best] / whole
+            chosen_sum += weights[rank]
             scratch[best] = -1  # taken
         if op.normalize and chosen_sum > 0:
             for rank in range(op.top_k):
-                shares[rank] /= chosen_sum
+                weights[rank] /= chosen_sum
 
 
 @kernel
@@ -59,12 +59,12 @@ def sort(words: Pointer, item: int, scratch: Pointer) -> None:
 
 
 @kernel
-def mix(words: Pointer, item: int, scratch: Pointer) -> None:
-    op = read_mix(words)
+def combine(words: Pointer, item: int, scratch: Pointer) -> None:
+    op = read_combine(words)
     for row in rows_of(item, op.rows[0]):
         for index in range(0, op.width, LANES):
             sums = splat(0)
             for choice in range(row * op.top_k, (row + 1) * op.top_k):
                 if op.slots[choice] >= 0:
-                    sums = fma(load(op.x + op.slots[choice] * op.width + index), op.shares[choice], sums)
+                    sums = fma(load(op.x + op.slots[choice] * op.width + index), op.weights[choice], sums)
             store(op.y + row * op.width + index, sums, op.width - index)

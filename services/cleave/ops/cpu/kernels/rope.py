@@ -1,4 +1,4 @@
-"""What comes before attention: norming and rotating heads, and writing keys and values to their pages."""
+"""What comes before attention: the heads' norms, RoPE, and writing keys and values to their pages."""
 
 import math
 
@@ -14,47 +14,46 @@ from cleave.ops.cpu.kernels.language import (
     kernel,
     larger,
     load,
-    parts,
     reader,
     smaller,
     store,
     store_halves,
 )
-from cleave.ops.cpu.kernels.rows import ITEM_ROWS, copy, normalize, rank, read_step, rows_of
+from cleave.ops.cpu.kernels.rows import copy, normalize, rank, read_batch, rows_of
 
 FLOAT16_MAX = 65504.0
 
-read_turn, read_store = reader(RopeTable), reader(WriteKV)
+read_table, read_write_kv = reader(RopeTable), reader(WriteKV)
 
 
 @kernel
-def turn(words: Pointer, item: int, scratch: Pointer) -> None:
-    op = read_turn(words)
-    step = read_step(op.step)
-    for row in rows_of(item, step.rows):
+def table(words: Pointer, item: int, scratch: Pointer) -> None:
+    op = read_table(words)
+    batch = read_batch(op.batch)
+    for row in rows_of(item, batch.rows):
         y = op.y + row * 2 * op.pairs
         for pair in range(op.pairs):
             if address(op.angles):
                 angle = op.angles[row * op.pairs + pair]
             else:
-                position = step.positions[row]
-                if address(step.rotary_positions):
-                    position = step.rotary_positions[(op.axes[pair] if address(op.axes) else 0) * step.rows + row]
+                position = batch.positions[row]
+                if address(batch.rotary_positions):
+                    position = batch.rotary_positions[(op.axes[pair] if address(op.axes) else 0) * batch.rows + row]
                 angle = np.float32(position) * op.frequencies[pair]  # rounded to float32, as in training
             y[pair] = math.cos(np.float64(angle)) * op.scale
             y[op.pairs + pair] = math.sin(np.float64(angle)) * op.scale
 
 
 @kernel
-def rotate(head: Pointer, pairs: int, turns: Pointer, interleaved: int) -> None:
+def rotate(head: Pointer, pairs: int, cos_sin: Pointer, interleaved: int) -> None:
     if interleaved:
         for pair in range(pairs):
-            a, b, cos, sin = head[2 * pair], head[2 * pair + 1], turns[pair], turns[pairs + pair]
+            a, b, cos, sin = head[2 * pair], head[2 * pair + 1], cos_sin[pair], cos_sin[pairs + pair]
             head[2 * pair], head[2 * pair + 1] = a * cos - b * sin, b * cos + a * sin
         return
     for pair in range(0, pairs, LANES):
         first, second = load(head + pair), load(head + pairs + pair)
-        cosines, sines = load(turns + pair), load(turns + pairs + pair)
+        cosines, sines = load(cos_sin + pair), load(cos_sin + pairs + pair)
         store(head + pair, first * cosines - second * sines, pairs - pair)
         store(head + pairs + pair, second * cosines + first * sines, pairs - pair)
 
@@ -73,17 +72,12 @@ def scatter(head: Pointer, size: int, place: int, pitch: int, element_bytes: int
 
 
 @kernel
-def plan_store(words: Pointer, threads: int) -> int:
-    return parts(read_step(read_pages(read_store(words).pages).step).rows, ITEM_ROWS)
-
-
-@kernel
-def store_heads(words: Pointer, item: int, scratch: Pointer) -> None:
-    op = read_store(words)
+def write_kv(words: Pointer, item: int, scratch: Pointer) -> None:
+    op = read_write_kv(words)
     pages = read_pages(op.pages)
-    step, size, heads, kv_heads = read_step(pages.step), pages.head_size, pages.heads, pages.kv_heads
-    for row in rows_of(item, step.rows):
-        sequence, position = rank(step.starts, step.sequences, row) - 1, np.int64(step.positions[row])
+    batch, size, heads, kv_heads = read_batch(pages.batch), pages.head_size, pages.heads, pages.kv_heads
+    for row in rows_of(item, batch.rows):
+        sequence, position = rank(batch.starts, batch.sequences, row) - 1, np.int64(batch.positions[row])
         for head in range(heads + 2 * kv_heads):
             x = op.qkv + (row * (heads + 2 * kv_heads) + head) * size
             is_query, is_value = head < heads, head >= heads + kv_heads
@@ -92,8 +86,8 @@ def store_heads(words: Pointer, item: int, scratch: Pointer) -> None:
                 normalize(x, scratch, size, weight, 0.0, op.eps)
             else:
                 copy(x, scratch, size)
-            if address(op.turns) and not is_value:
-                rotate(scratch, size // 2, op.turns + row * size, op.interleaved)
+            if address(op.cos_sin) and not is_value:
+                rotate(scratch, size // 2, op.cos_sin + row * size, op.interleaved)
             if is_query:
                 query = op.queries + (row * heads + head) * size
                 for index in range(0, size, LANES):

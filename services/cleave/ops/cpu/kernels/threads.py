@@ -43,7 +43,7 @@ from cleave.ops.cpu.kernels.language import (
     reader,
     words_at,
 )
-from cleave.ops.cpu.kernels.matmul import read_multiply
+from cleave.ops.cpu.kernels.matmul import read_matmul
 from cleave.ops.cpu.kernels.tiles import relax
 
 # A thread's words, and the common ones. Those that different threads write are a cache line apart.
@@ -52,7 +52,7 @@ FETCHING, CURSOR, LIMIT = 42, 43, 44
 PHASE, INSTRUCTION, DEALT, STOPPED, ACTIVE, UNDONE, NEXT_LOOK = 0, 1, 2, 3, 8, 16, 24
 COMING, PANELS, PANEL_BYTES = 32, 33, 34
 
-MULTIPLY = OPERATIONS.index(Matmul)
+MATMUL = OPERATIONS.index(Matmul)
 AHEAD_BYTES = 1 << 18  # fits in the second level of cache
 
 # Nanoseconds.
@@ -68,29 +68,29 @@ lock = native("pthread_mutex_lock", types.int32, WORDS)
 unlock = native("pthread_mutex_unlock", types.int32, WORDS)
 wait = native("pthread_cond_wait", types.int32, WORDS, WORDS)
 signal = native("pthread_cond_signal", types.int32, WORDS)
-read_crew = reader(TeamRecord)
+read_team = reader(TeamRecord)
 
 
 @kernel
-def words_of(crew: TeamRecord, thread: int) -> Pointer:
-    return crew.state + thread * THREAD_WORDS
+def words_of(team: TeamRecord, thread: int) -> Pointer:
+    return team.state + thread * THREAD_WORDS
 
 
 @kernel
-def now(crew: TeamRecord, own: Pointer) -> int:
-    clock_gettime(crew.clock, own + TIME)
+def now(team: TeamRecord, own: Pointer) -> int:
+    clock_gettime(team.clock, own + TIME)
     time: int = own[TIME] * 1_000_000_000 + own[TIME + 1]
     return time
 
 
 @kernel
-def foresee(crew: TeamRecord, instruction: Pointer, count: int) -> None:
-    """Says which matrix the first product among `count` instructions reads, if that is known."""
-    common = words_of(crew, crew.threads)
+def foresee(team: TeamRecord, instruction: Pointer, count: int) -> None:
+    """Says which matrix the first matmul among `count` instructions reads, if that is known."""
+    common = words_of(team, team.threads)
     for index in range(count):
         words = instruction + INSTRUCTION_WORDS * index
-        if words[0] == MULTIPLY:
-            op = read_multiply(words + 1)
+        if words[0] == MATMUL:
+            op = read_matmul(words + 1)
             if op.matrices == 1 and common[COMING] != address(op.weights):
                 common[PANELS], common[PANEL_BYTES] = parts(op.width, PANEL), op.slabs * SLAB_BYTES[op.form]
                 publish(common + COMING, address(op.weights))
@@ -98,9 +98,9 @@ def foresee(crew: TeamRecord, instruction: Pointer, count: int) -> None:
 
 
 @kernel
-def fetch_ahead(crew: TeamRecord, thread: int) -> bool:
+def fetch_ahead(team: TeamRecord, thread: int) -> bool:
     """Fetches a little more of this thread's part of the coming matrix, unless it has enough."""
-    common, own = words_of(crew, crew.threads), words_of(crew, thread)
+    common, own = words_of(team, team.threads), words_of(team, thread)
     matrix = atomic_load(common + COMING)
     if matrix != own[FETCHING]:
         active, panels = common[ACTIVE], common[PANELS]
@@ -116,15 +116,15 @@ def fetch_ahead(crew: TeamRecord, thread: int) -> bool:
 
 
 @kernel
-def await_change(crew: TeamRecord, thread: int, word: Pointer, seen: int, spin: int) -> None:
+def await_change(team: TeamRecord, thread: int, word: Pointer, seen: int, spin: int) -> None:
     """Returns once `word` has left `seen` and, if this thread fell asleep, someone has woken it."""
-    own = words_of(crew, thread)
-    deadline = now(crew, own) + spin
-    while now(crew, own) < deadline:
+    own = words_of(team, thread)
+    deadline = now(team, own) + spin
+    while now(team, own) < deadline:
         for _ in range(16):
             if atomic_load(word) != seen:
                 return
-            if not fetch_ahead(crew, thread):
+            if not fetch_ahead(team, thread):
                 relax()
     lock(own + MUTEX)
     exchange(own + ASLEEP, 1)
@@ -143,32 +143,32 @@ def wake(other: Pointer) -> None:
 
 
 @kernel
-def share_cores(crew: TeamRecord) -> None:
+def share_cores(team: TeamRecord) -> None:
     """Says on the board that this worker is busy, and takes its share: an equal one, with spare cores to decode."""
-    common, time = words_of(crew, crew.threads), now(crew, crew.state)
+    common, time = words_of(team, team.threads), now(team, team.state)
     if time < common[NEXT_LOOK]:
         return
     common[NEXT_LOOK] = time + LOOK_EVERY
-    own = crew.board + crew.seat * SEAT_WORDS
+    own = team.board + team.seat * SEAT_WORDS
     publish(own + BUSY_UNTIL, time + BUSY_LEASE)
     busy, before = 1, 0
     for seat in range(SEATS):
-        other = crew.board + seat * SEAT_WORDS
+        other = team.board + seat * SEAT_WORDS
         # A time far ahead was written before the machine last started.
-        if seat != crew.seat and 0 < atomic_load(other + BUSY_UNTIL) - time < 2 * BUSY_LEASE:
+        if seat != team.seat and 0 < atomic_load(other + BUSY_UNTIL) - time < 2 * BUSY_LEASE:
             busy += 1
-            before += other[DECODES] > own[DECODES] or (other[DECODES] == own[DECODES] and seat < crew.seat)
-    active = max(1, min(crew.threads, crew.cores // busy + (before < crew.cores % busy)))
+            before += other[DECODES] > own[DECODES] or (other[DECODES] == own[DECODES] and seat < team.seat)
+    active = max(1, min(team.threads, team.cores // busy + (before < team.cores % busy)))
     if active != common[ACTIVE]:
         publish(common + ACTIVE, active)
 
 
 @kernel
-def take_items(crew: TeamRecord, thread: int) -> None:
-    common, scratch = words_of(crew, crew.threads), crew.scratch + thread * SCRATCH_FLOATS
+def take_items(team: TeamRecord, thread: int) -> None:
+    common, scratch = words_of(team, team.threads), team.scratch + thread * SCRATCH_FLOATS
     dealt, done = atomic_load(common + DEALT), 0
     for offset in range(dealt):
-        run = words_of(crew, (thread + offset) % dealt)
+        run = words_of(team, (thread + offset) % dealt)
         while thread < atomic_load(common + ACTIVE) and atomic_load(run + LEFT) > 0:
             left = atomic_add(run + LEFT, -1)
             if left > 0:
@@ -176,15 +176,15 @@ def take_items(crew: TeamRecord, thread: int) -> None:
                 work(words_at(common[INSTRUCTION]), run[END] - left, scratch)
                 done += 1
                 if thread == 0:
-                    share_cores(crew)
+                    share_cores(team)
     if done and atomic_add(common + UNDONE, -done) == done:
-        wake(crew.state)
+        wake(team.state)
 
 
 @kernel
-def lead(crew: TeamRecord, instruction: int) -> None:
-    common = words_of(crew, crew.threads)
-    share_cores(crew)
+def lead(team: TeamRecord, instruction: int) -> None:
+    common = words_of(team, team.threads)
+    share_cores(team)
     items = plan(words_at(instruction), common[ACTIVE])
     dealt = min(items, common[ACTIVE])
     if items == 0:
@@ -193,51 +193,51 @@ def lead(crew: TeamRecord, instruction: int) -> None:
     publish(common + UNDONE, items)
     publish(common + DEALT, dealt)
     for thread in range(dealt):
-        run = words_of(crew, thread)
+        run = words_of(team, thread)
         run[END] = items * (thread + 1) // dealt
         publish(run + LEFT, run[END] - items * thread // dealt)
     if dealt > 1:
         atomic_add(common + PHASE, 1)
         for thread in range(1, dealt):
-            wake(words_of(crew, thread))
-    take_items(crew, 0)
+            wake(words_of(team, thread))
+    take_items(team, 0)
     while True:
         undone = atomic_load(common + UNDONE)
         if undone == 0:
             return
-        await_change(crew, 0, common + UNDONE, undone, SPIN)
+        await_change(team, 0, common + UNDONE, undone, SPIN)
 
 
 @kernel
-def assist(crew: TeamRecord, thread: int) -> None:
-    common = words_of(crew, crew.threads)
+def assist(team: TeamRecord, thread: int) -> None:
+    common = words_of(team, team.threads)
     while True:
         phase = atomic_load(common + PHASE)
         if atomic_load(common + STOPPED):
             return
-        take_items(crew, thread)
+        take_items(team, thread)
         spin = SPIN if thread < atomic_load(common + ACTIVE) else 0
-        await_change(crew, thread, common + PHASE, phase, spin)
+        await_change(team, thread, common + PHASE, phase, spin)
 
 
-def enter(command: int, crew_address: int, argument: int, count: int) -> None:
+def enter(command: int, team_address: int, argument: int, count: int) -> None:
     """RUN runs `count` instructions at `argument`; HELP makes the caller thread number `argument` until STOP."""
-    crew = read_crew(words_at(crew_address))
-    common = words_of(crew, crew.threads)
+    team = read_team(words_at(team_address))
+    common = words_of(team, team.threads)
     if command == RUN:
         common[NEXT_LOOK] = 0
         for index in range(count):
-            foresee(crew, words_at(argument) + INSTRUCTION_WORDS * (index + 1), count - index - 1)
-            lead(crew, argument + 8 * INSTRUCTION_WORDS * index)
-        publish(crew.board + crew.seat * SEAT_WORDS + BUSY_UNTIL, now(crew, crew.state) + LINGER)
+            foresee(team, words_at(argument) + INSTRUCTION_WORDS * (index + 1), count - index - 1)
+            lead(team, argument + 8 * INSTRUCTION_WORDS * index)
+        publish(team.board + team.seat * SEAT_WORDS + BUSY_UNTIL, now(team, team.state) + LINGER)
     elif command == HELP:
-        assist(crew, argument)
+        assist(team, argument)
     elif command == START:
-        for thread in range(crew.threads):
-            mutex_init(words_of(crew, thread) + MUTEX, 0)
-            condition_init(words_of(crew, thread) + CONDITION, 0)
+        for thread in range(team.threads):
+            mutex_init(words_of(team, thread) + MUTEX, 0)
+            condition_init(words_of(team, thread) + CONDITION, 0)
     else:
         publish(common + STOPPED, 1)
         atomic_add(common + PHASE, 1)
-        for thread in range(1, crew.threads):
-            wake(words_of(crew, thread))
+        for thread in range(1, team.threads):
+            wake(words_of(team, thread))

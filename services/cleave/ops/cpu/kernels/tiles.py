@@ -31,12 +31,12 @@ from cleave.ops.cpu.targets import Target
 # Floats from one row to the next. The extra vector keeps rows out of each other's cache sets.
 HEAD_PITCH = MAX_HEAD_SIZE + LANES
 SCORE_PITCH = RANGE + LANES
-RUN = QUAD  # inputs in one turn of a product's loop
+RUN = QUAD  # inputs in one trip of a matmul's loop
 
 # The first parameter of a tile picks its variant, and the second is its height.
 tile_rows = native("tile_rows", INT)
 relax = native("relax", VOID)
-product_tile = native("product_tile", VOID, *[INT] * 11)
+matmul_tile = native("matmul_tile", VOID, *[INT] * 11)
 score_tile = native("score_tile", VOID, *[INT] * 9)
 value_tile = native("value_tile", VOID, *[INT] * 8)
 widen = native("widen", VOID, *[INT] * 3)
@@ -84,26 +84,26 @@ class Sums:
                 builder.store(fused(builder, factor, register, builder.load(cell)), cell)
 
 
-def _weights(code: Code, form: int, slab: Any, strip: int, turn: Any, index: int) -> list[Any]:
-    """A strip's two registers for input RUN * turn + index of a slab. `packing` describes the forms."""
+def _weights(code: Code, form: int, slab: Any, strip: int, trip: Any, index: int) -> list[Any]:
+    """A strip's two registers for input RUN * trip + index of a slab. `packing` describes the forms."""
     if form == BFLOAT16:
-        return code.pairs(code.at(slab, LINE * index + 4 * strip, turn, RUN * LINE))
+        return code.pairs(code.at(slab, LINE * index + 4 * strip, trip, RUN * LINE))
     size = 4 if form == FLOAT32 else 2
     columns = (index * PANEL + half + strip for half in (0, LANES))
-    return [code.columns(code.at(slab, column * size, turn, RUN * PANEL * size), size) for column in columns]
+    return [code.columns(code.at(slab, column * size, trip, RUN * PANEL * size), size) for column in columns]
 
 
-def _product(code: Code, form: int, rows: int) -> None:
+def _matmul(code: Code, form: int, rows: int) -> None:
     """y = start + x [slabs, rows, SLAB] times a panel, fetching `ahead_bytes` at `ahead` on the way.
 
     `start` may be null, and pitches are in bytes.
     """
     x, panel, slabs, start, start_pitch, y, y_pitch, ahead, ahead_bytes = code.function.args
     builder, passes = code.builder, _passes(code, rows)
-    turns = SLAB // RUN
+    trips = SLAB // RUN
     level = 1 if 2 * rows < code.target.tile_rows else 2  # so few rows are a whole band, which fetches close ahead
-    fetches = max(1, -(-SLAB_BYTES[form] // (turns * LINE * len(passes))))  # in a turn
-    stride = code.each(builder.mul(slabs, I64(fetches * turns * len(passes))), ahead_bytes)
+    fetches = max(1, -(-SLAB_BYTES[form] // (trips * LINE * len(passes))))  # in a trip
+    stride = code.each(builder.mul(slabs, I64(fetches * trips * len(passes))), ahead_bytes)
     cursor = cgutils.alloca_once_value(builder, ahead)
     for strips in passes:
         sums = Sums(code, rows, strips)
@@ -114,13 +114,13 @@ def _product(code: Code, form: int, rows: int) -> None:
                 code.prefetch(code.at(y, offset, row, y_pitch))
         with code.loop(slabs) as slab:
             weights, inputs = code.at(panel, 0, slab, SLAB_BYTES[form]), code.at(x, 0, slab, 4 * rows * SLAB)
-            with code.loop(turns) as turn:
+            with code.loop(trips) as trip:
                 for index in range(RUN):
                     for _ in range(index, fetches, RUN):  # spread out: a burst would hold up the loads behind it
                         code.prefetch(place := builder.load(cursor), level)
                         builder.store(builder.add(place, stride), cursor)
-                    registers = [each for strip in strips for each in _weights(code, form, weights, strip, turn, index)]
-                    sums.add(code.at(inputs, 4 * index, turn, 4 * RUN), 4 * SLAB, registers)
+                    registers = [each for strip in strips for each in _weights(code, form, weights, strip, trip, index)]
+                    sums.add(code.at(inputs, 4 * index, trip, 4 * RUN), 4 * SLAB, registers)
         sums.store(y, y_pitch)
 
 
@@ -128,11 +128,11 @@ def _widen(code: Code, form: int) -> None:
     """Writes a slab in the float32 form."""
     slab, y = code.function.args
     read = dequantize if form >= INT8 else _weights
-    with code.loop(SLAB // RUN) as turn:
+    with code.loop(SLAB // RUN) as trip:
         for strip in range(0, LANES, code.lanes):
             for index in range(RUN):
-                for half, register in enumerate(read(code, form, slab, strip, turn, index)):
-                    code.store(code.at(y, 4 * (index * PANEL + half * LANES + strip), turn, 4 * RUN * PANEL), register)
+                for half, register in enumerate(read(code, form, slab, strip, trip, index)):
+                    code.store(code.at(y, 4 * (index * PANEL + half * LANES + strip), trip, 4 * RUN * PANEL), register)
 
 
 def _score(code: Code, element_bytes: int, rows: int) -> None:
@@ -153,11 +153,11 @@ def _score(code: Code, element_bytes: int, rows: int) -> None:
 
 
 def _value(code: Code, element_bytes: int, rows: int) -> None:
-    """Shares times PANEL columns of the values of `tokens` tokens, which begin `offset` bytes into each token's.
+    """`probs` times PANEL columns of the values of `tokens` tokens, which begin `offset` bytes into each token's.
 
     On the way it fetches a like part of the keys of the pages that lie one range further on in `pages`.
     """
-    shares, pages, tokens, offset, token_bytes, y = code.function.args
+    probs, pages, tokens, offset, token_bytes, y = code.function.args
     builder = code.builder
     for strips in _passes(code, rows):
         sums = Sums(code, rows, strips)
@@ -165,21 +165,21 @@ def _value(code: Code, element_bytes: int, rows: int) -> None:
             values = builder.add(code.load(code.at(pages, 0, page, 8), I64), offset)
             next_page = code.load(code.at(pages, 8 * RANGE // PAGE, page, 8), I64)
             ahead = code.at(next_page, 0, builder.add(token_bytes, offset), PAGE)
-            page_shares = code.at(shares, 0, page, 4 * PAGE)
+            page_probs = code.at(probs, 0, page, 4 * PAGE)
             with code.loop(call(builder, "llvm.smin.i64", I64, code.at(tokens, 0, page, -PAGE), I64(PAGE))) as token:
                 code.prefetch(code.at(ahead, 0, token, PANEL * element_bytes))
                 registers = [
                     code.columns(code.at(values, column * element_bytes, token, token_bytes), element_bytes)
                     for column in sums.columns
                 ]
-                sums.add(code.at(page_shares, 0, token, 4), 4 * SCORE_PITCH, registers)
+                sums.add(code.at(page_probs, 0, token, 4), 4 * SCORE_PITCH, registers)
         sums.store(y, 4 * HEAD_PITCH)
 
 
 def tiles_module(target: Target) -> str:
     module = ir.Module("tiles")
     heights = range(1, target.tile_rows + 1)
-    family(module, target, "product_tile", 11, _product, range(INT8), heights)
+    family(module, target, "matmul_tile", 11, _matmul, range(INT8), heights)
     family(module, target, "score_tile", 9, _score, (2, 4), heights)
     family(module, target, "value_tile", 8, _value, (2, 4), heights)
     family(module, target, "widen", 3, _widen, range(len(SLAB_BYTES)))

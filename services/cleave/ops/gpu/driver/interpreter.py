@@ -118,7 +118,7 @@ def _numbers(handle: Any) -> NDArray[Any]:
 
 @cache
 def _mend_interpreter() -> None:
-    """Triton 3.6 holds bfloat16 as integers, leaves a product's order of summing to BLAS, and predates NumPy 2.4."""
+    """Triton 3.6 holds bfloat16 as integers, leaves a matmul's order of summing to BLAS, and predates NumPy 2.4."""
     builder = interpreter.interpreter_builder
     own_cast, own_binary, own_patch = builder.cast_impl, builder.binary_op, interpreter._patch_lang_tensor
 

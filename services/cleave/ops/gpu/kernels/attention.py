@@ -4,7 +4,7 @@ A query's keys are cut at multiples of RANGE. Each range is summed from nothing,
 folded together in order: by the program that summed them, or by `merge` where several programs shared them. Keys and
 ranges that a query may not see leave its sums as they are, bit for bit.
 
-Sums are kept as (top, mass, mix): the largest score, in powers of two, the weights' sum relative to it, and the
+Sums are kept as (top, mass, acc): the largest score, in powers of two, the weights' sum relative to it, and the
 weighted sum of the values.
 """
 
@@ -17,11 +17,11 @@ LOWEST = tl.constexpr(-1e30)  # as a top; unlike minus infinity, it can be taken
 
 @jit
 def _fold(
-    top: tl.tensor, mass: tl.tensor, mix: tl.tensor, new_top: tl.tensor, new_mass: tl.tensor, new_mix: tl.tensor
+    top: tl.tensor, mass: tl.tensor, acc: tl.tensor, new_top: tl.tensor, new_mass: tl.tensor, new_acc: tl.tensor
 ) -> tuple[tl.tensor, ...]:
     highest = tl.maximum(top, new_top)
     old, new = tl.exp2(top - highest), tl.exp2(new_top - highest)
-    return highest, tl.fma(new_mass, new, mass * old), tl.fma(new_mix, new[:, None], mix * old[:, None])
+    return highest, tl.fma(new_mass, new, mass * old), tl.fma(new_acc, new[:, None], acc * old[:, None])
 
 
 @jit
@@ -37,7 +37,7 @@ def _nothing(QUERIES: tl.constexpr, PADDED: tl.constexpr) -> tuple[tl.tensor, ..
 def _add_keys(
     top: tl.tensor,
     mass: tl.tensor,
-    mix: tl.tensor,
+    acc: tl.tensor,
     queries: tl.tensor,
     last_seen: tl.tensor,
     keys_at: tl.tensor,
@@ -65,7 +65,7 @@ def _add_keys(
     weights, old = tl.exp2(tl.fma(scores, scale, -highest[:, None])), tl.exp2(top - highest)
     where += BLOCK * SIZE
     values = tl.load(where) if SIZE == PADDED else tl.load(where, place < SIZE, 0.0)
-    return highest, tl.fma(mass, old, tl.sum(weights, 1)), tl.dot(weights.to(tl.float16), values, mix * old[:, None])
+    return highest, tl.fma(mass, old, tl.sum(weights, 1)), tl.dot(weights.to(tl.float16), values, acc * old[:, None])
 
 
 @jit
@@ -111,23 +111,23 @@ def attend(
         else:
             last_seen, clear = tl.zeros_like(query) + stop - 1, stop
 
-        top, mass, mix = _nothing(QUERIES, PADDED)
-        part_top, part_mass, part_mix = _nothing(QUERIES, PADDED)
+        top, mass, acc = _nothing(QUERIES, PADDED)
+        part_top, part_mass, part_acc = _nothing(QUERIES, PADDED)
         for start in range(first_key, stop, KEYS):  # one loop over all the ranges, so that loads run ahead across them
             if start % RANGE == 0 and start > first_key:
-                top, mass, mix = _fold(top, mass, mix, part_top, part_mass, part_mix)
-                part_top, part_mass, part_mix = _nothing(QUERIES, PADDED)
-            part_top, part_mass, part_mix = _add_keys(
-                part_top, part_mass, part_mix, tile, last_seen, keys_at, table, start, stop, clear, scale,
+                top, mass, acc = _fold(top, mass, acc, part_top, part_mass, part_acc)
+                part_top, part_mass, part_acc = _nothing(QUERIES, PADDED)
+            part_top, part_mass, part_acc = _add_keys(
+                part_top, part_mass, part_acc, tile, last_seen, keys_at, table, start, stop, clear, scale,
                 SIZE, BLOCK, BLOCK_PITCH, KEYS, PADDED,
             )  # fmt: skip
-        top, mass, mix = _fold(top, mass, mix, part_top, part_mass, part_mix)
+        top, mass, acc = _fold(top, mass, acc, part_top, part_mass, part_acc)
 
         if partial < 0:
-            tl.store(at(y, row, column, HEADS * SIZE), mix * (1 / mass)[:, None], inside)
+            tl.store(at(y, row, column, HEADS * SIZE), acc * (1 / mass)[:, None], inside)
         else:
             line = partials + ((partial + query) * KV_HEADS + kv_head) * (PADDED + 4)
-            tl.store(line[:, None] + place, mix, query[:, None] < count)
+            tl.store(line[:, None] + place, acc, query[:, None] < count)
             tl.store(line + PADDED, top, query < count)
             tl.store(line + PADDED + 1, mass, query < count)
 
@@ -150,13 +150,13 @@ def merge(
     for index in range(tl.program_id(1), tl.load(merges), tl.num_programs(1)):
         entry = merges + 4 * (index + 1)
         row, first, stride, ranges = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3)
-        top, mass, mix = _nothing(PADDED_GROUP, PADDED)
+        top, mass, acc = _nothing(PADDED_GROUP, PADDED)
         for some in range(0, ranges, 8):
             for more in tl.static_range(8):  # so that their loads overlap
                 line = partials + ((first + (some + more) * stride + member) * KV_HEADS + kv_head) * (PADDED + 4)
                 there = (member < GROUP) & (some + more < ranges)
                 part_top, part_mass = tl.load(line + PADDED, there, LOWEST), tl.load(line + PADDED + 1, there, 0.0)
-                part_mix = tl.load(line[:, None] + place, there[:, None], 0.0)
-                top, mass, mix = _fold(top, mass, mix, part_top, part_mass, part_mix)
+                part_acc = tl.load(line[:, None] + place, there[:, None], 0.0)
+                top, mass, acc = _fold(top, mass, acc, part_top, part_mass, part_acc)
         column, inside = (kv_head * GROUP + member[:, None]) * SIZE + place, (member[:, None] < GROUP) & (place < SIZE)
-        tl.store(at(y, row, column, HEADS * SIZE), mix * (1 / mass)[:, None], inside)
+        tl.store(at(y, row, column, HEADS * SIZE), acc * (1 / mass)[:, None], inside)

@@ -1,11 +1,11 @@
-"""Products. Each output is one tensor core's sum over the inputs in order, so no tile size changes its bits.
+"""Matmuls. Each output is one tensor core's sum over the inputs in order, so no tile size changes its bits.
 
 A matrix comes as a pointer, and also as tiles where the GPU has an engine that copies them.
 """
 
 import triton.language as tl
 
-from cleave.ops.gpu.kernels.prelude import activated, at, begin, jit
+from cleave.ops.gpu.kernels.prelude import at, begin, evaluate, jit
 
 
 @jit
@@ -24,20 +24,22 @@ def _load(
 
 
 @jit
-def _add_product(sums: tl.tensor, x: tl.tensor, weights: tl.tensor, TURNED: tl.constexpr) -> tl.tensor:
-    """`sums` is [rows, outputs], or when TURNED [outputs, rows]: the weights take the tensor core's long side."""
-    return tl.dot(weights, x.T, sums) if TURNED else tl.dot(x, weights.T, sums)
+def _accumulate(sums: tl.tensor, x: tl.tensor, weights: tl.tensor, TRANSPOSED: tl.constexpr) -> tl.tensor:
+    """`sums` is [rows, outputs], or when TRANSPOSED [outputs, rows]: the weights take the tensor core's long side."""
+    return tl.dot(weights, x.T, sums) if TRANSPOSED else tl.dot(x, weights.T, sums)
 
 
 @jit
 def _plus(sums: tl.tensor, addend: tl.tensor) -> tl.tensor:
-    """Where one tile takes all the inputs, the compiler would start the product from what a plain + adds after it."""
+    """Where one tile takes all the inputs, the compiler would start the matmul from what a plain + adds after it."""
     return tl.fma(addend, 1.0, sums)
 
 
 @jit
-def _finish(sums: tl.tensor, scales: tl.tensor, bias: tl.tensor, lines: tl.tensor, TURNED: tl.constexpr) -> tl.tensor:
-    if TURNED:
+def _finish(
+    sums: tl.tensor, scales: tl.tensor, bias: tl.tensor, lines: tl.tensor, TRANSPOSED: tl.constexpr
+) -> tl.tensor:
+    if TRANSPOSED:
         sums = sums.T
     if scales is not None:
         sums *= tl.load(scales + lines)[None, :]
@@ -65,7 +67,7 @@ def _tile(
     EXACT: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
-    TURNED: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
 ) -> tl.tensor:
     """The rows `sources` of x times COLUMNS lines of the matrix that begins at `first_line` of the weights.
 
@@ -75,19 +77,19 @@ def _tile(
     ROWS: tl.constexpr = sources.shape[0]
     line, lines = first_line + column, first_line + tl.minimum(column + tl.arange(0, COLUMNS), OUTPUTS - 1)
     x_starts, starts = at(x, sources, 0, INPUTS), weight + lines.to(tl.int64) * PITCH
-    sums = tl.zeros((COLUMNS, ROWS) if TURNED else (ROWS, COLUMNS), tl.float32)
+    sums = tl.zeros((COLUMNS, ROWS) if TRANSPOSED else (ROWS, COLUMNS), tl.float32)
     others = sums
     for k in range(0, INPUTS, DEPTH):
         inputs = _load(x_tiles, row, x_starts, k, INPUTS, DEPTH)
-        sums = _add_product(sums, inputs, _load(weight_tiles, line, starts, k, INPUTS, DEPTH), TURNED)
+        sums = _accumulate(sums, inputs, _load(weight_tiles, line, starts, k, INPUTS, DEPTH), TRANSPOSED)
         if GATE is not None or EXACT:
             further = _load(weight_tiles, line + OUTPUTS, starts + OUTPUTS * PITCH, k, INPUTS, DEPTH)
-            others = _add_product(others, inputs, further, TURNED)
+            others = _accumulate(others, inputs, further, TRANSPOSED)
     if EXACT:
         sums = _plus(sums, others)
-    sums = _finish(sums, scales, bias, lines, TURNED)
+    sums = _finish(sums, scales, bias, lines, TRANSPOSED)
     if GATE is not None:
-        sums = activated(sums, GATE) * _finish(others, scales, bias, lines + OUTPUTS, TURNED)
+        sums = evaluate(GATE, sums, _finish(others, scales, bias, lines + OUTPUTS, TRANSPOSED), 1.0)
     return sums
 
 
@@ -102,7 +104,7 @@ def linear(
     residual: tl.tensor,
     y: tl.tensor,
     rows: tl.tensor,
-    share: tl.tensor,
+    factor: tl.tensor,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     PITCH: tl.constexpr,
@@ -111,9 +113,9 @@ def linear(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
-    TURNED: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
 ) -> None:
-    """y = x times the weights, or `residual` plus `share` times that."""
+    """y = x times the weights, or `residual` plus `factor` times that."""
     begin()
     ACROSS: tl.constexpr = (OUTPUTS + COLUMNS - 1) // COLUMNS
     BAND: tl.constexpr = 16  # tiles of rows that go together, so that the L2 cache holds what they share
@@ -124,12 +126,12 @@ def linear(
     sources = tl.minimum(row + tl.arange(0, ROWS), rows - 1)
     sums = _tile(
         x, x_tiles, row, sources, weight, weight_tiles, scales, bias, 0, column,
-        OUTPUTS, INPUTS, PITCH, GATE, EXACT, COLUMNS, DEPTH, TURNED,
+        OUTPUTS, INPUTS, PITCH, GATE, EXACT, COLUMNS, DEPTH, TRANSPOSED,
     )  # fmt: skip
     row_of, column_of = row + tl.arange(0, ROWS)[:, None], column + tl.arange(0, COLUMNS)[None, :]
     inside = (row_of < rows) & (column_of < OUTPUTS)
     if residual is not None:
-        sums = tl.fma(sums, share, tl.load(at(residual, row_of, column_of, OUTPUTS), inside).to(tl.float32))
+        sums = tl.fma(sums, factor, tl.load(at(residual, row_of, column_of, OUTPUTS), inside).to(tl.float32))
     tl.store(at(y, row_of, column_of, OUTPUTS), sums, inside)
 
 
@@ -150,9 +152,9 @@ def grouped_linear(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
-    TURNED: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
 ) -> None:
-    """Row c of y is row c // PER_ROW of x times choice c's expert. `experts.group` makes `choices` and `groups`."""
+    """Row c of y is row c // PER_ROW of x times choice c's expert. `moe.group` makes `choices` and `groups`."""
     begin()
     group, column = tl.program_id(1), tl.program_id(0) * COLUMNS
     expert = tl.load(groups + group)
@@ -161,7 +163,7 @@ def grouped_linear(
         first, sources = expert * (OUTPUTS if GATE is None else 2 * OUTPUTS), tl.maximum(mine, 0) // PER_ROW
         sums = _tile(
             x, None, 0, sources, weight, weight_tiles, scales, None, first, column,
-            OUTPUTS, INPUTS, PITCH, GATE, False, COLUMNS, DEPTH, TURNED,
+            OUTPUTS, INPUTS, PITCH, GATE, False, COLUMNS, DEPTH, TRANSPOSED,
         )  # fmt: skip
         column_of = column + tl.arange(0, COLUMNS)[None, :]
         tl.store(at(y, mine[:, None], column_of, OUTPUTS), sums, (mine[:, None] >= 0) & (column_of < OUTPUTS))
@@ -180,7 +182,7 @@ def pack(
     LINES: tl.constexpr,
     PADDED: tl.constexpr,
 ) -> None:
-    """A checkpoint's matrix as products read it: bfloat16, or with `scales` 8-bit levels and a scale for each line.
+    """A checkpoint's matrix as matmuls read it: bfloat16, or with `scales` 8-bit levels and a scale for each line.
 
     What rounding to bfloat16 leaves of a line goes REST lines further on.
     """

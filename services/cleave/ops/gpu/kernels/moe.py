@@ -1,4 +1,4 @@
-"""Routing. Choice c is the (c % TOP_K)-th expert of row c // TOP_K, or -1 for none."""
+"""MoE routing and combine. Choice c is the (c % TOP_K)-th expert of row c // TOP_K, or -1 for none."""
 
 import triton.language as tl
 
@@ -15,7 +15,7 @@ def route(
     drawn: tl.tensor,
     live: tl.tensor,
     chosen: tl.tensor,
-    shares: tl.tensor,
+    scales: tl.tensor,
     rows: tl.tensor,
     TOP_K: tl.constexpr,
     NORMALIZE: tl.constexpr,
@@ -45,7 +45,7 @@ def route(
     if NORMALIZE:
         parts /= tl.sum(parts, 1, keep_dims=True)
     tl.store(chosen + row * TOP_K + rank, tl.where(served, experts, -1), (row < rows) & (rank < TOP_K))
-    tl.store(shares + row * TOP_K + rank, parts, (row < rows) & (rank < TOP_K))
+    tl.store(scales + row * TOP_K + rank, parts, (row < rows) & (rank < TOP_K))
 
 
 @jit
@@ -85,10 +85,10 @@ def group(
 
 
 @jit
-def mix(
+def combine(
     outputs: tl.tensor,
     chosen: tl.tensor,
-    shares: tl.tensor,
+    scales: tl.tensor,
     y: tl.tensor,
     rows: tl.tensor,
     TOP_K: tl.constexpr,
@@ -102,5 +102,5 @@ def mix(
     total, served = tl.zeros((ROWS, COLUMNS), tl.float32), tl.load(chosen + row * TOP_K, row < rows, -1) >= 0
     for index in tl.static_range(TOP_K):
         output = tl.load(at(outputs, row * TOP_K + index, column, WIDTH), inside).to(tl.float32)
-        total = tl.fma(output, tl.load(shares + row * TOP_K + index, row < rows), total)
+        total = tl.fma(output, tl.load(scales + row * TOP_K + index, row < rows), total)
     tl.store(at(y, row, column, WIDTH), tl.where(served, total, 0.0), inside)

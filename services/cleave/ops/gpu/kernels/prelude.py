@@ -30,7 +30,7 @@ setattr(begin, tl.core.TRITON_BUILTIN, True)
 
 @jit
 def at(matrix: tl.tensor, row: tl.tensor, column: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    """Rows of bfloat16 are padded to 16 bytes, as a product loads them in tiles."""
+    """Rows of bfloat16 are padded to 16 bytes, as a matmul loads them in tiles."""
     if matrix.dtype.element_ty == tl.bfloat16:
         return matrix + row.to(tl.int64) * ((WIDTH + 7) // 8 * 8) + column
     else:  # noqa: RET505  # Triton compiles on past a return
@@ -38,13 +38,16 @@ def at(matrix: tl.tensor, row: tl.tensor, column: tl.tensor, WIDTH: tl.constexpr
 
 
 @jit
-def activated(x: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
-    if NAME == "gelu":
-        y = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
-    elif NAME == "gelu_tanh":
-        y = x / (1 + tl.exp(-1.5957691216057308 * (x + 0.044715 * x * x * x)))
-    elif NAME == "quick_gelu":
-        y = x / (1 + tl.exp(-1.702 * x))
+def evaluate(FUNCTION: tl.constexpr, x: tl.tensor, y: tl.tensor, scalar: tl.tensor) -> tl.tensor:
+    """The functions of `Ops.elementwise`, also for the kernels that fuse one in."""
+    if FUNCTION == "add":
+        result = tl.fma(y, scalar, x)
+    elif FUNCTION == "gelu":
+        result = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476)) * y
+    elif FUNCTION == "gelu_tanh":
+        result = x / (1 + tl.exp(-1.5957691216057308 * (x + 0.044715 * x * x * x))) * y
+    elif FUNCTION == "quick_gelu":
+        result = x / (1 + tl.exp(-1.702 * x)) * y
     else:
-        y = x / (1 + tl.exp(-x))
-    return y
+        result = x / (1 + tl.exp(-x)) * y
+    return result

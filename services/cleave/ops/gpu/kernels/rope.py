@@ -1,4 +1,4 @@
-"""What comes before attention: the heads' norms, their rotation, and the write to the KV cache."""
+"""What comes before attention: the heads' norms, RoPE, and the write to the KV cache."""
 
 import triton.language as tl
 
@@ -6,19 +6,19 @@ from cleave.ops.gpu.kernels.prelude import at, begin, jit
 
 
 @jit
-def turn(
+def rope_table(
     positions: tl.tensor,
     axes: tl.tensor,
     frequencies: tl.tensor,
     angles: tl.tensor,
-    turns: tl.tensor,
+    cos_sin: tl.tensor,
     rows: tl.tensor,
     scale: tl.tensor,
     PAIRS: tl.constexpr,
     ROWS: tl.constexpr,
     PADDED: tl.constexpr,
 ) -> None:
-    """A row of `turns` is the cosines and then the sines of the row's `angles`, or of its positions [rows, 3]."""
+    """A row of `cos_sin` is the cosines and then the sines of the row's `angles`, or of its positions [rows, 3]."""
     begin()
     row, pair = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, PADDED)[None, :]
     inside = (row < rows) & (pair < PAIRS)
@@ -27,8 +27,8 @@ def turn(
         angle = position.to(tl.float32) * tl.load(frequencies + pair, pair < PAIRS, 0.0)
     else:
         angle = tl.load(at(angles, row, pair, PAIRS), inside, 0.0)
-    tl.store(at(turns, row, pair, 2 * PAIRS), tl.cos(angle) * scale, inside)
-    tl.store(at(turns, row, PAIRS + pair, 2 * PAIRS), tl.sin(angle) * scale, inside)
+    tl.store(at(cos_sin, row, pair, 2 * PAIRS), tl.cos(angle) * scale, inside)
+    tl.store(at(cos_sin, row, PAIRS + pair, 2 * PAIRS), tl.sin(angle) * scale, inside)
 
 
 @jit
@@ -38,13 +38,13 @@ def _put_heads(
     present: tl.tensor,
     weight: tl.tensor,
     eps: tl.tensor,
-    turns: tl.tensor,
+    cos_sin: tl.tensor,
     row: tl.tensor,
     INTERLEAVED: tl.constexpr,
     SIZE: tl.constexpr,
     PADDED: tl.constexpr,
 ) -> None:
-    """Norms and turns the heads at the addresses in the column `source`, and writes them in float16."""
+    """Norms and rotates the heads at the addresses in the column `source`, and writes them in float16."""
     HALF: tl.constexpr = SIZE // 2
     place = tl.arange(0, PADDED)[None, :]
     inside = present & (place < SIZE)
@@ -52,7 +52,7 @@ def _put_heads(
     if weight is not None:
         factor = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / SIZE + eps)
         x = x * factor * tl.load(weight + place, place < SIZE, 0.0)
-    if turns is not None:
+    if cos_sin is not None:
         if INTERLEAVED:
             first, pair, other = place % 2 == 0, place // 2, place ^ 1
         else:
@@ -60,17 +60,17 @@ def _put_heads(
         partner = tl.load(source + other, inside, 0.0).to(tl.float32)
         if weight is not None:
             partner = partner * factor * tl.load(weight + other, place < SIZE, 0.0)
-        where = at(turns, row, pair, SIZE)
+        where = at(cos_sin, row, pair, SIZE)
         cos, sin = tl.load(where, inside, 0.0), tl.load(where + HALF, inside, 0.0)
         x = tl.fma(partner, tl.where(first, -sin, sin), x * cos)
     tl.store(target + place, tl.clamp(x, -65504.0, 65504.0, tl.PropagateNan.ALL), inside)
 
 
 @jit
-def store(
+def write_kv(
     qkv: tl.tensor,
     slots: tl.tensor,
-    turns: tl.tensor,
+    cos_sin: tl.tensor,
     query_norm: tl.tensor,
     key_norm: tl.tensor,
     queries: tl.tensor,
@@ -97,14 +97,14 @@ def store(
         line = program * LINES + tl.arange(0, LINES)[:, None]
         row, column = line // HEADS, line % HEADS * SIZE
         source, target = at(qkv, row, column, WIDTH), at(queries, row, column, HEADS * SIZE)
-        _put_heads(source, target, row < rows, query_norm, eps, turns, row, INTERLEAVED, SIZE, PADDED)
+        _put_heads(source, target, row < rows, query_norm, eps, cos_sin, row, INTERLEAVED, SIZE, PADDED)
     else:
         line = (program - for_queries) // 2 * LINES + tl.arange(0, LINES)[:, None]
         row, head = line // KV_HEADS, line % KV_HEADS
         slot, source = tl.load(slots + row, row < rows, -1), at(qkv, row, (HEADS + head) * SIZE, WIDTH)
         target = cache + (slot // BLOCK).to(tl.int64) * BLOCK_PITCH + (2 * head * BLOCK + slot % BLOCK) * SIZE
         if (program - for_queries) % 2 == 0:
-            _put_heads(source, target, slot >= 0, key_norm, eps, turns, row, INTERLEAVED, SIZE, PADDED)
+            _put_heads(source, target, slot >= 0, key_norm, eps, cos_sin, row, INTERLEAVED, SIZE, PADDED)
         else:
             _put_heads(
                 source + KV_HEADS * SIZE, target + BLOCK * SIZE, slot >= 0, None, eps, None, row, False, SIZE, PADDED

@@ -2,7 +2,7 @@
 
 import triton.language as tl
 
-from cleave.ops.gpu.kernels.prelude import activated, at, begin, jit
+from cleave.ops.gpu.kernels.prelude import at, begin, evaluate, jit
 
 
 @jit
@@ -37,7 +37,7 @@ def embed(
 ) -> None:
     begin()
     row, column, inside = places(rows, WIDTH, ROWS, COLUMNS)
-    # What was drawn for a request that failed need not be a token.
+    # What was sampled for a request that failed need not be a token.
     token = tl.minimum(tl.maximum(token_of(tokens, drawn, row, row < rows), 0), vocabulary - 1).to(tl.int64)
     x = tl.load(table + token * PITCH + column, inside).to(tl.float32)
     if scales is not None:
@@ -68,22 +68,19 @@ def select(
 
 @jit
 def join(
-    shares: tl.tensor,
+    shards: tl.tensor,
     y: tl.tensor,
     rows: tl.tensor,
-    SHARE: tl.constexpr,
+    SHARD: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Lays the ranks' `shares` [ranks, rows, SHARE] side by side."""
+    """Lays the ranks' `shards` [ranks, rows, SHARD] side by side."""
     begin()
     row, column, inside = places(rows, WIDTH, ROWS, COLUMNS)
-    tl.store(
-        at(y, row, column, WIDTH),
-        tl.load(at(shares, column // SHARE * rows + row, column % SHARE, SHARE), inside),
-        inside,
-    )
+    source = at(shards, column // SHARD * rows + row, column % SHARD, SHARD)
+    tl.store(at(y, row, column, WIDTH), tl.load(source, inside), inside)
 
 
 @jit
@@ -94,41 +91,29 @@ def clear(y: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr
 
 
 @jit
-def add(
+def elementwise(
     x: tl.tensor,
-    addend: tl.tensor,
+    other: tl.tensor,
     y: tl.tensor,
     rows: tl.tensor,
-    share: tl.tensor,
+    scalar: tl.tensor,
+    FUNCTION: tl.constexpr,
+    HALVES: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     begin()
     row, column, inside = places(rows, WIDTH, ROWS, COLUMNS)
-    values = tl.load(at(x, row, column, WIDTH), inside).to(tl.float32)
-    values = tl.fma(tl.load(at(addend, row, column, WIDTH), inside).to(tl.float32), share, values)
-    tl.store(at(y, row, column, WIDTH), values, inside)
-
-
-@jit
-def activate(
-    x: tl.tensor,
-    y: tl.tensor,
-    rows: tl.tensor,
-    NAME: tl.constexpr,
-    GATED: tl.constexpr,
-    WIDTH: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> None:
-    begin()
-    row, column, inside = places(rows, WIDTH, ROWS, COLUMNS)
-    source = at(x, row, column, 2 * WIDTH if GATED else WIDTH)
-    values = activated(tl.load(source, inside).to(tl.float32), NAME)
-    if GATED:
-        values *= tl.load(source + WIDTH, inside).to(tl.float32)
-    tl.store(at(y, row, column, WIDTH), values, inside)
+    source = at(x, row, column, 2 * WIDTH if HALVES else WIDTH)
+    if HALVES:
+        second = tl.load(source + WIDTH, inside).to(tl.float32)
+    elif other is not None:
+        second = tl.load(at(other, row, column, WIDTH), inside).to(tl.float32)
+    else:
+        second = tl.full((ROWS, COLUMNS), 1.0, tl.float32)
+    result = evaluate(FUNCTION, tl.load(source, inside).to(tl.float32), second, scalar)
+    tl.store(at(y, row, column, WIDTH), result, inside)
 
 
 @jit
@@ -140,13 +125,13 @@ def norm(
     bias: tl.tensor,
     y: tl.tensor,
     rows: tl.tensor,
-    share: tl.tensor,
+    scale: tl.tensor,
     eps: tl.tensor,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """An RMS norm, or with a `bias` a layer norm. Unless `share` is 0, of x + share * addend, also kept in `total`.
+    """An RMS norm, or with a `bias` a layer norm. Unless `scale` is 0, of x + scale * addend, also kept in `total`.
 
     That choice is made as it runs, since two compilations might sum the squares in two orders.
     """
@@ -154,8 +139,8 @@ def norm(
     row, column, inside = places(rows, WIDTH, ROWS, COLUMNS)
     values = tl.load(at(x, row, column, WIDTH), inside, 0.0)
     weights = tl.load(weight + column, column < WIDTH)
-    adds = inside & (share != 0)
-    values = tl.fma(tl.load(at(addend, row, column, WIDTH), adds, 0.0), share, values)
+    adds = inside & (scale != 0)
+    values = tl.fma(tl.load(at(addend, row, column, WIDTH), adds, 0.0), scale, values)
     tl.store(at(total, row, column, WIDTH), values, adds)
     if bias is not None:
         values = tl.where(inside, values - tl.sum(values, 1, keep_dims=True) / WIDTH, 0.0)
