@@ -5,7 +5,9 @@ import contextlib
 import os
 import signal
 from collections import Counter
+from functools import partial
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import httpx
 import openai
@@ -22,7 +24,8 @@ class Site:
         self._shared_before = set(Path("/dev/shm").glob("*"))
         self.redis = Redis()
         options["env"] = SECRET | options.get("env", {})
-        self.cluster = Cluster("--redis-url", self.redis.url, *traffic.FLAGS, *flags, **options)
+        self._launch = partial(Cluster, "--redis-url", self.redis.url, *traffic.FLAGS, *flags, **options)
+        self.cluster = self._launch()
 
     def __enter__(self):
         self.cluster.__enter__()
@@ -33,8 +36,8 @@ class Site:
         self.cluster.__exit__(*failure)
         self.redis.__exit__(None)
 
-    def client(self):
-        return openai.AsyncOpenAI(base_url=f"{self.cluster.url}/v1", api_key="none", max_retries=0, timeout=600)
+    def client(self, key="none"):
+        return openai.AsyncOpenAI(base_url=f"{self.cluster.url}/v1", api_key=key, max_retries=0, timeout=600)
 
     async def replies(self, calls, on_chunk=lambda: None):
         async with self.client() as client:
@@ -58,6 +61,14 @@ class Site:
         self.redis.process.kill()
         self.redis.__exit__(None)
         self.redis = Redis(port=self.redis.port)
+
+    def relaunch(self):
+        """Ends `cleave serve` by SIGTERM, and starts another on its port."""
+        old, children = self.cluster, self.processes()
+        old.stop()
+        assert old.process.returncode == 0 and not any(child.is_running() for child in children), old.log[-4000:]
+        self.cluster = self._launch("--port", urlsplit(old.url).port).__enter__()
+        old.__exit__(None)
 
     def missing(self):
         """How many members are not up and ready."""

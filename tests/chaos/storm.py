@@ -19,6 +19,7 @@ FAULTS = [
     *((role, number) for role in MODEL_SERVICES for number in ("SIGKILL", "SIGSTOP", "SIGTERM")),
     ("gateway", "SIGKILL"),
     ("gateway", "SIGSTOP"),
+    ("launcher", "SIGTERM"),
     ("redis", "flush"),
     ("redis", "restart"),
     ("redis", "SIGSTOP"),
@@ -27,14 +28,16 @@ _NOTICED = 0.5  # seconds: a longer gap in a stream counts as a pause
 
 
 class Storm:
-    def __init__(self, site, seed, variants):
+    def __init__(self, site, seed, variants, *, heavy=False, keys=("none",)):
         self.site = site
         self.calls = [call for variant in range(variants) for call in traffic.calls(variant).values()]
+        self.calls += traffic.heavy_calls() if heavy else []
         self.faults = Counter()
-        self.answered = self.cut_with_gateway = 0
+        self.answered = self.cut_with_gateway = self.drained = 0
         self.pauses = []
         self._seed = seed
-        self._gateway_kills = 0
+        self._keys = keys
+        self._gateway_kills = self._relaunches = 0  # each is odd while the gateway is down
         self._thaws = []
 
     async def run(self, faults, requests, clients):
@@ -45,9 +48,13 @@ class Storm:
         def over():
             return self.faults.total() >= faults and self.answered >= requests
 
-        async with self.site.client() as client, asyncio.TaskGroup() as tasks:
+        async def ask(number):
+            async with self.site.client(self._keys[number % len(self._keys)]) as client:
+                await self._ask(client, random.Random(f"{self._seed}/{number}"), expected, over)
+
+        async with asyncio.TaskGroup() as tasks:
             for number in range(clients):
-                tasks.create_task(self._ask(client, random.Random(f"{self._seed}/{number}"), expected, over))
+                tasks.create_task(ask(number))
             await self._disturb(random.Random(self._seed), faults, requests)
         await asyncio.gather(*self._thaws)
         self.site.assert_nothing_held()
@@ -56,21 +63,27 @@ class Storm:
         pauses = sorted(pause for pause in self.pauses if pause > _NOTICED) or [0]
         return (
             f"{self.faults.total()} faults {dict(self.faults)}\n{self.answered} replies equal to their undisturbed "
-            f"runs, {self.cut_with_gateway} connections lost with a killed gateway\n{len(pauses)} streams paused: "
+            f"runs, {self.cut_with_gateway} connections lost with a killed gateway, {self.drained} requests "
+            f"ended with an error by a drain\n{len(pauses)} streams paused: "
             f"median {statistics.median(pauses):.1f} s, longest {pauses[-1]:.1f} s"
         )
 
     async def _ask(self, client, chance, expected, over):
         while not over():
-            index, kills = chance.randrange(len(self.calls)), self._gateway_kills
+            while self._gateway_kills % 2 or self._relaunches % 2:
+                await asyncio.sleep(0.1)
+            index, kills, relaunches = chance.randrange(len(self.calls)), self._gateway_kills, self._relaunches
             try:
                 reply, pause = await traffic.send(client, self.site.cluster.model, self.calls[index])
             except (openai.APIConnectionError, httpx2.TransportError):
-                if kills == self._gateway_kills and kills % 2 == 0:  # odd while a killed gateway is down
+                if kills == self._gateway_kills:  # a drain cuts no connection
                     raise
                 self.cut_with_gateway += 1
-                while self._gateway_kills % 2:
-                    await asyncio.sleep(0.1)
+                continue
+            except openai.APIError as error:
+                if relaunches == self._relaunches or error.code != "unavailable":
+                    raise
+                self.drained += 1
                 continue
             assert reply == expected[index], self.calls[index]
             self.answered += 1
@@ -97,6 +110,12 @@ class Storm:
             return
         if fault == "restart":
             self.site.restart_redis()
+            return
+        if role == "launcher":
+            self._relaunches += 1
+            await asyncio.sleep(0.2)  # for the requests that are on their way
+            await asyncio.to_thread(self.site.relaunch)
+            self._relaunches += 1
             return
         while not (victims := [self.site.redis.process] if role == "redis" else self.site.processes(role)):
             await asyncio.sleep(0.1)

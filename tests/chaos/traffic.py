@@ -86,6 +86,20 @@ def calls(seed, tokens=24):
     }
 
 
+def heavy_calls():
+    """Each wants more slots than a test's cluster has, so it is spread over the workers and preempted."""
+    sampled = {"temperature": 0.9, "seed": 1, "max_tokens": 3, "stream": True}
+    many, endless = [f"{number} is" for number in range(100)], {"ignore_eos": True}
+    banned = {"bad_words": [f"word{number}" for number in range(4096)]}
+    scored = {"prompt": "Some more on bees. " * 20, "n": 32, "echo": True, "logprobs": 20}
+    return [
+        Call("completions", sampled | {"prompt": "A word:", "n": 128}, endless | banned),
+        Call("completions", sampled | {"prompt": many}, endless),
+        Call("completions", sampled | scored, endless),
+        Call("embeddings", {"input": many}),
+    ]
+
+
 async def send(client, model, call, on_chunk=lambda: None):
     """The reply in a form to compare, and the longest wait between two of its chunks."""
     if call.route == "embeddings":
