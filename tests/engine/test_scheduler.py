@@ -225,6 +225,24 @@ def test_small_prompts_pass_one_that_does_not_fit_but_not_for_ever():
     assert passed == 200 // 20 and not small.admitted
 
 
+def test_two_requests_with_forks_do_not_take_a_tight_pool_from_each_other_for_ever():
+    bench, parents = Bench(65, enable_prefix_caching=False), {}
+    for caller, prompt, replayed in (("a", tokens(540, 1), tokens(320, 3)), ("b", tokens(490, 2), [])):
+        job = Job(token_ids=prompt, caller=caller, request_id="r")
+        bench.scheduler.add(parent := PromptSequence(job, prompt, scored=False))
+        parents[parent] = [bench.add(prompt + replayed, 20, caller=caller, request="r") for _ in range(2)]
+        for fork in parents[parent]:
+            fork.parent = parent
+    for _ in range(200):
+        bench.step()
+        for parent, forks in parents.items():
+            if all(fork.admitted or fork.preempted or fork not in bench.lengths for fork in forks):
+                bench.scheduler.remove(parent)
+                for fork in forks:
+                    fork.parent = None
+    assert not bench.lengths
+
+
 owners = st.tuples(st.integers(-1, 1), st.sampled_from("aab"), st.sampled_from([None, "x", "y"]))
 arrivals = st.tuples(st.integers(0, 2), st.integers(1, 60), st.integers(1, 36), owners)
 

@@ -82,7 +82,8 @@ class Holdings:
 
     def count(self, sequence: Sequence, sign: int = 1) -> None:
         for owner in (sequence.caller, sequence.request):
-            self._blocks[owner] += sign * len(sequence.blocks)
+            # A parent that only waits for its forks is nothing to keep: it would stand in for all of them.
+            self._blocks[owner] += sign * len(sequence.blocks) * (sequence.remaining > 0)
             self._sequences[owner] += sign
             self._prefilling[owner] += sign * (sequence.remaining > 1)
 
