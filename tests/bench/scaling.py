@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from cleave.controller.demand import DecodeLoad, PrefillLoad
-from cleave.controller.policy import Policy, Pool
+from cleave.controller.policy import Fleet, Policy
 from cleave.controller.settings import ControllerSettings
 
 ROLES = ("prefill", "decode")
@@ -55,7 +55,7 @@ def sizes_for(rate):
     }
 
 
-class Fleet:
+class SimulatedFleet:
     def __init__(self, role, ready):
         self.ready = ready
         self._drain = DRAIN_SECONDS[role]
@@ -90,7 +90,7 @@ class Model:
     """A request waits for a decode slot, holds it while prefill computes its prompt, and then streams."""
 
     def __init__(self, random, sizes):
-        self.fleets = {role: Fleet(role, sizes[role]) for role in ROLES}
+        self.fleets = {role: SimulatedFleet(role, sizes[role]) for role in ROLES}
         self.cpu = dict.fromkeys(ROLES, 0.0)  # the share of the last second that a worker computed
         self._random = random
         self._waiting = self._backlog = self._streams = self._served = 0
@@ -155,8 +155,8 @@ class Controller:
     def act(self, now, model):
         if now % self._settings.interval == 0:
             loads = model.loads()
-            pools = {role: Pool(fleet.replicas, loads[role], fleet.leaving) for role, fleet in model.fleets.items()}
-            for role, decision in self._policy.decide(now, pools).items():
+            seen = {role: Fleet(fleet.replicas, loads[role], fleet.leaving) for role, fleet in model.fleets.items()}
+            for role, decision in self._policy.decide(now, seen).items():
                 model.fleets[role].resize(now, decision.replicas)
 
 

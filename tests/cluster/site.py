@@ -1,10 +1,10 @@
-"""Members that only beat, and gateways' real schedulers, on a real Redis."""
+"""Members that only beat, and gateways' real `Admission`s, on a real Redis."""
 
 import asyncio
 import contextlib
 from dataclasses import replace
 
-from cleave.cluster.admission import Scheduler
+from cleave.cluster.admission import Admission
 from cleave.cluster.service import new_member
 from cleave.cluster.store import Store, StoreUnreachable
 from cleave.cluster.ticket import Need
@@ -52,8 +52,8 @@ class Site:
         return [await self.join("postprocessor"), await self.join("decode", slots), await self.join("prefill", 8)]
 
     async def gateway(self, **changes):
-        scheduler = Scheduler(self.settings.model_copy(update=changes), new_member("gateway"))
-        return await self._stack.enter_async_context(scheduler)
+        admission = Admission(self.settings.model_copy(update=changes), new_member("gateway"))
+        return await self._stack.enter_async_context(admission)
 
     def request(self, gateway, need=TEXT, *, choices=1, each=None, caller="a", priority=0):
         request = Request(gateway.account, need, choices, each or choices, caller, priority)

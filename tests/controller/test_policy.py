@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cleave.controller.demand import DecodeLoad, PrefillLoad
-from cleave.controller.policy import Policy, Pool
+from cleave.controller.policy import Fleet, Policy
 from cleave.controller.settings import ControllerSettings
 from cleave.errors import StartupError
 
@@ -25,10 +25,10 @@ def policy(**settings):
     return Policy(ControllerSettings(**both | TARGETS | settings))
 
 
-def watch(policy, seconds, start=0, **pools):
-    """The decisions after these pools have been seen every five seconds."""
-    pools = {"prefill": Pool(1, prefill(1)), "decode": Pool(1, decode(1))} | pools
-    return [policy.decide(now, pools) for now in range(start, start + seconds + 1, 5)][-1]
+def watch(policy, seconds, start=0, **fleets):
+    """The decisions after these fleets have been seen every five seconds."""
+    fleets = {"prefill": Fleet(1, prefill(1)), "decode": Fleet(1, decode(1))} | fleets
+    return [policy.decide(now, fleets) for now in range(start, start + seconds + 1, 5)][-1]
 
 
 @pytest.mark.parametrize(
@@ -44,7 +44,7 @@ def watch(policy, seconds, start=0, **pools):
 )
 def test_each_signal_scales_its_role_and_is_named(load, replicas, reason):
     role = "prefill" if isinstance(load, PrefillLoad) else "decode"
-    decision = watch(policy(), 20, **{role: Pool(4, load)})[role]
+    decision = watch(policy(), 20, **{role: Fleet(4, load)})[role]
     assert decision.replicas == replicas
     assert reason in decision.reason
 
@@ -58,96 +58,96 @@ def test_each_signal_scales_its_role_and_is_named(load, replicas, reason):
     ],
 )
 def test_no_worker_is_added_that_could_not_help(role, load):
-    assert watch(policy(), 60, **{role: Pool(4, load)})[role].replicas == 4
+    assert watch(policy(), 60, **{role: Fleet(4, load)})[role].replicas == 4
 
 
 def test_one_reading_does_not_scale():
-    assert watch(policy(), 0, decode=Pool(4, decode(4, kv=1)))["decode"].replicas == 4
+    assert watch(policy(), 0, decode=Fleet(4, decode(4, kv=1)))["decode"].replicas == 4
 
 
 def test_workers_that_are_loading_are_not_ordered_twice():
-    assert watch(policy(), 120, decode=Pool(8, decode(4, kv=1)))["decode"].replicas == 8
+    assert watch(policy(), 120, decode=Fleet(8, decode(4, kv=1)))["decode"].replicas == 8
 
 
 def test_a_backlog_at_most_triples_the_workers():
-    assert watch(policy(), 60, prefill=Pool(4, prefill(4, 4, 500, 500_000)))["prefill"].replicas == 12
+    assert watch(policy(), 60, prefill=Fleet(4, prefill(4, 4, 500, 500_000)))["prefill"].replicas == 12
 
 
 def test_workers_that_are_slow_to_load_are_kept_while_the_rest_are_swamped():
-    assert watch(policy(), 900, prefill=Pool(40, prefill(2, 2, 500, 500_000)))["prefill"].replicas == 40
+    assert watch(policy(), 900, prefill=Fleet(40, prefill(2, 2, 500, 500_000)))["prefill"].replicas == 40
 
 
 def test_workers_go_only_after_a_whole_window_of_low_demand():
-    scaling, quiet = policy(), Pool(8, decode(8, kv=0.125))
-    watch(scaling, 400, decode=Pool(8, decode(8, kv=0.5)))
+    scaling, quiet = policy(), Fleet(8, decode(8, kv=0.125))
+    watch(scaling, 400, decode=Fleet(8, decode(8, kv=0.5)))
     assert watch(scaling, 290, 405, decode=quiet)["decode"].replicas == 8
     assert watch(scaling, 30, 700, decode=quiet)["decode"].replicas == 2
 
 
 def test_stale_data_holds_still_and_starts_the_window_again():
-    scaling, quiet = policy(), Pool(8, decode(8))
+    scaling, quiet = policy(), Fleet(8, decode(8))
     watch(scaling, 290, decode=quiet)
-    assert watch(scaling, 1000, 295, decode=Pool(8, None))["decode"].replicas == 8
+    assert watch(scaling, 1000, 295, decode=Fleet(8, None))["decode"].replicas == 8
     assert watch(scaling, 295, 1300, decode=quiet)["decode"].replicas == 8
     assert watch(scaling, 0, 1600, decode=quiet)["decode"].replicas == 1
 
 
 def test_time_in_which_nothing_was_read_does_not_count_as_quiet():
-    scaling, quiet = policy(), Pool(8, decode(8))
+    scaling, quiet = policy(), Fleet(8, decode(8))
     watch(scaling, 10, decode=quiet)
     assert watch(scaling, 10, 1000, decode=quiet)["decode"].replicas == 8
 
 
 def test_a_rollout_may_grow_and_not_shrink():
-    assert watch(policy(), 600, decode=Pool(8, decode(8), rolling=True))["decode"].replicas == 8
-    assert watch(policy(), 20, decode=Pool(8, decode(8, kv=1), rolling=True))["decode"].replicas == 16
+    assert watch(policy(), 600, decode=Fleet(8, decode(8), rolling=True))["decode"].replicas == 8
+    assert watch(policy(), 20, decode=Fleet(8, decode(8, kv=1), rolling=True))["decode"].replicas == 16
 
 
 def test_with_a_silent_pod_a_role_may_grow_and_not_shrink():
-    decision = watch(policy(), 600, decode=Pool(8, decode(7), silent=1))["decode"]
+    decision = watch(policy(), 600, decode=Fleet(8, decode(7), silent=1))["decode"]
     assert (decision.replicas, decision.unsure) == (8, True)
-    assert watch(policy(), 20, decode=Pool(8, decode(7, kv=1), silent=1))["decode"].replicas == 14
+    assert watch(policy(), 20, decode=Fleet(8, decode(7, kv=1), silent=1))["decode"].replicas == 14
 
 
 @pytest.mark.parametrize(("silent", "gives"), [(0, True), (1, False)])
 def test_a_role_with_a_silent_pod_gives_no_gpu_away(silent, gives):
     scaling = policy(gpu_budget=10, prefill_gpus=1, decode_gpus=1)
-    pools = {"prefill": Pool(8, prefill(8 - silent, busy=1), silent=silent), "decode": Pool(2, decode(2, kv=1))}
-    assert (watch(scaling, 20, **pools)["prefill"].replicas < 8) == gives
+    fleets = {"prefill": Fleet(8, prefill(8 - silent, busy=1), silent=silent), "decode": Fleet(2, decode(2, kv=1))}
+    assert (watch(scaling, 20, **fleets)["prefill"].replicas < 8) == gives
 
 
 def test_bounds_hold_even_without_data():
-    decisions = watch(policy(prefill_min=3, decode_max=5), 0, prefill=Pool(1, None), decode=Pool(9, None))
+    decisions = watch(policy(prefill_min=3, decode_max=5), 0, prefill=Fleet(1, None), decode=Fleet(9, None))
     assert (decisions["prefill"].replicas, decisions["decode"].replicas) == (3, 5)
 
 
 def test_reaching_the_maximum_is_reported():
-    decision = watch(policy(decode_max=5), 20, decode=Pool(4, decode(4, kv=1)))["decode"]
+    decision = watch(policy(decode_max=5), 20, decode=Fleet(4, decode(4, kv=1)))["decode"]
     assert (decision.replicas, decision.short) == (5, True)
 
 
 def test_free_gpus_go_to_the_role_under_more_strain():
     scaling = policy(gpu_budget=10, prefill_gpus=1, decode_gpus=1)
-    decisions = watch(scaling, 20, prefill=Pool(4, prefill(4, busy=3)), decode=Pool(4, decode(4, kv=1)))
+    decisions = watch(scaling, 20, prefill=Fleet(4, prefill(4, busy=3)), decode=Fleet(4, decode(4, kv=1)))
     assert (decisions["prefill"].replicas, decisions["decode"].replicas) == (4, 6)
     assert "budget of 10 GPUs" in decisions["prefill"].reason
 
 
 def test_gpus_change_hands_only_when_their_pods_have_gone():
-    scaling, full = policy(gpu_budget=8, prefill_gpus=1, decode_gpus=1), Pool(2, decode(2, kv=1))
+    scaling, full = policy(gpu_budget=8, prefill_gpus=1, decode_gpus=1), Fleet(2, decode(2, kv=1))
 
     def sizes(start, prefill):
         decisions = watch(scaling, 20, start, prefill=prefill, decode=full)
         return decisions["prefill"].replicas, decisions["decode"].replicas
 
-    assert sizes(0, Pool(6, prefill(6, busy=1))) == (4, 2)
-    assert sizes(25, Pool(4, prefill(4, busy=1), leaving=2)) == (4, 2)
-    assert sizes(50, Pool(4, prefill(4, busy=1))) == (4, 4)
+    assert sizes(0, Fleet(6, prefill(6, busy=1))) == (4, 2)
+    assert sizes(25, Fleet(4, prefill(4, busy=1), leaving=2)) == (4, 2)
+    assert sizes(50, Fleet(4, prefill(4, busy=1))) == (4, 4)
 
 
 def test_a_role_whose_load_is_unknown_keeps_its_gpus():
     scaling = policy(gpu_budget=8, prefill_gpus=1, decode_gpus=1)
-    assert watch(scaling, 60, prefill=Pool(6, None), decode=Pool(2, decode(2, kv=1)))["prefill"].replicas == 6
+    assert watch(scaling, 60, prefill=Fleet(6, None), decode=Fleet(2, decode(2, kv=1)))["prefill"].replicas == 6
 
 
 @given(st.tuples(*[st.integers(1, 4)] * 2), st.integers(8, 40), *[st.tuples(*[st.integers(1, 30)] * 2)] * 2)
@@ -155,7 +155,7 @@ def test_steady_demand_settles_within_the_budget(gpus, budget, sizes, demand):
     scaling, history = policy(gpu_budget=budget, prefill_gpus=gpus[0], decode_gpus=gpus[1]), []
     for now in range(0, 1500, 30):
         loads = prefill(sizes[0], 0, 1000, demand[0] * 1000), decode(sizes[1], demand[1] / sizes[1] / 2, 100)
-        decisions = scaling.decide(now, {"prefill": Pool(sizes[0], loads[0]), "decode": Pool(sizes[1], loads[1])})
+        decisions = scaling.decide(now, {"prefill": Fleet(sizes[0], loads[0]), "decode": Fleet(sizes[1], loads[1])})
         sizes = decisions["prefill"].replicas, decisions["decode"].replicas
         history.append(sizes)
         assert min(sizes) >= 1

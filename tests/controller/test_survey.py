@@ -32,9 +32,9 @@ def test_load_counts_waiting_requests_and_leaves_out_draining_workers():
         worker(4, "prefill", requests=1),
         gateway(requests=20),
     ]
-    pool = survey([pod(1), pod(2), pod(3, leaving=True)], members).pool("decode")
-    assert pool.load == DecodeLoad(workers=2, streams=14, slots=16, kv_use=0.5, gap_seconds=0.4375)
-    assert pool.leaving == 1
+    fleet = survey([pod(1), pod(2), pod(3, leaving=True)], members).fleet("decode")
+    assert fleet.load == DecodeLoad(workers=2, streams=14, slots=16, kv_use=0.5, gap_seconds=0.4375)
+    assert fleet.leaving == 1
 
 
 @pytest.mark.parametrize(
@@ -48,16 +48,16 @@ def test_load_counts_waiting_requests_and_leaves_out_draining_workers():
 )
 def test_missing_reports_are_stale_and_not_idle(pods, members, why):
     assert why in survey(pods, members).staleness("decode")
-    assert survey(pods, members).pool("decode").load is None
+    assert survey(pods, members).fleet("decode").load is None
 
 
 def test_a_few_silent_pods_are_counted_and_leave_the_load_known():
-    pool = survey([*map(pod, range(5)), pod(5, ready=False)], [*map(worker, range(4)), gateway()]).pool("decode")
-    assert (pool.silent, pool.load.workers) == (1, 4)
+    fleet = survey([*map(pod, range(5)), pod(5, ready=False)], [*map(worker, range(4)), gateway()]).fleet("decode")
+    assert (fleet.silent, fleet.load.workers) == (1, 4)
 
 
 def test_a_pod_that_is_loading_does_not_make_the_data_stale():
-    assert survey([pod(1), pod(2, ready=False)], [worker(1), gateway()]).pool("decode").load.workers == 1
+    assert survey([pod(1), pod(2, ready=False)], [worker(1), gateway()]).fleet("decode").load.workers == 1
 
 
 def test_members_are_matched_to_ipv6_pods():
@@ -66,8 +66,8 @@ def test_members_are_matched_to_ipv6_pods():
 
 
 def test_two_templates_mean_a_rollout():
-    assert survey([pod(1, version="a"), pod(2, version="b")], []).pool("decode").rolling
-    assert not survey([pod(1, version="a", leaving=True), pod(2, version="b")], []).pool("decode").rolling
+    assert survey([pod(1, version="a"), pod(2, version="b")], []).fleet("decode").rolling
+    assert not survey([pod(1, version="a", leaving=True), pod(2, version="b")], []).fleet("decode").rolling
 
 
 def test_the_idlest_pods_get_the_lowest_costs_and_old_marks_are_cleared():

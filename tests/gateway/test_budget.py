@@ -7,46 +7,46 @@ from functools import partial
 import pytest
 
 from cleave.errors import InvalidRequest, Overloaded
-from cleave.gateway.budget import Claim, Room
+from cleave.gateway.budget import Reservation, Room
 from cleave.gateway.http.decoding import decode_json
 from tests.gateway import heavy
 
 
 async def test_uploads_in_any_order_all_finish_within_the_room():
-    room, chance, claims = Room(10_000, 3, patience=30), random.Random(0), []
+    room, chance, reservations = Room(10_000, 3, patience=30), random.Random(0), []
 
     async def upload(size):
-        with Claim(room, chance.choice("abc"), size) as claim:
-            claims.append(claim)
-            while claim.held < claim.most:
-                await claim.grow(claim.held + chance.randint(1, 300))
-                assert sum(each.held for each in claims) <= 10_000
+        with Reservation(room, chance.choice("abc"), size) as reservation:
+            reservations.append(reservation)
+            while reservation.held < reservation.most:
+                await reservation.grow(reservation.held + chance.randint(1, 300))
+                assert sum(each.held for each in reservations) <= 10_000
                 await asyncio.sleep(0)
 
     await asyncio.gather(*(upload(chance.choice([20, 900, 4000, 99_000])) for _ in range(60)))
-    assert Claim(room, "a", 7500).take(7500)
+    assert Reservation(room, "a", 7500).take(7500)
 
 
 @pytest.mark.parametrize("size", [100, 1000, 3000])
 def test_one_caller_leaves_room_for_another_and_for_its_own_small_bodies(size):
     room = Room(10_000, 2, patience=0)
-    while Claim(room, "greedy", size).take(size):
+    while Reservation(room, "greedy", size).take(size):
         pass
-    assert Claim(room, "other", 3000).take(3000)
-    assert Claim(room, "greedy", 10).take(10)
+    assert Reservation(room, "other", 3000).take(3000)
+    assert Reservation(room, "greedy", 10).take(10)
 
 
 async def test_a_caller_with_nothing_is_not_overtaken_and_does_not_wait_for_ever():
     room = Room(10_000, 2, patience=30)
-    with Claim(room, "greedy", 2000) as first:
+    with Reservation(room, "greedy", 2000) as first:
         assert first.take(2000)
-        waiting = asyncio.create_task(Claim(room, "other", 7000).grow(7000))
+        waiting = asyncio.create_task(Reservation(room, "other", 7000).grow(7000))
         await asyncio.sleep(0)
-        assert not waiting.done() and not Claim(room, "greedy", 500).take(500)
+        assert not waiting.done() and not Reservation(room, "greedy", 500).take(500)
     await waiting
     room.patience = 0
     with pytest.raises(Overloaded, match="--max-body-memory-bytes"):
-        await Claim(room, "greedy", 7000).grow(7000)
+        await Reservation(room, "greedy", 7000).grow(7000)
 
 
 def test_strings_and_keys_are_limited_and_colons_in_text_are_not():

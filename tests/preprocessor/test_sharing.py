@@ -4,7 +4,7 @@ import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-from cleave.preprocessor.grammar import Grammars
+from cleave.preprocessor.grammar import GrammarBuilder
 from cleave.preprocessor.lanes import Lanes, request_lane
 from cleave.v1.preprocessor_pb2 import PrepareRequest
 from tests.preprocessor.asking import chat, request, tool, user, whole_jobs
@@ -17,8 +17,8 @@ OPTIONS = {
 
 
 def test_options_are_sent_once_and_the_grammar_is_built_once(smol2, monkeypatch):
-    builds, build = [], Grammars.build
-    monkeypatch.setattr(Grammars, "build", lambda *arguments: builds.append(1) or build(*arguments))
+    builds, build = [], GrammarBuilder.build
+    monkeypatch.setattr(GrammarBuilder, "build", lambda *arguments: builds.append(1) or build(*arguments))
     call = PrepareRequest(request_id="r1", request=request(*["Hello " * 20] * 300, **OPTIONS))
     prepared = smol2.preprocessor.prepare(call).to_message()
     assert len(builds) == 1 and max(own.ByteSize() for own in prepared.jobs) < 128

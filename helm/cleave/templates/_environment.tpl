@@ -12,8 +12,8 @@
 {{- else if eq $role "controller" -}}
   {{- $_ := merge $settings (dict "namespace" $.Release.Namespace "lease" (printf "%s-controller" $name)) -}}
   {{- range $worker := include "cleave.workers" $ | fromJsonArray -}}
-    {{- $pool := get $.Values $worker -}}
-    {{- range $what, $value := dict "deployment" (printf "%s-%s" $name $worker) "min" $pool.replicas "max" $pool.maxReplicas "gpus" $pool.gpus -}}
+    {{- $fleet := get $.Values $worker -}}
+    {{- range $what, $value := dict "deployment" (printf "%s-%s" $name $worker) "min" $fleet.replicas "max" $fleet.maxReplicas "gpus" $fleet.gpus -}}
       {{- $_ := set $settings (printf "%s-%s" $worker $what) $value -}}
     {{- end -}}
   {{- end -}}

@@ -19,11 +19,11 @@
 {{- if .Values.controller.enabled }}
   {{- $gpus := 0 }}
   {{- range $role := $workers }}
-    {{- $pool := get $.Values $role }}
-    {{- if gt (int $pool.replicas) (int $pool.maxReplicas) }}
+    {{- $fleet := get $.Values $role }}
+    {{- if gt (int $fleet.replicas) (int $fleet.maxReplicas) }}
       {{- fail (printf "%s.replicas is above %s.maxReplicas." $role $role) }}
     {{- end }}
-    {{- $gpus = mul $pool.replicas $pool.gpus | add $gpus }}
+    {{- $gpus = mul $fleet.replicas $fleet.gpus | add $gpus }}
   {{- end }}
   {{- with include "cleave.settings" (list . "controller") | fromJson | dig "gpu-budget" 0 }}
     {{- if not $gpus }}

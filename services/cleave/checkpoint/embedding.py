@@ -34,7 +34,7 @@ class _Module(Section):
     path: str = ""
 
 
-class _Pipeline(Section):
+class _SentencePipeline(Section):
     modules: tuple[_Module, ...]
 
 
@@ -57,7 +57,7 @@ def read_embedding(folder: Path, config: ModelConfig) -> EmbeddingDefaults:
         return EmbeddingDefaults(Pooling(method=Pooling.LAST if config.causal else Pooling.CLS, normalize=True))
     paths = {
         module.type.rpartition(".")[2]: module.path
-        for module in parse(_Pipeline, {"modules": listed}, "modules.json").modules
+        for module in parse(_SentencePipeline, {"modules": listed}, "modules.json").modules
     }
     if unknown := paths.keys() - {"Transformer", "Pooling", "Normalize"}:
         raise StartupError(f"modules.json: the module {min(unknown)!r} is not supported.")

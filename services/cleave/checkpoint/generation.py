@@ -31,7 +31,7 @@ class _Ends(Section):
     eos_token_id: Annotated[tuple[NonNegativeInt, ...], BeforeValidator(_listed)] = ()
 
 
-class _Generation(_Ends):
+class _GenerationFile(_Ends):
     temperature: NonNegativeFloat | None = None
     top_k: Annotated[int, Field(ge=-1)] | None = None
     top_p: Annotated[float, Field(gt=0, le=1)] | None = None
@@ -40,7 +40,7 @@ class _Generation(_Ends):
 
 
 def read_generation(folder: Path, config: ModelConfig) -> GenerationDefaults:
-    file = parse(_Generation, read_json(folder / "generation_config.json") or {}, "generation_config.json")
+    file = parse(_GenerationFile, read_json(folder / "generation_config.json") or {}, "generation_config.json")
     ends = file.eos_token_id or parse(_Ends, config.text).eos_token_id
     if ends and max(ends) >= config.vocab_size:
         source = "generation_config.json" if file.eos_token_id else "config.json"

@@ -139,7 +139,7 @@ def _named(files: Sequence[str], most: int = 12) -> str:
 def _reporting(advance: Advance) -> type[tqdm]:
     """The hub client reports progress only to a tqdm class."""
 
-    class Reporting(tqdm):
+    class ReportingBar(tqdm):
         def __init__(self, *args: Any, **options: Any) -> None:
             super().__init__(*args, **options | {"file": io.StringIO(), "disable": True})  # type: ignore[no-untyped-call]
             advance(options.get("initial", 0))
@@ -147,4 +147,4 @@ def _reporting(advance: Advance) -> type[tqdm]:
         def update(self, n: float | None = 1) -> None:
             advance(int(n or 0))
 
-    return Reporting
+    return ReportingBar

@@ -13,7 +13,7 @@ from rich.console import Console
 from cleave.cli.remote import address_options, check, connect, printable
 
 
-class Conversation:
+class ChatSession:
     def __init__(self, client: httpx.Client, system: str | None, fields: dict[str, Any]) -> None:
         self._client = client
         self._fields = fields
@@ -84,7 +84,7 @@ def _typed_lines() -> Iterator[str]:
             return
 
 
-def _converse(conversation: Conversation) -> None:
+def _converse(conversation: ChatSession) -> None:
     interactive = sys.stdin.isatty()
     if interactive:
         conversation.note("Ctrl-C stops a reply, /clear forgets the conversation, and /exit or Ctrl-D leaves.")
@@ -133,7 +133,7 @@ def command(
         fields["logits_processors_args"] = {"think_stop_sentence": think_stop_sentence}
     with connect(url, api_key, patience=None) as client:
         check(client.get("/v1/models", timeout=30))  # so that a wrong address or key is told before anything is typed
-        conversation = Conversation(client, system, fields)
+        conversation = ChatSession(client, system, fields)
         if message is None:
             _converse(conversation)
         else:

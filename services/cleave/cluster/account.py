@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 
 from cleave.cluster.changes import Changes
 from cleave.cluster.roster import Roster
-from cleave.cluster.store import Event
+from cleave.cluster.store import TicketEvent
 from cleave.cluster.ticket import Claim, Holder, Ticket
 from cleave.errors import Overloaded
 from cleave.settings import Settings
@@ -88,7 +88,7 @@ class Account:
                 changes.ask(ticket)
         return changes.take()
 
-    def apply(self, event: Event) -> None:
+    def apply(self, event: TicketEvent) -> None:
         if (ticket := self._tickets.get(event.ticket)) is None:
             return  # it was given back meanwhile
         with self._serving(claim := ticket.claim) as holder:

@@ -23,7 +23,7 @@ _SETTLING = 3 * BEAT_INTERVAL
 _FOR_EVER = 1e9  # seconds
 
 
-class Scheduler:
+class Admission:
     """While Redis is away, the same script runs in this process, on the last known members and this account alone."""
 
     def __init__(self, settings: Settings, member: Member) -> None:

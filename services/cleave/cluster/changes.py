@@ -12,7 +12,7 @@ def word(text: str) -> str:
     return "_".join(text.split()) or NOBODY
 
 
-def pool_name(role: str, model_key: str, secret_tag: str) -> str:
+def fleet_name(role: str, model_key: str, secret_tag: str) -> str:
     return f"{role}:{word(model_key)}/{secret_tag}"
 
 
@@ -26,7 +26,7 @@ class Changes:
         return "\n".join(lines)
 
     def serve(self, ticket: Ticket, tokens: int) -> None:
-        self._write("serve", self._pool(ticket), ticket.claim.caller, tokens)
+        self._write("serve", self._fleet(ticket), ticket.claim.caller, tokens)
 
     def keep(self, ticket: Ticket) -> None:
         self._write("keep", ticket.name, ticket.slots)
@@ -42,11 +42,11 @@ class Changes:
         wants = need.slots, int(need.more), need.workers, word(need.fingerprint), need.tokens, need.length
         self._write("ask", *self._owner(ticket), state, *wants, *_probes(need.block_hashes))
 
-    def _pool(self, ticket: Ticket) -> str:
-        return pool_name(ticket.need.role, ticket.need.model_key, self._secret_tag)
+    def _fleet(self, ticket: Ticket) -> str:
+        return fleet_name(ticket.need.role, ticket.need.model_key, self._secret_tag)
 
     def _owner(self, ticket: Ticket) -> tuple[object, ...]:
-        return ticket.name, self._pool(ticket), ticket.claim.caller, ticket.claim.priority
+        return ticket.name, self._fleet(ticket), ticket.claim.caller, ticket.claim.priority
 
     def _write(self, *words: object) -> None:
         self._lines.append(" ".join(map(str, words)))

@@ -11,7 +11,7 @@ from redis import RedisError
 from redis.asyncio import Redis
 from redis.exceptions import NoScriptError
 
-from cleave.cluster.changes import pool_name, word
+from cleave.cluster.changes import fleet_name, word
 from cleave.cluster.connection import TIMEOUT, connect
 from cleave.cluster.ticket import Placement
 from cleave.errors import StartupError
@@ -38,7 +38,7 @@ class Pulse:
 
 
 @dataclass(frozen=True)
-class Event:
+class TicketEvent:
     kind: Literal["granted", "preempted", "refused"]
     ticket: str
     slots: int  # that it has now
@@ -69,7 +69,7 @@ class Store:
             member.peer.id,
             member.SerializeToString(),
             int(lifetime * 1000),
-            pool_name(member.role, member.model_key, member.secret_tag),
+            fleet_name(member.role, member.model_key, member.secret_tag),
             word(member.fingerprint),
             member.slots,
             member.max_model_len,
@@ -86,7 +86,7 @@ class Store:
 
     async def exchange(
         self, gateway_id: str, turn: int, changes: str, avoid: Iterable[str] = (), *, whole: bool = False
-    ) -> list[Event] | None:
+    ) -> list[TicketEvent] | None:
         """Gives a gateway's changes and takes its events. None: a turn was missed, so send the `whole` account."""
         verdict, *rest = await self._run(
             "exchange", gateway_id, turn, int(whole), self._max_queued, " ".join(avoid), changes
@@ -121,6 +121,6 @@ class Store:
             raise StoreUnreachable(str(error) or "no answer") from error
 
 
-def _event(kind: Any, ticket: bytes, slots: bytes, *records: bytes) -> Event:
+def _event(kind: Any, ticket: bytes, slots: bytes, *records: bytes) -> TicketEvent:
     placement = Placement(*(Member.FromString(record) if record else None for record in records))
-    return Event(kind.decode(), ticket.decode(), int(slots), placement)
+    return TicketEvent(kind.decode(), ticket.decode(), int(slots), placement)

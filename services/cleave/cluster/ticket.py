@@ -56,7 +56,7 @@ class Ticket:
 
 
 class Holder(Protocol):
-    """The work that a claim is for. The scheduler calls it, between turns of the event loop."""
+    """The work that a claim is for. `Admission` calls it, between turns of the event loop."""
 
     def wanted(self) -> Need | None:
         """What to ask for next. It is asked again after each grant and each preemption."""

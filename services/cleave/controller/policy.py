@@ -17,7 +17,7 @@ _LONGEST_BREAK = 10  # rounds; after a longer one, as when the process was froze
 
 
 @dataclass(frozen=True)
-class Pool:
+class Fleet:
     """What is known of one role at one moment."""
 
     replicas: int
@@ -56,39 +56,41 @@ class _Role:
         self._means.clear()
         self._fresh_since = None
 
-    def decide(self, now: float, pool: Pool) -> Decision:
-        wanted = self._steadied(now, pool)
+    def decide(self, now: float, fleet: Fleet) -> Decision:
+        wanted = self._steadied(now, fleet)
         if wanted.replicas < self.least:
-            return Decision(self.least, wanted.reason if pool.replicas > self.least else f"the minimum is {self.least}")
+            return Decision(
+                self.least, wanted.reason if fleet.replicas > self.least else f"the minimum is {self.least}"
+            )
         if wanted.replicas > self.most:
-            short = pool.load is not None and self.mean.workers > self.most
+            short = fleet.load is not None and self.mean.workers > self.most
             reason = f"the maximum is {self.most}"
             return Decision(self.most, f"{self.mean.reason}; {reason}" if short else reason, short)
         return wanted
 
-    def _steadied(self, now: float, pool: Pool) -> Decision:
-        if pool.load is None:
+    def _steadied(self, now: float, fleet: Fleet) -> Decision:
+        if fleet.load is None:
             self.forget()
-            return Decision(pool.replicas, "the load is unknown")
+            return Decision(fleet.replicas, "the load is unknown")
         up, down = self._settings.scale_up_window, self._settings.scale_down_window
         if self._samples and now - self._samples[-1][0] > _LONGEST_BREAK * self._settings.interval:
             self.forget()
-        demand = pool.load.demand(self._settings)
-        believed = min(demand.workers, max(pool.load.workers * _MOST_GROWTH, pool.replicas))
+        demand = fleet.load.demand(self._settings)
+        believed = min(demand.workers, max(fleet.load.workers * _MOST_GROWTH, fleet.replicas))
         _slide(self._samples, now, up, Demand(believed, demand.reason))
         samples = [sample for _, sample in self._samples]
         _slide(self._means, now, down, Demand(sum(s.workers for s in samples) / len(samples), max(samples).reason))
         self._fresh_since = now if self._fresh_since is None else self._fresh_since
         watched = now - self._fresh_since
 
-        if watched >= up and self.mean.workers > pool.replicas * (1 + _TOLERANCE):
+        if watched >= up and self.mean.workers > fleet.replicas * (1 + _TOLERANCE):
             return Decision(math.ceil(self.mean.workers), self.mean.reason)
         # In a rollout Kubernetes shrinks both versions in proportion, whichever pods are idle.
-        if watched >= down and not pool.rolling and self.peak.workers < pool.replicas * (1 - _TOLERANCE):
-            if pool.silent and pool.replicas > self.least:  # they may be the busiest, and would be the first to go
-                return Decision(pool.replicas, f"the load of {pool.silent} of the ready pods is unknown", unsure=True)
+        if watched >= down and not fleet.rolling and self.peak.workers < fleet.replicas * (1 - _TOLERANCE):
+            if fleet.silent and fleet.replicas > self.least:  # they may be the busiest, and would be the first to go
+                return Decision(fleet.replicas, f"the load of {fleet.silent} of the ready pods is unknown", unsure=True)
             return Decision(math.ceil(self.peak.workers), f"at the peak of the last {down:g} s, {self.peak.reason}")
-        return Decision(pool.replicas, self.mean.reason)
+        return Decision(fleet.replicas, self.mean.reason)
 
 
 def _slide(window: deque[tuple[float, Demand]], now: float, seconds: float, demand: Demand) -> None:
@@ -121,26 +123,26 @@ class Policy:
         for role in self._roles.values():
             role.forget()
 
-    def decide(self, now: float, pools: Mapping[str, Pool]) -> dict[str, Decision]:
-        decisions = {name: role.decide(now, pools[name]) for name, role in self._roles.items()}
+    def decide(self, now: float, fleets: Mapping[str, Fleet]) -> dict[str, Decision]:
+        decisions = {name: role.decide(now, fleets[name]) for name, role in self._roles.items()}
         if self._budget is not None:
             wanted = {name: decisions[name].replicas for name, role in self._roles.items() if role.gpus}
-            for name, replicas in self._share(self._budget, wanted, pools).items():
+            for name, replicas in self._share(self._budget, wanted, fleets).items():
                 if replicas < wanted[name]:
                     reason = f"{decisions[name].reason}; the budget of {self._budget} GPUs allows {replicas}"
                     decisions[name] = Decision(replicas, reason, short=True)
         return decisions
 
-    def _share(self, budget: int, wanted: Mapping[str, int], pools: Mapping[str, Pool]) -> dict[str, int]:
+    def _share(self, budget: int, wanted: Mapping[str, int], fleets: Mapping[str, Fleet]) -> dict[str, int]:
         """Starts from what each role has, since a GPU that changes hands does no work while a model loads."""
         roles = {name: self._roles[name] for name in wanted}
-        have = {name: max(min(wanted[name], pools[name].replicas), role.least) for name, role in roles.items()}
+        have = {name: max(min(wanted[name], fleets[name].replicas), role.least) for name, role in roles.items()}
 
         def free() -> int:
             return budget - sum(have[name] * role.gpus for name, role in roles.items())
 
         def strain(name: str, workers: int) -> float:
-            return roles[name].mean.workers / workers if pools[name].load else 1.0
+            return roles[name].mean.workers / workers if fleets[name].load else 1.0
 
         def neediest() -> str | None:
             short = [name for name in roles if have[name] < wanted[name]]
@@ -153,7 +155,7 @@ class Policy:
         while (taker := neediest()) is not None:
             if (lack := roles[taker].gpus - free()) > 0:
                 giver = next((name for name in roles if name != taker), None)
-                if giver is None or pools[giver].load is None or pools[giver].silent:
+                if giver is None or fleets[giver].load is None or fleets[giver].silent:
                     break
                 left = have[giver] - math.ceil(lack / roles[giver].gpus)
                 # Even at its recent peak the giver must be left better off than the taker is, or it would ask back.
@@ -164,9 +166,9 @@ class Policy:
             have[taker] += 1
 
         # GPUs are given out only once the pods that held them have gone.
-        room = budget - sum((pools[name].replicas + pools[name].leaving) * role.gpus for name, role in roles.items())
+        room = budget - sum((fleets[name].replicas + fleets[name].leaving) * role.gpus for name, role in roles.items())
         for name, role in roles.items():
-            if have[name] > (present := pools[name].replicas):
+            if have[name] > (present := fleets[name].replicas):
                 have[name] = max(min(have[name], present + max(room, 0) // role.gpus), role.least)
                 room -= (have[name] - present) * role.gpus
         return have

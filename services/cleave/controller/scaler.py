@@ -45,12 +45,12 @@ class Scaler:
 
     def _scale(self, members: Sequence[Member] | None) -> None:
         survey = Survey({role: self._api.workload(name) for role, name in self._deployments.items()}, members)
-        pools = {role: survey.pool(role) for role in self._deployments}
-        decisions = self._policy.decide(time.monotonic(), pools)
+        fleets = {role: survey.fleet(role) for role in self._deployments}
+        decisions = self._policy.decide(time.monotonic(), fleets)
         troubles = {}
         for role, decision in decisions.items():
-            if decision.replicas != pools[role].replicas:
-                self._resize(role, pools[role].replicas, decision, survey)
+            if decision.replicas != fleets[role].replicas:
+                self._resize(role, fleets[role].replicas, decision, survey)
             if staleness := decision.reason if decision.unsure else survey.staleness(role):
                 troubles[role] = self._warn(role, STALE, f"Holding at {decision.replicas}: {staleness}.")
             elif decision.short:

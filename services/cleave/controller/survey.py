@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from cleave.controller.demand import DecodeLoad, PrefillLoad
-from cleave.controller.policy import Pool
+from cleave.controller.policy import Fleet
 from cleave.v1.cluster_pb2 import Member
 
 # A few pods are always between a crash and its notice. With fewer than this share heard, the registry is at fault.
@@ -47,9 +47,9 @@ class Survey:
             return f"only {heard} of {ready} ready pods report their load"
         return "" if self._gateways else "no gateway reports its load"
 
-    def pool(self, role: str) -> Pool:
+    def fleet(self, role: str) -> Fleet:
         workload, (ready, heard) = self._workloads[role], self._count(role)
-        return Pool(
+        return Fleet(
             replicas=workload.replicas,
             load=None if self.staleness(role) else self._load(role),
             leaving=sum(pod.leaving for pod in workload.pods),

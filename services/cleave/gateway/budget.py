@@ -21,60 +21,60 @@ _THREAD_WORK: ContextVar[list[Future[Any]]] = ContextVar("thread_work")
 
 
 class Room:
-    """A number of bytes, given out in claims.
+    """A number of bytes, given out in reservations.
 
-    A claim grows only while all that it may come to still fits. So half-read bodies never wait for one another in a
-    circle, and one that stalls holds only what it has sent.
+    A reservation grows only while all that it may come to still fits. So half-read bodies never wait for one another
+    in a circle, and one that stalls holds only what it has sent.
     """
 
     def __init__(self, capacity: int, callers: int, patience: float) -> None:
-        self.largest = capacity * 3 // 4  # a larger claim counts as this much, or it would never have its turn
+        self.largest = capacity * 3 // 4  # a larger reservation counts as this much, or it would never have its turn
         self.patience = patience  # seconds
         self._capacity = self._free = capacity
         self._share = capacity // 2 if callers > 1 else capacity
         self._held: Counter[str] = Counter()
-        self._waiting: dict[Claim, tuple[int, asyncio.Future[None]]] = {}
+        self._waiting: dict[Reservation, tuple[int, asyncio.Future[None]]] = {}
 
-    def fits(self, claim: "Claim") -> bool:
-        # Every claim leaves room for far smaller ones.
-        spare = min(16 * claim.most, self._capacity // 8)
-        if claim.most - claim.held + spare > self._free:
+    def fits(self, reservation: "Reservation") -> bool:
+        # Every reservation leaves room for far smaller ones.
+        spare = min(16 * reservation.most, self._capacity // 8)
+        if reservation.most - reservation.held + spare > self._free:
             return False
-        if claim.most <= self._capacity // 256 or self._held[claim.caller] == claim.held:
+        if reservation.most <= self._capacity // 256 or self._held[reservation.caller] == reservation.held:
             return True
-        overtakes = not claim.held and any(not self._held[other.caller] for other in self._waiting)
-        return not overtakes and self._held[claim.caller] - claim.held + claim.most <= self._share
+        overtakes = not reservation.held and any(not self._held[other.caller] for other in self._waiting)
+        return not overtakes and self._held[reservation.caller] - reservation.held + reservation.most <= self._share
 
-    async def wait(self, claim: "Claim", size: int) -> None:
-        """Sets the claim to `size` once it fits."""
+    async def wait(self, reservation: "Reservation", size: int) -> None:
+        """Sets the reservation to `size` once it fits."""
         waiting = Counter(other.caller for other in self._waiting)
-        if waiting[claim.caller] >= _MOST_WAITING // max(len(waiting), 1):
+        if waiting[reservation.caller] >= _MOST_WAITING // max(len(waiting), 1):
             raise no_room()
-        self._waiting[claim] = size, (turn := asyncio.get_running_loop().create_future())
+        self._waiting[reservation] = size, (turn := asyncio.get_running_loop().create_future())
         try:
             async with asyncio.timeout(self.patience):
                 await turn
         except TimeoutError:
             raise no_room() from None
         finally:
-            if self._waiting.pop(claim, None):
+            if self._waiting.pop(reservation, None):
                 self.wake()
 
-    def set(self, claim: "Claim", size: int) -> None:
-        self._free -= size - claim.held
-        self._held[claim.caller] += size - claim.held
-        claim.held = size
+    def set(self, reservation: "Reservation", size: int) -> None:
+        self._free -= size - reservation.held
+        self._held[reservation.caller] += size - reservation.held
+        reservation.held = size
 
     def wake(self) -> None:
-        for claim in sorted(self._waiting, key=lambda claim: self._held[claim.caller]):
-            size, turn = self._waiting[claim]
-            if not turn.done() and self.fits(claim):
-                del self._waiting[claim]
-                self.set(claim, size)
+        for reservation in sorted(self._waiting, key=lambda reservation: self._held[reservation.caller]):
+            size, turn = self._waiting[reservation]
+            if not turn.done() and self.fits(reservation):
+                del self._waiting[reservation]
+                self.set(reservation, size)
                 turn.set_result(None)
 
 
-class Claim:
+class Reservation:
     """One request's part of a room, which may grow to `most` bytes."""
 
     def __init__(self, room: Room, caller: str, most: int) -> None:
@@ -116,20 +116,20 @@ class Budget:
         self._garbage = Garbage()
 
     @asynccontextmanager
-    async def parsed(self, caller: str, weight: int) -> AsyncIterator[Claim]:
-        """A claim that is given back only when the memory is."""
+    async def parsed(self, caller: str, weight: int) -> AsyncIterator[Reservation]:
+        """A reservation that is given back only when the memory is."""
         work: list[Future[Any]] = []
         _THREAD_WORK.set(work)
-        with Claim(self._parsed, caller, weight) as claim:
+        with Reservation(self._parsed, caller, weight) as reservation:
             try:
-                yield claim
+                yield reservation
             finally:
                 if running := [asyncio.wrap_future(each) for each in work if not each.done()]:
                     await asyncio.gather(*running, return_exceptions=True)  # the client has left, but a thread goes on
                 work.clear()
                 running.clear()
                 await asyncio.sleep(0)  # the request's cancelled tasks end
-                self._garbage.add(claim.held)
+                self._garbage.add(reservation.held)
 
 
 class Threads(ThreadPoolExecutor):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import grpc
 
-from cleave.cluster.admission import Scheduler
+from cleave.cluster.admission import Admission
 from cleave.cluster.service import new_member
 from cleave.errors import CleaveError, DeadlineExceeded, Overloaded, Unavailable
 from cleave.gateway.call import Call
@@ -47,8 +47,8 @@ class Dispatcher:
         self.leaving = False  # load balancers are told so, while requests are still taken
         self._settings = settings
         self._member = new_member("gateway")
-        self._scheduler = Scheduler(settings, self._member)
-        self._roster = self._scheduler.roster
+        self._admission = Admission(settings, self._member)
+        self._roster = self._admission.roster
         self._channels = Channels(settings)
         self._streams: ReplyStreams = Streams(
             lambda peer: PostprocessorStub(self._channels.get(peer)).Link(), ReplyOrders, lambda step: step.replies
@@ -60,7 +60,7 @@ class Dispatcher:
         self._idle = asyncio.Event()
 
     async def __aenter__(self) -> Self:
-        await self._scheduler.__aenter__()
+        await self._admission.__aenter__()
         REGISTRIES["gateway"].register(OwnLoad(self._member))
         self._sampling = asyncio.create_task(self.history.keep(self._member.load))
         return self
@@ -69,7 +69,7 @@ class Dispatcher:
         self._sampling.cancel()
         self._streams.close_all()
         await self._channels.close()
-        await self._scheduler.__aexit__()
+        await self._admission.__aexit__()
 
     @property
     def requests(self) -> int:
@@ -77,7 +77,7 @@ class Dispatcher:
 
     def advertise(self, http_url: str, grpc_address: str) -> None:
         self._member.http_url, self._member.peer.address = http_url, grpc_address
-        self._scheduler.announce()
+        self._admission.announce()
 
     def ready(self) -> bool:
         return not self.leaving and any(map(self._roster.served, self._roster.usable("preprocessor")))
@@ -89,7 +89,7 @@ class Dispatcher:
         ]
 
     async def members(self) -> list[Member]:
-        others = [member for member in await self._scheduler.members() if member.peer.id != self._member.peer.id]
+        others = [member for member in await self._admission.members() if member.peer.id != self._member.peer.id]
         for member in others:
             problem = self._roster.problem(member.peer.id)
             member.problem, member.limited = (problem.reason, problem.state == "limited") if problem else ("", False)
@@ -98,7 +98,7 @@ class Dispatcher:
     async def drain(self) -> None:
         """Takes nothing new, waits out the grace period, and then ends what is left with an error."""
         self.leaving = self._member.draining = True
-        self._scheduler.announce()
+        self._admission.announce()
         self._idle.clear()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self._settings.grace_period if self.requests else 0):
@@ -115,7 +115,7 @@ class Dispatcher:
             self._enter(call) as recovery,
             self._prepare(request, timeline, pooling=False) as preparation,
         ):
-            generation = Generation(preparation, recovery, self._scheduler, self._streams, timeline)
+            generation = Generation(preparation, recovery, self._admission, self._streams, timeline)
             work = asyncio.create_task(self._in_time(call, generation.run))
             work.add_done_callback(lambda _: generation.readable.set())
             try:
@@ -140,7 +140,7 @@ class Dispatcher:
             self._enter(call) as recovery,
             self._prepare(request, timeline, pooling=True) as preparation,
         ):
-            work = Embeddings(preparation, recovery, self._scheduler, self._channels, timeline)
+            work = Embeddings(preparation, recovery, self._admission, self._channels, timeline)
             return await self._in_time(call, work.run)
 
     async def tokenize(self, request: api.Request, call: Call) -> api.TokenizeResponse:
@@ -182,7 +182,7 @@ class Dispatcher:
             raise Overloaded("The server's queue is full. Try again shortly.")
         self._member.load.requests += 1
         try:
-            with Recovery(call.timeline, self._settings, self._scheduler, self._probation) as recovery:
+            with Recovery(call.timeline, self._settings, self._admission, self._probation) as recovery:
                 yield recovery
         finally:
             self._member.load.requests -= 1

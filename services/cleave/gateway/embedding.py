@@ -5,7 +5,7 @@ import heapq
 
 import grpc
 
-from cleave.cluster.admission import Scheduler
+from cleave.cluster.admission import Admission
 from cleave.cluster.ticket import Need, Ticket
 from cleave.gateway.preparation import Preparation
 from cleave.gateway.recovery import Recovery
@@ -24,9 +24,9 @@ _CALL_TOKENS = 1024
 
 class Embeddings(Work):
     def __init__(
-        self, preparation: Preparation, recovery: Recovery, scheduler: Scheduler, channels: Channels, timeline: Timeline
+        self, preparation: Preparation, recovery: Recovery, admission: Admission, channels: Channels, timeline: Timeline
     ) -> None:
-        super().__init__(preparation, recovery, scheduler, timeline)
+        super().__init__(preparation, recovery, admission, timeline)
         self._channels = channels
         self._response = EmbedResponse()
         self._done: set[int] = set()

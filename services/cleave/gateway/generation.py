@@ -6,7 +6,7 @@ import time
 from array import array
 from dataclasses import dataclass, field
 
-from cleave.cluster.admission import Scheduler
+from cleave.cluster.admission import Admission
 from cleave.cluster.ticket import Need, Ticket
 from cleave.errors import CleaveError, DeadlineExceeded
 from cleave.gateway.preparation import Preparation
@@ -29,7 +29,7 @@ _LONGEST_STALL = 300  # seconds
 _FAILED_HAND_OFFS = 2
 
 
-class _Progress:
+class _ChoiceProgress:
     """All that a choice needs to carry on elsewhere: its token ids. Output is a function of those."""
 
     def __init__(self, generation: "Generation", prompt: int, index: int) -> None:
@@ -57,7 +57,7 @@ class _Run:
     """Choices of one prompt, in the slots of one ticket."""
 
     ticket: Ticket
-    choices: list[_Progress]
+    choices: list[_ChoiceProgress]
     placed: float = field(default_factory=time.monotonic)
     flowing: bool = False
 
@@ -69,14 +69,14 @@ class Generation(Work):
         self,
         preparation: Preparation,
         recovery: Recovery,
-        scheduler: Scheduler,
+        admission: Admission,
         streams: ReplyStreams,
         timeline: Timeline,
     ) -> None:
-        super().__init__(preparation, recovery, scheduler, timeline)
+        super().__init__(preparation, recovery, admission, timeline)
         self.readable = asyncio.Event()
         self._streams = streams
-        self._choices: list[list[_Progress]] = []  # by prompt
+        self._choices: list[list[_ChoiceProgress]] = []  # by prompt
         self._unfinished = 0
         self._line: list[int] = []  # a heap of the prompts that may have choices to place
         self._runs: dict[Ticket, _Run] = {}
@@ -89,7 +89,7 @@ class Generation(Work):
     async def run(self) -> None:
         await self._prepare()
         prompts, n = len(self._preparation.jobs), self._preparation.job(0).sampling.n
-        self._choices = [[_Progress(self, prompt, index) for index in range(n)] for prompt in range(prompts)]
+        self._choices = [[_ChoiceProgress(self, prompt, index) for index in range(n)] for prompt in range(prompts)]
         self._unfinished = prompts * n
         while self._unfinished:
             await self._wait_for_reader()
@@ -110,7 +110,7 @@ class Generation(Work):
             self._timeline.complete = True
         return response
 
-    def add(self, choice: _Progress, reply: Reply) -> None:
+    def add(self, choice: _ChoiceProgress, reply: Reply) -> None:
         delta, now, timeline, run = reply.delta, time.monotonic(), self._timeline, choice.run
         assert run is not None
         if not run.flowing:
@@ -175,7 +175,7 @@ class Generation(Work):
     def _line_up(self) -> None:
         self._line = [prompt for prompt in range(len(self._choices)) if self._unplaced(prompt)]
 
-    def _unplaced(self, prompt: int) -> list[_Progress]:
+    def _unplaced(self, prompt: int) -> list[_ChoiceProgress]:
         """While the first choice waits for its prompt, the others wait for it: they then find the prompt cached."""
         choices = self._choices[prompt]
         if choices[0].run is not None and not choices[0].heard:
@@ -202,7 +202,7 @@ class Generation(Work):
         for choice in [choice for run in self._runs.values() for choice in run.choices]:
             self._close(choice, cancel=True)
 
-    def _close(self, choice: _Progress, *, cancel: bool) -> None:
+    def _close(self, choice: _ChoiceProgress, *, cancel: bool) -> None:
         run, choice.run = choice.run, None
         assert run is not None
         self._streams.close(choice.stream, cancel=cancel)

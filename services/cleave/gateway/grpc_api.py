@@ -45,7 +45,7 @@ def make_server(
             ("grpc.http2.max_ping_strikes", 0),  # clients may ping as often as they like
         ),
     )
-    health_pb2_grpc.add_HealthServicer_to_server(_Health(dispatcher), server)
+    health_pb2_grpc.add_HealthServicer_to_server(_HealthChecks(dispatcher), server)
     reflection.enable_server_reflection((SERVICE.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME), server)
     return server
 
@@ -86,7 +86,7 @@ class _Inference:
         yield api.ListModelsResponse(models=self._dispatcher.models())
 
 
-class _Health(health_pb2_grpc.HealthServicer):  # type: ignore[misc]
+class _HealthChecks(health_pb2_grpc.HealthServicer):  # type: ignore[misc]
     """Says what GET /health says."""
 
     def __init__(self, dispatcher: Dispatcher) -> None:

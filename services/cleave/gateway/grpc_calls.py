@@ -14,10 +14,10 @@ from google.protobuf.message_factory import GetMessageClass
 from cleave.errors import CleaveError, Overloaded, Unauthenticated, UnknownMethod
 from cleave.gateway import pacing
 from cleave.gateway.access import Access, Caller
-from cleave.gateway.budget import SMALL_BODY, Budget, Claim, no_room
+from cleave.gateway.budget import SMALL_BODY, Budget, Reservation, no_room
 from cleave.gateway.call import Call
 from cleave.gateway.faults import fit_to_show
-from cleave.gateway.grpc_receiver import Context, Receiver
+from cleave.gateway.grpc_receiver import Context, MessageReceiver
 from cleave.gateway.weights import malformed, weigh_message
 from cleave.settings import Settings
 from cleave.telemetry.tracing import CALLER
@@ -40,7 +40,7 @@ class Calls:
         self._settings = settings
         self._access = access
         self._budget = budget
-        self._receiver = Receiver(settings)
+        self._receiver = MessageReceiver(settings)
 
     def knows(self, metadata: Mapping[str, str]) -> bool:
         with suppress(Unauthenticated):
@@ -78,7 +78,7 @@ class Calls:
         caller = call.caller.name
         pacing.watch(call)
         try:
-            with Claim(self._budget.uploads, caller, self._settings.max_body_bytes) as upload:
+            with Reservation(self._budget.uploads, caller, self._settings.max_body_bytes) as upload:
                 data = await self._receiver.receive(context, upload)
                 upload.restart(len(data))
                 call.size = len(data)

@@ -8,7 +8,7 @@ import grpc
 import psutil
 
 from cleave.errors import InvalidRequest, UploadTimedOut
-from cleave.gateway.budget import Claim, no_room
+from cleave.gateway.budget import Reservation, no_room
 from cleave.settings import Settings
 
 Context = grpc.aio.ServicerContext[Any, Any]
@@ -19,7 +19,7 @@ _TICKS, _TICK_SECONDS = 4, 0.005
 _WATCH_SECONDS = 0.02
 
 
-class Receiver:
+class MessageReceiver:
     """Room is kept for the largest message while there is such room.
 
     Without it a call is read all the same, or small ones would wait for large. Such reads begin one by one, and those
@@ -34,7 +34,7 @@ class Receiver:
         self._beginning = asyncio.Lock()
         self._watched = self._ceiling = 0
 
-    async def receive(self, context: Context, upload: Claim) -> bytes:
+    async def receive(self, context: Context, upload: Reservation) -> bytes:
         try:
             async with asyncio.timeout(self._seconds):
                 data = await (context.read() if upload.take(upload.most) else self._watch(context, upload))
@@ -44,7 +44,7 @@ class Receiver:
             raise InvalidRequest("The call has no message, or one over the limit (--max-body-bytes).")
         return data
 
-    async def _watch(self, context: Context, upload: Claim) -> object:
+    async def _watch(self, context: Context, upload: Reservation) -> object:
         reading = None
         if not self._watched:
             self._ceiling = self._process.memory_info().rss + self._growth

@@ -5,7 +5,7 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Self, TypeVar
 
-from cleave.cluster.admission import Scheduler
+from cleave.cluster.admission import Admission
 from cleave.cluster.ticket import Missing
 from cleave.errors import CleaveError, PeerLost, PeerUnavailable, Unavailable
 from cleave.gateway.timeline import Timeline
@@ -25,11 +25,11 @@ class Recovery:
     """
 
     def __init__(
-        self, timeline: Timeline | None, settings: Settings, scheduler: Scheduler, probation: asyncio.Lock
+        self, timeline: Timeline | None, settings: Settings, admission: Admission, probation: asyncio.Lock
     ) -> None:
         self._timeline = timeline
         self._settings = settings
-        self._scheduler = scheduler
+        self._admission = admission
         self._probation = probation
         self._on_probation = False
         self._strikes = self._losses = 0
@@ -51,12 +51,12 @@ class Recovery:
             except Missing as missing:
                 self._leave_probation()
                 self._check_patience(f"No {missing} came up")
-                await self._scheduler.change()
+                await self._admission.change()
             except PeerUnavailable as error:
                 self._leave_probation()
                 if self._timeline is not None:
                     self._timeline.interrupted(error)
-                self._scheduler.roster.failures.note(error.member, error.message)
+                self._admission.roster.failures.note(error.member, error.message)
                 if isinstance(error, PeerLost):
                     self._strike()
                 else:

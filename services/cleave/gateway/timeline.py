@@ -16,11 +16,11 @@ from cleave.v1.job_pb2 import Timing
 
 log = logging.getLogger(__name__)
 
-_MOST_STEPS = 64  # a client that keeps falling behind is placed again without end
+_MOST_PHASES = 64  # a client that keeps falling behind is placed again without end
 
 
 @dataclass
-class Step:
+class Phase:
     """Times are seconds since the request's arrival."""
 
     name: str
@@ -40,7 +40,7 @@ class Timeline:
         self.workers: list[str] = []  # the ids of all that worked on it
         self.stages: dict[str, float] = {}  # seconds: those up to the first token, and then "decode"
         self.arrived = time.time()
-        self.steps = [Step("prepare", 0.0)]
+        self.phases = [Phase("prepare", 0.0)]
         self.outcome = ""
         self.first_token: float | None = None
         self.prompt_tokens = self.cached_tokens = self.generated_tokens = 0
@@ -57,7 +57,7 @@ class Timeline:
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        self._ended = self.steps[-1].end = self.seconds
+        self._ended = self.phases[-1].end = self.seconds
         self.outcome = "ok" if self.complete else outcome_of(error)
         metrics.REQUESTS.labels(self.kind, self.outcome).inc()
         if self.outcome == "ok":
@@ -116,7 +116,7 @@ class Timeline:
         return self._attempt.traceparent if self._attempt else ""
 
     def placed(self, placement: Placement) -> None:
-        """A request with many prompts is placed many times. Its steps follow the placement that ends a wait."""
+        """A request with many prompts is placed many times. Its phases follow the placement that ends a wait."""
         members = {role: member.peer.id for role, member in vars(placement).items() if member}
         self.workers += [members[role] for role in WORKERS if role in members and members[role] not in self.workers]
         if self._attempt is None:
@@ -124,7 +124,7 @@ class Timeline:
             self._attempt.note(replayed_tokens=self.generated_tokens, **members)
         if self._waiting is not None:
             self._end_wait("ok")
-            self._step("prefill", self.seconds, members.get("prefill") or members["decode"])
+            self._phase("prefill", self.seconds, members.get("prefill") or members["decode"])
             self.stages = self.stages or {"prepare": self._prepared, "queue": self.seconds - self._prepared}
 
     def preempted(self, *, waits: bool) -> None:
@@ -137,11 +137,11 @@ class Timeline:
         log.info("Placing %s again: %s", self.id, error.message, extra={"request_id": self.id})
         self.resumes += 1
         metrics.RESUMES.inc()
-        self._step("resume", self.seconds, error.member)
+        self._phase("resume", self.seconds, error.member)
 
     def flowing(self, placement: Placement, waited: float, timing: Timing) -> None:
         """A placement's first token is here after `waited` seconds, and `timing` is the workers' account of those."""
-        if self.first_token is not None and self.steps[-1].name != "prefill":
+        if self.first_token is not None and self.phases[-1].name != "prefill":
             return
         now = self.seconds
         assert placement.decode is not None
@@ -149,14 +149,14 @@ class Timeline:
         prefill = placement.prefill.peer.id if placement.prefill and timing.transfer else decode
         stages = {"queue": timing.queue, "prefill": timing.prefill, "transfer": timing.transfer}
         stages["relay"] = max(0.0, waited - sum(stages.values()))
-        if self.steps[-1].name == "prefill":
-            at = self.steps.pop().start
+        if self.phases[-1].name == "prefill":
+            at = self.phases.pop().start
             where = {"prefill": prefill, "transfer": f"{prefill} → {decode}"}
             for name, seconds in stages.items():
                 if seconds:
-                    self._step(name, min(at, now), where.get(name, ""))
+                    self._phase(name, min(at, now), where.get(name, ""))
                 at += seconds
-        self._step("decode", now, decode)
+        self._phase("decode", now, decode)
         if self.first_token is None:
             self.first_token = now
             metrics.FIRST_TOKEN.observe(now)
@@ -180,8 +180,8 @@ class Timeline:
     def _wait(self) -> None:
         metrics.QUEUE_LENGTH.inc()
         self._waiting = Span("queue", self.traceparent, self.id)
-        if self.steps[-1].name != "resume":
-            self._step("queue", self.seconds)
+        if self.phases[-1].name != "resume":
+            self._phase("queue", self.seconds)
 
     def _end_wait(self, outcome: str) -> None:
         if self._waiting is not None:
@@ -198,12 +198,12 @@ class Timeline:
             "forced_thoughts": self.forced_thoughts,
         }
 
-    def _step(self, name: str, start: float, member: str = "") -> None:
-        last = self.steps[-1]
+    def _phase(self, name: str, start: float, member: str = "") -> None:
+        last = self.phases[-1]
         if self.outcome:
             return
-        if (last.name, last.member) == (name, member) or len(self.steps) >= _MOST_STEPS:
+        if (last.name, last.member) == (name, member) or len(self.phases) >= _MOST_PHASES:
             last.end = None
         else:
             last.end = start
-            self.steps.append(Step(name, start, member=member))
+            self.phases.append(Phase(name, start, member=member))

@@ -6,7 +6,7 @@ from functools import lru_cache
 
 import xxhash
 
-from cleave.cluster.admission import Scheduler
+from cleave.cluster.admission import Admission
 from cleave.cluster.ticket import Need, Placement, Ticket
 from cleave.gateway.preparation import Preparation
 from cleave.gateway.recovery import Recovery
@@ -16,13 +16,13 @@ from cleave.gateway.timeline import Timeline
 class Work(ABC):
     """What generating and embedding share. All of one reply comes from workers of one fingerprint."""
 
-    def __init__(self, preparation: Preparation, recovery: Recovery, scheduler: Scheduler, timeline: Timeline) -> None:
+    def __init__(self, preparation: Preparation, recovery: Recovery, admission: Admission, timeline: Timeline) -> None:
         self.fingerprint = ""
         self._begun = False  # some of the reply exists, so only equal workers can carry on
         self._preparation = preparation
         self._recovery = recovery
-        self._failures = scheduler.roster.failures
-        self._account = scheduler.account
+        self._failures = admission.roster.failures
+        self._account = admission.account
         self._timeline = timeline
         self._claim = self._account.claim(timeline.caller, preparation.priority)
         self._over = asyncio.Event()

@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 
 from cleave.offline.params import SamplingParams
 from cleave.preprocessor.core import Preprocessor
-from cleave.preprocessor.preparation import Preparation
+from cleave.preprocessor.preparation import PreparedJobs
 from cleave.protocol.limits import check_request
 from cleave.v1.inference_pb2 import Request
 from cleave.v1.job_pb2 import Job
@@ -19,7 +19,7 @@ _OPTIONS = [field.name for field in fields(SamplingParams) if field.name != "see
 class Task:
     """One prompt that has been checked. Its whole job is made only when it starts."""
 
-    preparation: Preparation
+    preparation: PreparedJobs
     index: int
 
     @property
@@ -34,7 +34,7 @@ class Task:
         return self.preparation.job(self.index)
 
 
-class Batch:
+class TaskBatch:
     def __init__(self, preprocessor: Preprocessor) -> None:
         self.tasks: list[Task] = []
         self._preprocessor = preprocessor

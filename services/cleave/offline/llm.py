@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TextColumn
 
 from cleave.errors import CleaveError
-from cleave.offline.batch import Batch
+from cleave.offline.batch import TaskBatch
 from cleave.offline.params import SamplingParams
 from cleave.offline.pipeline import Pipeline, offline_settings
 from cleave.offline.requests import (
@@ -102,7 +102,7 @@ class LLM:
         self.close()
 
     @contextmanager
-    def _checking(self, count: int) -> Iterator[Batch]:
+    def _checking(self, count: int) -> Iterator[TaskBatch]:
         """Every prompt is checked before any is run, so that a bad one wastes no work."""
         batch = self._pipeline.batch()
         try:

@@ -15,7 +15,7 @@ from pydantic import ValidationError
 from cleave.checkpoint.source import open_checkpoint
 from cleave.engine.local import LocalEngine
 from cleave.errors import CleaveError, StartupError, Unavailable
-from cleave.offline.batch import Batch, Task
+from cleave.offline.batch import Task, TaskBatch
 from cleave.offline.results import EmbeddingOutput
 from cleave.postprocessor.backlog import Backlog
 from cleave.postprocessor.core import Postprocessor
@@ -42,16 +42,16 @@ _BACKLOG_SECONDS = 0.02  # between two steps
 
 
 @dataclass(eq=False)
-class _Call:
+class _Submission:
     listener: Listener
     waiting: deque[tuple[int, Task]]  # with their places
     streams: set[int] = field(default_factory=set)
 
 
 @dataclass(eq=False)
-class _Stream:
+class _OpenChoice:
     id: int
-    call: _Call
+    call: _Submission
     place: int
     request_id: str
     reply: ReplyStream
@@ -99,19 +99,19 @@ class Pipeline:
         self._lock = threading.Lock()
         # The rest belongs to this thread, which takes orders between steps.
         self._thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="cleave-engine")
-        self._streams: dict[int, _Stream] = {}
-        self._calls: list[_Call] = []
+        self._streams: dict[int, _OpenChoice] = {}
+        self._calls: list[_Submission] = []
         self._backlog = Backlog()
         self._stepping = False
         self._engine = self._submit(lambda: LocalEngine(settings, checkpoint)).result()
 
-    def batch(self) -> Batch:
-        return Batch(self._preprocessor)
+    def batch(self) -> TaskBatch:
+        return TaskBatch(self._preprocessor)
 
     @contextmanager
     def running(self, tasks: Sequence[Task], listener: Listener) -> Iterator[None]:
         """Generates for the tasks. Leaving the block cancels whatever is unfinished."""
-        call = _Call(listener, deque(sorted(enumerate(tasks), key=lambda pair: pair[1].priority)))
+        call = _Submission(listener, deque(sorted(enumerate(tasks), key=lambda pair: pair[1].priority)))
         try:
             self._submit(lambda: self._guarded(lambda: self._begin(call)))
             yield
@@ -142,12 +142,12 @@ class Pipeline:
                 raise Unavailable("The model has been closed.")
             return self._thread.submit(work)
 
-    def _begin(self, call: _Call) -> None:
+    def _begin(self, call: _Submission) -> None:
         self._calls.append(call)
         self._fill(call)
         self._keep_stepping()
 
-    def _fill(self, call: _Call) -> None:
+    def _fill(self, call: _Submission) -> None:
         """A started prompt has its own copy of the options, so no more start than keep the engine's batch full."""
         while call.waiting and len(call.streams) < 2 * self.batch_size:
             place, task = call.waiting.popleft()
@@ -157,13 +157,13 @@ class Pipeline:
                 call.listener(place, _reported(error))
                 self._cancel(call)
 
-    def _start(self, call: _Call, place: int, task: Task) -> None:
+    def _start(self, call: _Submission, place: int, task: Task) -> None:
         job = task.job()
         rules = self._postprocessor.rules(job)
         choices = [Choice(stream=next(self._stream_ids), index=index) for index in range(job.sampling.n)]
         for choice in choices:
             reply = ReplyStream(rules, choice)
-            self._streams[choice.stream] = _Stream(choice.stream, call, place, job.request_id, reply, self._end)
+            self._streams[choice.stream] = _OpenChoice(choice.stream, call, place, job.request_id, reply, self._end)
             call.streams.add(choice.stream)
         self._engine.start(DecodeStart(job=job, choices=choices, plan=rules.plan), task.preparation.pixels)
 
@@ -173,7 +173,7 @@ class Pipeline:
             self._backlog.drop(stream)
             self._engine.cancel(stream_id)
 
-    def _cancel(self, call: _Call) -> None:
+    def _cancel(self, call: _Submission) -> None:
         call.waiting.clear()
         for stream_id in list(call.streams):
             self._end(stream_id)

@@ -158,7 +158,7 @@ def _expected(error: Exception, request_id: str) -> CleaveError:
     return CleaveError("An internal error occurred in the postprocessor; see its log.")
 
 
-class _Servicer(PostprocessorServicer):
+class _ReplyServicer(PostprocessorServicer):
     def __init__(self, core: Postprocessor, outputs: OutputStreams, member: Member) -> None:
         self._core = core
         self._outputs = outputs
@@ -204,7 +204,7 @@ async def run(settings: Settings) -> None:
     outputs: OutputStreams = Streams(
         lambda peer: DecodeStub(channels.get(peer)).Link(), DecodeOrders, lambda step: step.outputs
     )
-    servicer = _Servicer(Postprocessor(settings, checkpoint), outputs, member)
+    servicer = _ReplyServicer(Postprocessor(settings, checkpoint), outputs, member)
     try:
         await run_service(
             settings, member, lambda server: add_PostprocessorServicer_to_server(servicer, server), servicer.load

@@ -13,10 +13,10 @@ from cleave.preprocessor import options
 from cleave.preprocessor.chat import RenderedChat
 from cleave.preprocessor.conversation import media_parts, read_conversation
 from cleave.preprocessor.dialect import Dialect
-from cleave.preprocessor.grammar import Grammars
+from cleave.preprocessor.grammar import GrammarBuilder
 from cleave.preprocessor.media.expand import media_expander
-from cleave.preprocessor.preparation import Preparation, check_output
-from cleave.preprocessor.prompt import PromptEncoder, Room
+from cleave.preprocessor.preparation import PreparedJobs, check_output
+from cleave.preprocessor.prompt import PromptEncoder, TokenRoom
 from cleave.preprocessor.template import load_templates
 from cleave.preprocessor.thought import check_reasoning, make_thought
 from cleave.preprocessor.tools import Tools, checked_tools
@@ -42,7 +42,7 @@ FOREIGN_IDS = " LangChain's OpenAIEmbeddings sends OpenAI's ids, unless it is gi
 
 
 @dataclass
-class _Reading:
+class _ReadPrompt:
     """One prompt on its way to a job."""
 
     job: Job  # the tokens and the media
@@ -61,7 +61,7 @@ class Preprocessor:
         self._tokenizer = tokenizer = load_tokenizer(checkpoint)
         self._tokenizer_class = str((checkpoint.read_json("tokenizer_config.json") or {}).get("tokenizer_class") or "")
         self._encoder = PromptEncoder(tokenizer)
-        self._grammars = Grammars(tokenizer)
+        self._grammars = GrammarBuilder(tokenizer)
         self._media = media_expander(settings, checkpoint, tokenizer)
         templates = load_templates(settings, checkpoint, tokenizer.named_tokens)
         self._dialects = {name: Dialect(template) for name, template in templates.items()}
@@ -72,11 +72,11 @@ class Preprocessor:
         facts = sources, self._reasoning_parser, self._tool_parser, settings.allow_special_tokens
         self.fingerprint = xxhash.xxh3_64_hexdigest(repr((facts, checkpoint.max_model_len)).encode())
 
-    def prepare(self, call: PrepareRequest) -> Preparation:
+    def prepare(self, call: PrepareRequest) -> PreparedJobs:
         *_, preparation = self.preparing(call)
         return preparation
 
-    def preparing(self, call: PrepareRequest) -> Iterator[Preparation]:
+    def preparing(self, call: PrepareRequest) -> Iterator[PreparedJobs]:
         """Gives the same preparation again after each prompt."""
         request = call.request
         shared = self._pooling_job(request) if call.pooling else self._generating_job(request)
@@ -88,14 +88,14 @@ class Preprocessor:
                 model_key=self._checkpoint.key,
             )
         )
-        preparation, all_tokens = Preparation(shared), 0
+        preparation, all_tokens = PreparedJobs(shared), 0
         for index, prompt in enumerate(_prompts(request, pooling=call.pooling)):
             own = self.add_prompt(preparation, request, prompt, tokens_before=all_tokens)
             own.prompt_index = index
             all_tokens += len(own.token_ids)
             yield preparation
 
-    def add_prompt(self, preparation: Preparation, request: Request, prompt: Prompt, tokens_before: int = 0) -> Job:
+    def add_prompt(self, preparation: PreparedJobs, request: Request, prompt: Prompt, tokens_before: int = 0) -> Job:
         """Adds a prompt with the options of `request`, which the preparation was made for. Gives its own job."""
         shared, grammar = preparation.shared, ""
         pooling = shared.HasField("pooling")
@@ -163,11 +163,11 @@ class Preprocessor:
         job.sampling.ClearField("min_tokens")  # a prompt may make it 0, which a merge cannot
         return job
 
-    def _room(self, request: Request, prompt: Prompt, limit: int, *, pooling: bool) -> Room:
+    def _room(self, request: Request, prompt: Prompt, limit: int, *, pooling: bool) -> TokenRoom:
         context = self._checkpoint.max_model_len
         param = "messages" if prompt.HasField("chat") else "input" if pooling else "prompt"
         if not request.HasField("truncate_prompt_tokens"):
-            return Room(limit, param, context)
+            return TokenRoom(limit, param, context)
         # A reply follows from a prompt's end, while an embedding is of its beginning.
         generating = not pooling and self._checkpoint.config.generates
         keep = request.truncate_prompt_tokens
@@ -178,24 +178,24 @@ class Preprocessor:
             raise InvalidRequest(
                 f"truncate_prompt_tokens must be -1, or from 1 to {context}.", param="truncate_prompt_tokens"
             )
-        return Room(keep, param, context, truncate=True, keep_end=generating)
+        return TokenRoom(keep, param, context, truncate=True, keep_end=generating)
 
-    def _read(self, request: Request, prompt: Prompt, room: Room) -> _Reading:
+    def _read(self, request: Request, prompt: Prompt, room: TokenRoom) -> _ReadPrompt:
         if prompt.HasField("chat"):
             reading = self._read_chat(request, prompt.chat, room)
         elif prompt.HasField("tokens"):
-            reading = _Reading(Job(token_ids=room.fit(prompt.tokens.ids)))
+            reading = _ReadPrompt(Job(token_ids=room.fit(prompt.tokens.ids)))
         else:
             special = request.add_special_tokens or not request.HasField("add_special_tokens")
             text = prompt.text.lower() if self._checkpoint.lowercase else prompt.text
             token_ids, cut = self._encoder.encode(text, room, special=special)
-            reading = _Reading(Job(token_ids=token_ids), None if cut else prompt.text)
+            reading = _ReadPrompt(Job(token_ids=token_ids), None if cut else prompt.text)
         # A tokenizer, too, may have more tokens than its model.
         advice = FOREIGN_IDS if room.param == "input" and prompt.HasField("tokens") else ""
         options.check_token_ids(room.param, reading.job.token_ids, self._tokenizer.vocab_size, advice)
         return reading
 
-    def _read_chat(self, request: Request, chat: Chat, room: Room) -> _Reading:
+    def _read_chat(self, request: Request, chat: Chat, room: TokenRoom) -> _ReadPrompt:
         dialect = (self._dialects.get("tool_use") if chat.tools else None) or self._dialects.get("default")
         if dialect is None:
             raise InvalidRequest(
@@ -213,12 +213,12 @@ class Preprocessor:
         self._encoder.refuse_if_far_too_long(rendered.text, room)
         text, literal = (rendered.text, frozenset()) if self._settings.allow_special_tokens else rendered.guarded()
         token_ids, cut = self._encoder.encode(text, room, special=request.add_special_tokens, literal=literal)
-        reading = _Reading(Job(token_ids=token_ids), None if cut else text, rendered, tools)
+        reading = _ReadPrompt(Job(token_ids=token_ids), None if cut else text, rendered, tools)
         if media:
             self._add_media(reading, media, room, cut=cut)
         return reading
 
-    def _add_media(self, reading: _Reading, media: Sequence[Content], room: Room, *, cut: bool) -> None:
+    def _add_media(self, reading: _ReadPrompt, media: Sequence[Content], room: TokenRoom, *, cut: bool) -> None:
         assert self._media is not None
         if not cut:
             expanded = self._media.expand(list(reading.job.token_ids), media)
@@ -233,7 +233,7 @@ class Preprocessor:
         raise InvalidRequest("A prompt with pictures or video cannot be truncated.", param="truncate_prompt_tokens")
 
     def _shape_reply(
-        self, preparation: Preparation, request: Request, prompt: Prompt, reading: _Reading, room: Room
+        self, preparation: PreparedJobs, request: Request, prompt: Prompt, reading: _ReadPrompt, room: TokenRoom
     ) -> str:
         """Sets what depends on both the prompt and the options: length, thought and tools. Gives the grammar."""
         shared, job, tools = preparation.shared, reading.job, reading.tools
@@ -276,7 +276,7 @@ def _prompts(request: Request, *, pooling: bool) -> Sequence[Prompt]:
     return request.prompts
 
 
-def _limit_length(job: Job, room: Room) -> None:
+def _limit_length(job: Job, room: TokenRoom) -> None:
     sampling, length = job.sampling, len(job.token_ids)
     if not sampling.HasField("max_tokens"):
         if length == room.context:

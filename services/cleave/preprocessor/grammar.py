@@ -9,7 +9,7 @@ from llguidance import LLMatcher, LLParserLimits
 
 from cleave.errors import InvalidRequest
 from cleave.preprocessor.documents import read_json
-from cleave.preprocessor.tools import Function, Tools
+from cleave.preprocessor.tools import ToolFunction, Tools
 from cleave.preprocessor.trial import GrammarFault, to_lark, try_out
 from cleave.text import forms
 from cleave.text.tokenizer import Tokenizer
@@ -27,7 +27,7 @@ _FORMAT = "response_format"
 Part = dict[str, Any]  # one entry of llguidance's list of grammars; the first refers to the others as @name
 
 
-class Grammars:
+class GrammarBuilder:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._special = {token: tokenizer.spelling(token) for token in tokenizer.special_ids}
@@ -150,7 +150,7 @@ def _answer(output: OutputFormat) -> Part:
     return _json({"type": "object"}, exact=True)
 
 
-def _arguments(function: Function) -> Part:
+def _arguments(function: ToolFunction) -> Part:
     schema = {**(function.parameters or {"properties": {}}), "type": "object"}
     named, required = schema.get("properties"), schema.get("required", [])
     # Few schemas bother to forbid further arguments, yet no function wants invented ones.

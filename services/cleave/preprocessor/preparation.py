@@ -15,7 +15,7 @@ MAX_POOLED_VALUES = 1 << 24
 MAX_GRAMMARS_LENGTH = 128 << 20
 
 
-class Preparation:
+class PreparedJobs:
     def __init__(self, shared: Job) -> None:
         self.shared = shared
         self.pixels: dict[bytes, Pixels] = {}  # by digest

@@ -15,7 +15,7 @@ _MARGIN = 128
 
 
 @dataclass(frozen=True)
-class Room:
+class TokenRoom:
     """How many tokens a prompt may have, and what becomes of a longer one."""
 
     limit: int
@@ -46,7 +46,7 @@ class PromptEncoder:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
 
-    def refuse_if_far_too_long(self, text: str, room: Room) -> None:
+    def refuse_if_far_too_long(self, text: str, room: TokenRoom) -> None:
         """For a text that is worked on as a whole before it is encoded, so truncating does not save that work."""
         if not room.truncate:
             self._enough(text, (), room)
@@ -54,7 +54,7 @@ class PromptEncoder:
             raise room.exceeded(f"{len(text)} characters, which is too many to truncate")
 
     def encode(
-        self, text: str, room: Room, *, special: bool, literal: Collection[int] = ()
+        self, text: str, room: TokenRoom, *, special: bool, literal: Collection[int] = ()
     ) -> tuple[Sequence[int], bool]:
         """The ids, and whether some were cut off. `special` adds BOS, or CLS and SEP, where the text has none."""
         token_ids = self._enough(text, literal, room)
@@ -66,7 +66,7 @@ class PromptEncoder:
         kept = room.fit(token_ids, spare=len(prefix) + len(suffix))
         return room.fit([*prefix, *kept, *suffix]), len(kept) < len(token_ids)
 
-    def _enough(self, text: str, literal: Collection[int], room: Room) -> list[int] | None:
+    def _enough(self, text: str, literal: Collection[int], room: TokenRoom) -> list[int] | None:
         """The ids of a stretch that more than fills the room. None when the whole text has to be tokenized."""
         size, most = ((room.limit + _MARGIN) * n for n in (_FIRST_CHARACTERS_PER_TOKEN, _MOST_CHARACTERS_PER_TOKEN))
         if len(text) > most and not room.truncate:

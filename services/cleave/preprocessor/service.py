@@ -21,7 +21,7 @@ from cleave.errors import Overloaded, PeerUnavailable
 from cleave.heap import Garbage
 from cleave.preprocessor.core import Preprocessor
 from cleave.preprocessor.lanes import Lanes, request_lane, sized_lane
-from cleave.preprocessor.preparation import Preparation
+from cleave.preprocessor.preparation import PreparedJobs
 from cleave.resources.memory import memory_limit
 from cleave.rpc.status import reporting
 from cleave.settings import Settings
@@ -131,11 +131,11 @@ class Servicer(PreprocessorServicer):
         finally:
             self.requests -= 1
 
-    async def _prepare(self, request: PrepareRequest) -> tuple[Preparation, Prepared]:
+    async def _prepare(self, request: PrepareRequest) -> tuple[PreparedJobs, Prepared]:
         lane, steps = request_lane(request.caller, request.request), self._preprocessor.preparing(request)
         count = len(request.request.prompts)
 
-        def turn() -> tuple[Preparation, Prepared] | None:
+        def turn() -> tuple[PreparedJobs, Prepared] | None:
             deadline = time.monotonic() + _TURN_SECONDS
             while len((preparation := next(steps)).own) < count:
                 if time.monotonic() > deadline:

@@ -9,7 +9,7 @@ from cleave.v1.inference_pb2 import Chat, Tool, ToolChoice
 
 
 @dataclass(frozen=True)
-class Function:
+class ToolFunction:
     name: str
     parameters: dict[str, Any]
     strict: bool
@@ -19,21 +19,21 @@ class Function:
 @dataclass(frozen=True)
 class Tools:
     listed: list[dict[str, Any]]  # all of them, in OpenAI's shape, for the chat template
-    callable: list[Function]  # those that the reply may call
+    callable: list[ToolFunction]  # those that the reply may call
     required: bool
     parallel: bool
 
 
 def checked_tools(chat: Chat, *, trained: bool) -> Tools:
     """`trained` tells whether the model has a tool form of its own."""
-    functions: dict[str, Function] = {}
+    functions: dict[str, ToolFunction] = {}
     listed = []
     for index, tool in enumerate(chat.tools):
         field = f"tools[{index}].function"
         if not tool.name or tool.name in functions:
             raise InvalidRequest("Each tool needs a name of its own.", param=f"{field}.name")
         parameters = read_object(tool.parameters, f"{field}.parameters")
-        functions[tool.name] = Function(tool.name, parameters, tool.strict, f"{field}.parameters")
+        functions[tool.name] = ToolFunction(tool.name, parameters, tool.strict, f"{field}.parameters")
         listed.append(_listing(tool, parameters))
 
     choice = chat.tool_choice

@@ -9,14 +9,14 @@ from urllib.parse import quote
 import pytest
 
 from cleave.errors import InvalidRequest, StartupError
-from cleave.preprocessor.media.fetch import Fetcher
+from cleave.preprocessor.media.fetch import MediaFetcher
 
 BODY = bytes(range(256)) * 2
 DIGITS = base64.b64encode(BODY).decode()
 
 
 def fetch(url, *hosts, limit=1000, seconds=60):
-    return Fetcher(hosts, limit).fetch(url, time.monotonic() + seconds)
+    return MediaFetcher(hosts, limit).fetch(url, time.monotonic() + seconds)
 
 
 @pytest.mark.parametrize(
@@ -142,4 +142,4 @@ async def test_fetching_works_inside_a_running_loop(site):
 @pytest.mark.parametrize("entry", ["https://example.com", "example.com/pictures", "*.example.com", "a.com,b.com", ""])
 def test_setting_that_is_not_a_host_is_refused_at_start(entry):
     with pytest.raises(StartupError, match="takes one host"):
-        Fetcher([entry], 1000)
+        MediaFetcher([entry], 1000)

@@ -1,24 +1,24 @@
 -- Who holds which slots, and who waits. The files in this folder are one script, in the order that store.py gives.
 --
--- A request is named ARRIVAL@GATEWAY, and its tickets REQUEST/NUMBER. A pool is ROLE:GROUP: the members of one role
+-- A request is named ARRIVAL@GATEWAY, and its tickets REQUEST/NUMBER. A fleet is ROLE:GROUP: the members of one role
 -- that have one model revision and one secret. KEYS[1] prefixes all keys:
 --   epoch                 new whenever Redis has lost its state
 --   version               new whenever a member joins, drains or leaves
 --   members               id -> Member, as last reported
 --   alive                 id, scored by when its heartbeat runs out
---   ready                 id -> "pool fingerprint slots context", for members that take new work
---   open:POOL             ready ids with a free slot, scored by load
---   backlog:POOL          ready prefill workers, scored by the prompt tokens that they have queued
+--   ready                 id -> "fleet fingerprint slots context", for members that take new work
+--   open:FLEET            ready ids with a free slot, scored by load
+--   backlog:FLEET         ready prefill workers, scored by the prompt tokens that they have queued
 --   load                  id -> the slots held on it
 --   turns, avoid          gateway -> the number of its last call; the members that it suspects
 --   inbox:GATEWAY         the events that it has not read
 --   tickets:GATEWAY       ticket -> "held slots worker postprocessor", or "waiting" and its need
---   requests              request -> "pool caller priority slots waiting-ticket"
+--   requests              request -> "fleet caller priority slots waiting-ticket"
 --   held:REQUEST          its tickets that hold slots, oldest first
---   callers:POOL          caller -> "served slots waiting"
---   running:POOL:CALLER   its requests that hold slots, by priority, then slots, then arrival
---   waiting:POOL:CALLER   its requests that wait, in the same order
---   contended             the pools that have had a waiting request since they were last looked at
+--   callers:FLEET         caller -> "served slots waiting"
+--   running:FLEET:CALLER  its requests that hold slots, by priority, then slots, then arrival
+--   waiting:FLEET:CALLER  its requests that wait, in the same order
+--   contended             the fleets that have had a waiting request since they were last looked at
 --   queue, queued         "caller ticket" for requests that have not begun; caller -> how many
 --   prefixes, recent      probe -> the decode worker that last got that block, and the probes by last use
 
@@ -66,7 +66,7 @@ local function ready(id)
   if not known[id] then
     local words = split(call('HGET', P .. 'ready', id))
     known[id] = words[1] and {
-      pool = words[1], fingerprint = words[2], slots = tonumber(words[3]), context = tonumber(words[4]),
+      fleet = words[1], fingerprint = words[2], slots = tonumber(words[3]), context = tonumber(words[4]),
     }
   end
   return known[id]
@@ -78,58 +78,58 @@ local function add_load(id, slots)
   local load, member = add('load', id, slots), ready(id)
   if not member then return end
   if member.slots == 0 or load < member.slots then
-    call('ZADD', P .. 'open:' .. member.pool, load, id)
+    call('ZADD', P .. 'open:' .. member.fleet, load, id)
   else
-    call('ZREM', P .. 'open:' .. member.pool, id)
+    call('ZREM', P .. 'open:' .. member.fleet, id)
   end
 end
 
 -- Callers. Their accounts are read once, and written back by `close_accounts`.
 
 local accounts = {}
-local function accounts_of(pool)
-  if not accounts[pool] then
-    local fields = call('HGETALL', P .. 'callers:' .. pool)
-    accounts[pool] = {}
+local function accounts_of(fleet)
+  if not accounts[fleet] then
+    local fields = call('HGETALL', P .. 'callers:' .. fleet)
+    accounts[fleet] = {}
     for i = 1, #fields, 2 do
       local words = split(fields[i + 1])
-      accounts[pool][fields[i]] = {
+      accounts[fleet][fields[i]] = {
         caller = fields[i], written = fields[i + 1],
         served = tonumber(words[1]), slots = tonumber(words[2]), waiting = tonumber(words[3]),
       }
     end
   end
-  return accounts[pool]
+  return accounts[fleet]
 end
 
 -- Nobody saves up: what a caller left unused while it did not wait is gone. It starts level with the least served of
 -- those who wait or, if nobody does, with the most served.
-local function level(pool, account)
+local function level(fleet, account)
   local least, most = nil, 0
-  for _, other in pairs(accounts_of(pool)) do
+  for _, other in pairs(accounts_of(fleet)) do
     if other.waiting > 0 then least = math.min(least or other.served, other.served) end
     most = math.max(most, other.served)
   end
   account.served = math.max(account.served, least or most)
 end
 
-local function account_of(pool, caller)
-  local all = accounts_of(pool)
+local function account_of(fleet, caller)
+  local all = accounts_of(fleet)
   if not all[caller] then
     all[caller] = {caller = caller, served = 0, slots = 0, waiting = 0}
-    level(pool, all[caller])
+    level(fleet, all[caller])
   end
   return all[caller]
 end
 
 local function close_accounts()
-  for pool, all in pairs(accounts) do
+  for fleet, all in pairs(accounts) do
     for caller, account in pairs(all) do
       local text = format('%.0f %d %d', account.served, account.slots, account.waiting)
       if account.slots == 0 and account.waiting == 0 then
-        call('HDEL', P .. 'callers:' .. pool, caller)
+        call('HDEL', P .. 'callers:' .. fleet, caller)
       elseif text ~= account.written then
-        call('HSET', P .. 'callers:' .. pool, caller, text)
+        call('HSET', P .. 'callers:' .. fleet, caller, text)
       end
     end
   end
@@ -142,20 +142,20 @@ local SLOT_DIGITS = 6
 local function read_request(name)
   local words = split(call('HGET', P .. 'requests', name))
   return words[1] and {
-    name = name, pool = words[1], caller = words[2], priority = tonumber(words[3]), slots = tonumber(words[4]),
+    name = name, fleet = words[1], caller = words[2], priority = tonumber(words[3]), slots = tonumber(words[4]),
     waiting = words[5],
   }
 end
 
-local function request_of(ticket, pool, caller, priority)
+local function request_of(ticket, fleet, caller, priority)
   local name = match(ticket, '[^/]+')
   return read_request(name)
-    or {name = name, pool = pool, caller = caller, priority = tonumber(priority), slots = 0, waiting = NOBODY}
+    or {name = name, fleet = fleet, caller = caller, priority = tonumber(priority), slots = 0, waiting = NOBODY}
 end
 
 -- Yields the requests of a caller's `running` or `waiting`.
-local function requests_in(command, list, pool, caller)
-  local entries = walk(command, list .. ':' .. pool .. ':' .. caller)
+local function requests_in(command, list, fleet, caller)
+  local entries = walk(command, list .. ':' .. fleet .. ':' .. caller)
   return function()
     local entry = entries()
     return entry and read_request(sub(entry, SLOT_DIGITS + 1))
@@ -164,7 +164,7 @@ end
 
 -- The one place where a request changes: it gains `slots`, and `waiting` becomes the ticket that it waits with.
 local function change(request, slots, waiting)
-  local account, owner = account_of(request.pool, request.caller), request.pool .. ':' .. request.caller
+  local account, owner = account_of(request.fleet, request.caller), request.fleet .. ':' .. request.caller
   local function enter(sign)
     local entry = format('%0' .. SLOT_DIGITS .. 'd', request.slots) .. request.name
     for list, listed in pairs({running = request.slots > 0, waiting = request.waiting ~= NOBODY}) do
@@ -180,7 +180,7 @@ local function change(request, slots, waiting)
   if request.slots == 0 and waiting == NOBODY then
     call('HDEL', P .. 'requests', request.name)
   else
-    local text = format('%s %s %d %d %s', request.pool, request.caller, request.priority, request.slots, waiting)
+    local text = format('%s %s %d %d %s', request.fleet, request.caller, request.priority, request.slots, waiting)
     call('HSET', P .. 'requests', request.name, text)
   end
 end

@@ -10,8 +10,8 @@ local function retire(id)
   if not member then return end
   call('HDEL', P .. 'ready', id)
   known[id] = nil
-  call('ZREM', P .. 'open:' .. member.pool, id)
-  call('ZREM', P .. 'backlog:' .. member.pool, id)
+  call('ZREM', P .. 'open:' .. member.fleet, id)
+  call('ZREM', P .. 'backlog:' .. member.fleet, id)
   announce()
 end
 
@@ -29,18 +29,18 @@ end
 
 local operations = {}
 
-function operations.beat(id, record, lifetime, pool, fingerprint, slots, context, draining, queued_tokens)
+function operations.beat(id, record, lifetime, fleet, fingerprint, slots, context, draining, queued_tokens)
   call('SET', P .. 'epoch', stamp, 'NX')
   call('HSET', P .. 'members', id, record)
   call('ZADD', P .. 'alive', now + tonumber(lifetime), id)
   if draining == '1' then
     retire(id)
   else
-    if call('HSETNX', P .. 'ready', id, table.concat({pool, fingerprint, slots, context}, ' ')) == 1 then
+    if call('HSETNX', P .. 'ready', id, table.concat({fleet, fingerprint, slots, context}, ' ')) == 1 then
       add_load(id, 0)
       announce()
     end
-    if match(pool, '^prefill:') then call('ZADD', P .. 'backlog:' .. pool, queued_tokens, id) end
+    if match(fleet, '^prefill:') then call('ZADD', P .. 'backlog:' .. fleet, queued_tokens, id) end
   end
   expire()
   return {call('GET', P .. 'epoch'), call('GET', P .. 'version') or ''}
@@ -57,8 +57,8 @@ end
 
 local changes, newcomers = {}, {}
 
-function changes.serve(pool, caller, tokens)
-  local account = accounts_of(pool)[caller]
+function changes.serve(fleet, caller, tokens)
+  local account = accounts_of(fleet)[caller]
   if account then account.served = account.served + tonumber(tokens) end
 end
 
@@ -66,22 +66,22 @@ function changes.keep(ticket, slots)
   keep(ticket, tonumber(slots))
 end
 
-function changes.hold(ticket, pool, caller, priority, slots, worker, postprocessor)
-  hold(request_of(ticket, pool, caller, priority), ticket, tonumber(slots), worker, postprocessor)
+function changes.hold(ticket, fleet, caller, priority, slots, worker, postprocessor)
+  hold(request_of(ticket, fleet, caller, priority), ticket, tonumber(slots), worker, postprocessor)
 end
 
 -- A request is "new" until it has had a slot. It "waits" if it was new and has been let into the queue before.
-function changes.ask(ticket, pool, caller, priority, state, ...)
-  local account = account_of(pool, caller)
+function changes.ask(ticket, fleet, caller, priority, state, ...)
+  local account = account_of(fleet, caller)
   if state ~= 'begun' then
-    if account.waiting == 0 then level(pool, account) end
+    if account.waiting == 0 then level(fleet, account) end
     call('ZADD', P .. 'queue', 0, caller .. ' ' .. ticket)
     add('queued', caller, 1)
     if state == 'new' then table.insert(newcomers, 1, caller .. ' ' .. ticket) end
   end
   write_ticket(ticket, 'waiting', ...)
-  change(request_of(ticket, pool, caller, priority), 0, ticket)
-  call('SADD', P .. 'contended', pool)
+  change(request_of(ticket, fleet, caller, priority), 0, ticket)
+  call('SADD', P .. 'contended', fleet)
 end
 
 -- Takes a gateway's changes, a line each, hands out what slots it can, and gives the gateway's events. Its calls are

@@ -18,8 +18,8 @@ local function first_of(key, fits)
 end
 
 -- What a waiting ticket may run on. `workers` is "decode", "prefill" (pooling) or "both" (images).
-local function options_for(pool, ticket)
-  local group, avoided = match(pool, ':(.*)'), {}
+local function options_for(fleet, ticket)
+  local group, avoided = match(fleet, ':(.*)'), {}
   for _, id in ipairs(split(call('HGET', P .. 'avoid', gateway_of(ticket.name)))) do avoided[id] = true end
   local function able(id, fingerprint, length)
     local member = not avoided[id] and ready(id)
@@ -35,7 +35,7 @@ local function options_for(pool, ticket)
     return first_of('backlog:prefill:' .. group, function(id) return able(id, fingerprint, ticket.tokens) end)
   end
   function options.fits(id)
-    local fits = able(id, ticket.fingerprint, ticket.length) and ready(id).pool == pool
+    local fits = able(id, ticket.fingerprint, ticket.length) and ready(id).fleet == fleet
       and (ticket.workers ~= 'both' or options.prefill_for(id))
     options.choosy = options.choosy or not fits
     return fits
@@ -45,8 +45,8 @@ end
 
 -- The least loaded worker with a free slot, unless another has seen enough of the prompt. A probe is a block's depth
 -- in the prompt, as 6 digits, and then its hash. They come deepest first.
-local function choose_worker(pool, ticket, fits)
-  local best, probes = first_of('open:' .. pool, fits), slice(ticket.seek)
+local function choose_worker(fleet, ticket, fits)
+  local best, probes = first_of('open:' .. fleet, fits), slice(ticket.seek)
   if not best or #probes == 0 then return best end
   local load = count('load', best)
   local best_cost, seen = load * BLOCKS_PER_CHOICE, {}
@@ -94,7 +94,7 @@ local function grant(ticket, slots, worker, postprocessor, options)
     remember(decode, ticket)
   end
   -- An estimate, which the worker's next heartbeat replaces.
-  if prefill ~= NOBODY then call('ZINCRBY', P .. 'backlog:' .. ready(prefill).pool, ticket.tokens, prefill) end
+  if prefill ~= NOBODY then call('ZINCRBY', P .. 'backlog:' .. ready(prefill).fleet, ticket.tokens, prefill) end
   local records = call('HMGET', P .. 'members', postprocessor, decode, prefill)
   tell('granted', ticket.name, slots, {records[1] or '', records[2] or '', records[3] or ''})
 end

@@ -1,6 +1,6 @@
 -- Whose turn it is, and who gives way.
 --
--- Callers share a pool's slots by a virtual token counter (Sheng et al., "Fairness in Serving Large Language Models").
+-- Callers share a fleet's slots by a virtual token counter (Sheng et al., "Fairness in Serving Large Language Models").
 -- A caller's requests go by priority, and at equal priority get equal slots, and so equal tokens a step.
 
 -- A caller is ranked by what it will have been served 64 steps from now: a generated token counts 2. By the counter
@@ -12,9 +12,9 @@ local function outlook(account)
 end
 
 -- First those that hold nothing, so that a caller's debt never keeps it from one slot.
-local function ranked(pool)
+local function ranked(fleet)
   local order = {}
-  for _, account in pairs(accounts_of(pool)) do order[#order + 1] = account end
+  for _, account in pairs(accounts_of(fleet)) do order[#order + 1] = account end
   table.sort(order, function(a, b)
     if (a.slots == 0) ~= (b.slots == 0) then return a.slots == 0 end
     if outlook(a) ~= outlook(b) then return outlook(a) < outlook(b) end
@@ -36,8 +36,8 @@ local function due_between_requests(taker, giver)
 end
 
 -- Preempts up to `due(request)` slots of a caller's least deserving request. Its newest ticket has least to replay.
-local function preempt(pool, caller, due, fits)
-  for giver in requests_in('ZREVRANGE', 'running', pool, caller) do
+local function preempt(fleet, caller, due, fits)
+  for giver in requests_in('ZREVRANGE', 'running', fleet, caller) do
     local most = due(giver)
     if most < 1 then return end
     for name in walk('ZREVRANGE', 'held:' .. giver.name) do
@@ -52,27 +52,27 @@ local function preempt(pool, caller, due, fits)
   end
 end
 
--- A worker for the ticket and the slots that it may have there: free ones, else another caller's, else its own caller's.
+-- A worker for the ticket and its slots there: free ones, else another caller's, else its own caller's.
 local function find_slots(order, account, request, ticket, fits)
-  local pool = request.pool
-  local worker, slots = choose_worker(pool, ticket, fits)
+  local fleet = request.fleet
+  local worker, slots = choose_worker(fleet, ticket, fits)
   if worker then return worker, math.min(ticket.wanted, ready(worker).slots - count('load', worker)) end
   for i = #order, 1, -1 do
     local due = order[i] == account and 0 or math.min(ticket.wanted, due_between_callers(account, order[i]))
-    if due > 0 then worker, slots = preempt(pool, order[i].caller, function() return due end, fits) end
+    if due > 0 then worker, slots = preempt(fleet, order[i].caller, function() return due end, fits) end
     if worker then return worker, slots end
   end
   local function due(giver) return math.min(ticket.wanted, due_between_requests(request, giver)) end
-  return preempt(pool, account.caller, due, fits)
+  return preempt(fleet, account.caller, due, fits)
 end
 
 -- Grants the best ticket that can be, and gives it.
-local function grant_next(pool)
-  local order = ranked(pool)
+local function grant_next(fleet)
+  local order = ranked(fleet)
   for _, account in ipairs(order) do
-    for request in requests_in('ZRANGE', 'waiting', pool, account.caller) do
+    for request in requests_in('ZRANGE', 'waiting', fleet, account.caller) do
       local ticket = read_ticket(request.waiting)
-      local options = options_for(pool, ticket)
+      local options = options_for(fleet, ticket)
       local postprocessor = ticket.workers == 'prefill' and NOBODY or options.postprocessor()
       if postprocessor then
         local worker, slots = find_slots(order, account, request, ticket, options.fits)
@@ -88,14 +88,14 @@ end
 
 -- `thorough` leaves no free slot unused, as is right before anyone is refused.
 local function dispatch(thorough)
-  for _, pool in ipairs(call('SMEMBERS', P .. 'contended')) do
+  for _, fleet in ipairs(call('SMEMBERS', P .. 'contended')) do
     -- A request with more prompts asks for its next at once. Slots given away meanwhile might have to be taken back.
     repeat
-      local granted = grant_next(pool)
+      local granted = grant_next(fleet)
     until not granted or (granted.more and not thorough)
     local waiting = 0
-    for _, account in pairs(accounts_of(pool)) do waiting = waiting + account.waiting end
-    if waiting == 0 then call('SREM', P .. 'contended', pool) end
+    for _, account in pairs(accounts_of(fleet)) do waiting = waiting + account.waiting end
+    if waiting == 0 then call('SREM', P .. 'contended', fleet) end
   end
 end
 

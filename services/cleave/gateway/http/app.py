@@ -14,7 +14,7 @@ from cleave.gateway.dispatch import Dispatcher
 from cleave.gateway.http.door import Door
 from cleave.gateway.http.intake import Intake
 from cleave.gateway.http.openapi import Operation, document
-from cleave.gateway.http.routes import Routes
+from cleave.gateway.http.routes import HttpRoutes
 from cleave.gateway.http.sending import error_response, json_response
 from cleave.gateway.http.sites import Sites
 from cleave.gateway.http.views import Views
@@ -28,7 +28,7 @@ from cleave.settings import Settings
 
 
 def make_app(settings: Settings, dispatcher: Dispatcher, access: Access, sites: Sites, intake: Intake) -> FastAPI:
-    routes = Routes(settings, dispatcher)
+    routes = HttpRoutes(settings, dispatcher)
     operations = [
         Operation("/v1/chat/completions", routes.chat, shapes.ChatCompletion, ChatBody),
         Operation("/v1/completions", routes.completions, shapes.TextCompletion, CompletionBody),

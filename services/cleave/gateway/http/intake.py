@@ -9,7 +9,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from starlette.requests import Request
 
 from cleave.errors import Overloaded, RequestTooLarge, UploadTimedOut
-from cleave.gateway.budget import SMALL_BODY, Budget, Claim
+from cleave.gateway.budget import SMALL_BODY, Budget, Reservation
 from cleave.gateway.call import Call
 from cleave.gateway.http.leaving import while_connected
 from cleave.gateway.pacing import BULKY, give_way_on_loop
@@ -34,7 +34,7 @@ class Intake:
         caller = call.caller.name
         async with AsyncExitStack() as held:
             try:
-                with Claim(self._budget.uploads, caller, 0) as upload:
+                with Reservation(self._budget.uploads, caller, 0) as upload:
                     body = await self._read(request, call, upload)
                     held.enter_context(self._counted(caller))
                     if len(body) > SMALL_BODY:
@@ -53,7 +53,7 @@ class Intake:
             finally:
                 request.state.body = b""  # an idle connection keeps its last request's state
 
-    async def _read(self, request: Request, call: Call, upload: Claim) -> bytearray:
+    async def _read(self, request: Request, call: Call, upload: Reservation) -> bytearray:
         expected = int(request.headers.get("content-length", 0))  # the HTTP parser has checked its form
         self._check_size(expected)
         call.size = expected

@@ -45,7 +45,7 @@ _LARGE = 1 << 16
 _BULK_READER = ThreadPoolExecutor(1, "read")
 
 
-class Routes:
+class HttpRoutes:
     """Each method's docstring is its description in the OpenAPI document."""
 
     def __init__(self, settings: Settings, dispatcher: Dispatcher) -> None:

@@ -48,4 +48,4 @@ class Views:
 
 
 def _request(timeline: Timeline) -> dict[str, object]:
-    return timeline.facts() | {"arrived": timeline.arrived, "steps": timeline.steps}
+    return timeline.facts() | {"arrived": timeline.arrived, "steps": timeline.phases}

@@ -11,12 +11,12 @@ from numpy.typing import NDArray
 
 from cleave.checkpoint.source import Checkpoint
 from cleave.errors import ContextLengthExceeded, InvalidRequest
-from cleave.preprocessor.media.ernie import ErnieVL
-from cleave.preprocessor.media.family import Family, Layout, Placeholder
-from cleave.preprocessor.media.fetch import Fetcher
+from cleave.preprocessor.media.ernie import ErnieVLProcessor
+from cleave.preprocessor.media.family import Layout, MediaProcessor, Placeholder
+from cleave.preprocessor.media.fetch import MediaFetcher
 from cleave.preprocessor.media.pictures import decode_picture
-from cleave.preprocessor.media.qwen import QwenVL
-from cleave.preprocessor.media.smolvlm import SmolVLM
+from cleave.preprocessor.media.qwen import QwenVLProcessor
+from cleave.preprocessor.media.smolvlm import SmolVLMProcessor
 from cleave.preprocessor.media.video import Video
 from cleave.settings import Settings
 from cleave.text.tokenizer import Tokenizer
@@ -28,12 +28,12 @@ FETCH_SECONDS = 15  # for one URL, redirects included
 REQUEST_SECONDS = 120  # for fetching and decoding all of a request's media
 VIDEO_SHARE = 0.9  # of the context; the rest is left to the text and the reply
 
-FAMILIES: dict[str, Callable[[Checkpoint, Tokenizer], Family]] = {
-    "idefics3": SmolVLM,
-    "smolvlm": SmolVLM,
-    "qwen2_5_vl": QwenVL,
-    "ernie4_5_moe_vl": ErnieVL,
-    "ernie4_5_vl_moe": ErnieVL,
+FAMILIES: dict[str, Callable[[Checkpoint, Tokenizer], MediaProcessor]] = {
+    "idefics3": SmolVLMProcessor,
+    "smolvlm": SmolVLMProcessor,
+    "qwen2_5_vl": QwenVLProcessor,
+    "ernie4_5_moe_vl": ErnieVLProcessor,
+    "ernie4_5_vl_moe": ErnieVLProcessor,
 }
 
 
@@ -48,9 +48,9 @@ class Expanded:
 class MediaExpander:
     """Thread-safe."""
 
-    def __init__(self, settings: Settings, family: Family, context: int) -> None:
+    def __init__(self, settings: Settings, family: MediaProcessor, context: int) -> None:
         self._settings, self._family, self._context = settings, family, context
-        self._fetcher = Fetcher(settings.allowed_media_domains, settings.max_media_bytes)
+        self._fetcher = MediaFetcher(settings.allowed_media_domains, settings.max_media_bytes)
 
     def expand(self, token_ids: list[int], parts: Sequence[Content]) -> Expanded:
         """`parts` are the pictures and videos of the chat that `token_ids` renders, in order."""

@@ -32,7 +32,7 @@ class Layout:
     offsets: NDArray[np.int64] | None = None  # [3, tokens] rotary positions, counted from the first token's
 
 
-class Family(ABC):
+class MediaProcessor(ABC):
     takes_video = False
 
     @abstractmethod

@@ -17,7 +17,7 @@ _PORTS = {"http": 80, "https": 443}
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 
-class Fetcher:
+class MediaFetcher:
     def __init__(self, allowed_hosts: Sequence[str], max_bytes: int) -> None:
         self._allowed = {_host_and_port(entry) for entry in allowed_hosts}
         self._max_bytes = max_bytes

@@ -9,7 +9,7 @@ from PIL import Image
 from cleave.checkpoint.processor import picture_config, video_config
 from cleave.checkpoint.source import Checkpoint
 from cleave.checkpoint.vision import vision_config
-from cleave.preprocessor.media.family import Family, Layout, Placeholder, marker_id
+from cleave.preprocessor.media.family import Layout, MediaProcessor, Placeholder, marker_id
 from cleave.preprocessor.media.grid import FRAMES_PER_SECOND, FRAMES_PER_STEP, Grid, spread
 from cleave.preprocessor.media.video import Video
 from cleave.text.tokenizer import Tokenizer
@@ -17,7 +17,7 @@ from cleave.text.tokenizer import Tokenizer
 _FRAME_TOKENS = 768  # the publisher's limit; its checkpoints state only the far larger one for pictures
 
 
-class QwenVL(Family):
+class QwenVLProcessor(MediaProcessor):
     takes_video = True
 
     def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:

@@ -7,14 +7,14 @@ from PIL import Image
 from cleave.checkpoint.processor import picture_config
 from cleave.checkpoint.source import Checkpoint
 from cleave.checkpoint.vision import vision_config
-from cleave.preprocessor.media.family import Family, Layout, Placeholder, marker_id
+from cleave.preprocessor.media.family import Layout, MediaProcessor, Placeholder, marker_id
 from cleave.text.tokenizer import Tokenizer
 
 _IMAGE, _BORDER = "<image>", "<fake_token_around_image>"
 _LONGEST_EDGE = 4096
 
 
-class SmolVLM(Family):
+class SmolVLMProcessor(MediaProcessor):
     def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
         config, vision = picture_config(checkpoint), vision_config(checkpoint.config)
         self._tokenizer = tokenizer

@@ -122,7 +122,7 @@ class NamedTool(Body):
 Messages = Annotated[list[ChatMessage], at_most(limits.MESSAGES)]
 
 
-class Conversation(Body):
+class ConversationFields(Body):
     """The fields that go to the chat template. Routes that also take plain text leave `messages` out."""
 
     messages: Messages | None = None

@@ -6,11 +6,11 @@ from typing import ClassVar
 from cleave.errors import InvalidRequest
 from cleave.protocol.bodies.base import Advice, Bool, Int32
 from cleave.protocol.bodies.generation import ChoicesBody
-from cleave.protocol.bodies.messages import Conversation, Messages
+from cleave.protocol.bodies.messages import ConversationFields, Messages
 from cleave.v1.inference_pb2 import Prompt, Request
 
 
-class ChatBody(ChoicesBody, Conversation):
+class ChatBody(ChoicesBody, ConversationFields):
     unsupported: ClassVar[Advice] = {
         **ChoicesBody.unsupported,
         "functions": "use `tools`",

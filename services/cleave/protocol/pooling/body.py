@@ -5,14 +5,14 @@ from typing import Literal
 
 from cleave.errors import InvalidRequest
 from cleave.protocol.bodies.base import Bool, Int32
-from cleave.protocol.bodies.messages import Conversation
+from cleave.protocol.bodies.messages import ConversationFields
 from cleave.protocol.bodies.prompts import PlainPrompts, PromptedBody, to_prompts
 from cleave.v1.inference_pb2 import Pooling, Prompt, Request
 
 _METHODS = {"mean": Pooling.MEAN, "cls": Pooling.CLS, "last": Pooling.LAST, "max": Pooling.MAX, "all": Pooling.ALL}
 
 
-class EmbeddingBody(PromptedBody, Conversation):
+class EmbeddingBody(PromptedBody, ConversationFields):
     input: PlainPrompts | None = None
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: Int32 | None = None

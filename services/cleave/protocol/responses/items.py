@@ -68,7 +68,7 @@ class _Prose(Item):
         return [("content_part.done", {**self._place, "part": self._part()})]
 
 
-class Thought(_Prose):
+class GrowingReasoning(_Prose):
     prefix = "rs"
 
     def add(self, text: str) -> Event:
@@ -86,7 +86,7 @@ class Thought(_Prose):
         return [("reasoning_text.done", {**self._place, "text": self.text}), *super()._closing()]
 
 
-class Answer(_Prose):
+class GrowingAnswer(_Prose):
     prefix = "msg"
 
     def __init__(self, request_id: str, index: int) -> None:
@@ -111,7 +111,7 @@ class Answer(_Prose):
         return [done, *super()._closing()]
 
 
-class Call(Item):
+class GrowingCall(Item):
     prefix = "fc"
 
     def __init__(self, request_id: str, index: int, first: ToolCall) -> None:

@@ -9,7 +9,7 @@ from cleave.protocol.replies.logprobs import token_logprobs
 from cleave.protocol.replies.pieces import Runs, pieces
 from cleave.protocol.replies.shapes import ItemStatus, ModelResponse, ResponseUsage, TokenLogprob
 from cleave.protocol.responses.body import ResponseBody
-from cleave.protocol.responses.items import Answer, Call, Event, Item, Thought
+from cleave.protocol.responses.items import Event, GrowingAnswer, GrowingCall, GrowingReasoning, Item
 from cleave.v1.inference_pb2 import LENGTH, Delta, GenerateResponse, Usage
 
 
@@ -20,7 +20,7 @@ class ResponseBuilder:
         self._request_id = request_id
         self._response = _empty_response(body, request_id)
         self._items: list[Item] = []
-        self._calls: dict[int, Call] = {}
+        self._calls: dict[int, GrowingCall] = {}
         # Of tokens whose text is still held back.
         self._logprobs: list[Runs[TokenLogprob]] = []
         self._started = False
@@ -39,7 +39,7 @@ class ResponseBuilder:
         return events
 
     def finish(self) -> list[Event]:
-        events = [] if self._items else self._begin(Answer(self._request_id, 0))
+        events = [] if self._items else self._begin(GrowingAnswer(self._request_id, 0))
         events += self._items[-1].close(self._status)
         self._response["status"] = self._status
         if self._status == "incomplete":
@@ -63,8 +63,8 @@ class ResponseBuilder:
         if delta.logprobs:
             self._logprobs.append(Runs.at_once(token_logprobs(delta.logprobs)))
         if delta.reasoning:
-            if not isinstance(thought := self._last(), Thought):
-                events += self._begin(thought := Thought(self._request_id, len(self._items)))
+            if not isinstance(thought := self._last(), GrowingReasoning):
+                events += self._begin(thought := GrowingReasoning(self._request_id, len(self._items)))
             events.append(thought.add(delta.reasoning))
         # The end of a call that is under way comes before any text in the same delta.
         calls = list(delta.tool_calls)
@@ -72,12 +72,12 @@ class ResponseBuilder:
             piece = calls.pop(0)
             events.append(self._calls[piece.index].add(piece.arguments))
         if delta.text:
-            if not isinstance(answer := self._last(), Answer):
-                events += self._begin(answer := Answer(self._request_id, len(self._items)))
+            if not isinstance(answer := self._last(), GrowingAnswer):
+                events += self._begin(answer := GrowingAnswer(self._request_id, len(self._items)))
             events.append(answer.add(delta.text, self._logprobs))
         for piece in calls:
             if piece.index not in self._calls:
-                self._calls[piece.index] = Call(self._request_id, len(self._items), piece)
+                self._calls[piece.index] = GrowingCall(self._request_id, len(self._items), piece)
                 events += self._begin(self._calls[piece.index])
             if piece.arguments:
                 events.append(self._calls[piece.index].add(piece.arguments))

@@ -2,12 +2,12 @@
 
 from cleave.errors import InvalidRequest
 from cleave.protocol.bodies.base import Body, Bool, TokenList
-from cleave.protocol.bodies.messages import Conversation
+from cleave.protocol.bodies.messages import ConversationFields
 from cleave.protocol.bodies.prompts import PromptedBody
 from cleave.v1.inference_pb2 import DetokenizeRequest, Prompt, Reasoning, Request
 
 
-class TokenizeBody(PromptedBody, Conversation):
+class TokenizeBody(PromptedBody, ConversationFields):
     prompt: str | None = None
     return_token_strs: Bool | None = None
     enable_thinking: Bool | None = None
