@@ -38,7 +38,7 @@ groups:
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: "A tenth of the gaps between tokens of {{ $labels.job }} are over {{ $value | humanizeDuration }}."
+          summary: "A tenth of the inter-token latencies of {{ $labels.job }} are over {{ $value | humanizeDuration }}."
       - alert: CleaveKvFull
         expr: |
           sum by (job) (cleave_kv_blocks_held{role="decode"})

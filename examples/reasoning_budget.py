@@ -1,4 +1,4 @@
-"""Limits a thought to 16 tokens. Needs a thinking model: cleave serve --model HuggingFaceTB/SmolLM3-3B"""
+"""Limits reasoning to 16 tokens. Needs a thinking model: cleave serve --model HuggingFaceTB/SmolLM3-3B"""
 
 import os
 
@@ -16,5 +16,5 @@ reply = client.chat.completions.create(
     },
 )
 message = reply.choices[0].message
-print(f"Thought ({reply.usage.completion_tokens_details.reasoning_tokens} tokens): {message.reasoning_content}")
+print(f"Reasoning ({reply.usage.completion_tokens_details.reasoning_tokens} tokens): {message.reasoning_content}")
 print(f"Answer: {message.content}")

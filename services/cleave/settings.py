@@ -14,7 +14,7 @@ WORKERS = ("prefill", "decode")
 MODEL_SERVICES = ("preprocessor", "postprocessor", *WORKERS)
 SERVICES = ("gateway", *MODEL_SERVICES)
 # The fields' own defaults suit CPUs. A GPU needs more rows in a step to be kept busy, and hardly notices a few more.
-# Its steps are short, while a few cores may rightly spend many minutes on a long chunk or a large picture.
+# Its steps are short, while a few cores may rightly spend many minutes on a long chunk or a large image.
 GPU_DEFAULTS = {"max_num_seqs": 256, "max_num_batched_tokens": 4096, "local_prefill_tokens": 128, "step_timeout": 300}
 
 
@@ -92,7 +92,7 @@ class Settings(BaseModel):
         Positive | None, _model("The most tokens in a prompt and its reply. Default: the model's context.")
     ] = None
     chat_template: Annotated[str | None, _preprocessor("A Jinja chat template, or its file.")] = None
-    reasoning_parser: Annotated[ReasoningParser, _preprocessor("How the model marks its thought.")] = "auto"
+    reasoning_parser: Annotated[ReasoningParser, _preprocessor("How the model marks its reasoning.")] = "auto"
     tool_call_parser: Annotated[ToolParser, _preprocessor("How the model writes tool calls.")] = "auto"
     max_logprobs: Annotated[Count, _preprocessor("The most alternatives per token that a request may ask for.")] = 20
     logprobs_mode: Annotated[
@@ -103,21 +103,21 @@ class Settings(BaseModel):
         tuple[str, ...], _decode("A logits processor of your own, as module:Class; repeatable.")
     ] = ()
 
-    # Pictures and video
+    # Images and video
     allowed_media_domains: Annotated[
-        tuple[str, ...], _preprocessor("A host that pictures and video may be fetched from; repeatable.")
+        tuple[str, ...], _preprocessor("A host that images and video may be fetched from; repeatable.")
     ] = ()
-    max_media_bytes: Annotated[ByteSize, _preprocessor("The largest picture or video file.")] = ByteSize(20 << 20)
-    max_media_pixels: Annotated[Positive, _preprocessor("The most pixels in a picture or a frame.")] = 64_000_000
-    max_media_items: Annotated[Positive, _preprocessor("The most pictures and videos in a request.")] = 32
+    max_media_bytes: Annotated[ByteSize, _preprocessor("The largest image or video file.")] = ByteSize(20 << 20)
+    max_media_pixels: Annotated[Positive, _preprocessor("The most pixels in an image or a frame.")] = 64_000_000
+    max_media_items: Annotated[Positive, _preprocessor("The most images and videos in a request.")] = 32
     enable_mm_output: Annotated[bool, Flag("Return replies as text and image parts.", ("gateway", "postprocessor"))] = (
         False
     )
-    image_decoder_url: Annotated[str | None, _gateway("The service that turns image tokens into a picture.")] = None
-    image_decoder_timeout: Annotated[Seconds, _gateway("Seconds that the image decoder may take for a picture.")] = 60
+    image_decoder_url: Annotated[str | None, _gateway("The service that turns image tokens into an image.")] = None
+    image_decoder_timeout: Annotated[Seconds, _gateway("Seconds that the image decoder may take for an image.")] = 60
     image_token_ids: Annotated[
         Annotated[str, Field(pattern=r"^\d+-\d+$")] | None,
-        Flag("The ids that stand for a picture in a reply, as FIRST-LAST.", ("postprocessor",)),
+        Flag("The ids that stand for an image in a reply, as FIRST-LAST.", ("postprocessor",)),
     ] = None
 
     # Devices
@@ -144,7 +144,8 @@ class Settings(BaseModel):
 
     # The engine
     ops: Annotated[
-        Literal["tuned", "reference"], _workers("Tuned batch-invariant kernels, or plain Paddle operations.")
+        Literal["tuned", "reference"],
+        _workers("The batch-invariant kernels of the CPU or GPU backend, or plain Paddle operations."),
     ] = "tuned"
     quantization: Annotated[
         Literal["wint8", "wint4"] | None, _workers("Store the weights in 8 bits, or on CPUs in 4.")
@@ -153,7 +154,9 @@ class Settings(BaseModel):
         Positive | None, _workers("Threads per worker, or per rank of a group. Default: the cores it may use.", "cpu")
     ] = None
     max_num_seqs: Annotated[Positive, _workers("The most sequences that one worker runs at once.")] = 64
-    max_num_batched_tokens: Annotated[Positive, _workers("The most tokens in one step; prompts go in chunks.")] = 256
+    max_num_batched_tokens: Annotated[
+        Positive, _workers("The most tokens in one step; longer prompts get chunked prefill.")
+    ] = 256
     block_size: Annotated[Literal[16, 32, 64, 128], Flag("Tokens per KV block.", ("preprocessor", *WORKERS))] = 16
     kv_cache_memory_bytes: Annotated[
         ByteSize | None, _workers("Each worker's KV pool, such as 2GiB. Default: sized from the model and memory.")
@@ -166,7 +169,7 @@ class Settings(BaseModel):
         Count, _decode("Decode computes a prompt's uncached rest itself when it is at most this long.")
     ] = 16
     speculative_tokens: Annotated[
-        Count, _decode("The most tokens to guess per step from repeats in the context; the output is the same.")
+        Count, _decode("Speculative decoding by prompt lookup: the most draft tokens per step. The output is the same.")
     ] = 7
     step_timeout: Annotated[
         Seconds, _workers("Seconds that one step may take before the worker exits. 0 sets no limit.")
@@ -182,7 +185,7 @@ class Settings(BaseModel):
     kv_cache_ratio: Annotated[Fraction | None, _workers("No effect: blocks are paged on demand.")] = None
     enable_logprob: Annotated[bool, _workers("No effect: logprobs are always available.")] = False
 
-    # The door
+    # The HTTP and gRPC APIs
     host: Annotated[str, _gateway("The address that the HTTP and gRPC APIs listen on.")] = "127.0.0.1"
     port: Annotated[Port, _gateway("The HTTP port; 0 takes a free one.")] = 8000
     grpc_port: Annotated[
@@ -251,7 +254,7 @@ class Settings(BaseModel):
     bind_host: Annotated[str, _all("The address that a service listens on for its peers.")] = "127.0.0.1"
     bind_port: Annotated[Port, _model("The port of a service's gRPC server; 0 takes a free one.")] = 0
     advertise_host: Annotated[str | None, _model("The address that peers dial. Default: --bind-host.")] = None
-    kv_port: Annotated[Port, Flag("The ZMQ port for KV hand-offs; 0 takes a free one.", ("prefill",))] = 0
+    kv_port: Annotated[Port, Flag("The ZMQ port for KV transfers; 0 takes a free one.", ("prefill",))] = 0
     metrics_port: Annotated[
         Port | None,
         Flag("A plain HTTP port on --bind-host with /metrics, /health and /live, and no API key.", SERVICES),

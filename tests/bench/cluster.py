@@ -4,7 +4,7 @@ import time
 
 import psutil
 
-from tests.bench.measure import NO_GUESSING, median, table, take_turns, warm
+from tests.bench.measure import NO_SPECULATION, median, table, take_turns, warm
 from tests.cluster.launch import Cluster
 
 
@@ -19,11 +19,11 @@ def main():
     with Cluster():
         pass  # a first start compiles kernels and packs weights
     began = time.monotonic()
-    with Cluster(*NO_GUESSING) as tuned:
+    with Cluster(*NO_SPECULATION) as tuned:
         print(f"A second start is ready in {time.monotonic() - began:.1f} s.")
         take_turns({"tuned": warm(tuned)}, "batch", 1)
         print(f"After `batch` it holds {memory_beside_pools(tuned) / 1e9:.2f} GB (PSS) beside its KV pools.")
-        with Cluster(*NO_GUESSING, "--ops", "reference") as plain:
+        with Cluster(*NO_SPECULATION, "--ops", "reference") as plain:
             rows = []
             for workload in ("single", "batch"):
                 runs = take_turns({"tuned": tuned, "plain": warm(plain)}, workload, 1)

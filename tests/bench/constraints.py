@@ -10,7 +10,7 @@ import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from tests.bench.measure import NO_GUESSING
+from tests.bench.measure import NO_SPECULATION
 from tests.cluster.launch import SMOL, Cluster
 
 TOKENS = 96
@@ -23,7 +23,7 @@ PERSON = {
 # It cannot be finished within TOKENS, so every step is masked.
 SCHEMA = {"type": "array", "items": PERSON, "minItems": 20}
 BUDGET = {"thinking_budget": TOKENS - 16, "think_stop_sentence": "Time is up, so I answer now."}
-# The prompts are about equally long. Only the budget's leaves a thought open.
+# The prompts are about equally long. Only the budget's leaves reasoning open.
 VARIANTS = {
     "plain": {"prompt": "</think>Some people, in JSON:"},
     "budget": {"prompt": "<think>Some people, in JSON:", "logits_processors_args": BUDGET},
@@ -52,7 +52,7 @@ def main():
     options = parser.parse_args()
 
     print("| Streams | Request | Tokens a second | Cost | Range over the rounds |\n|---|---|---|---|---|")
-    with Cluster("--reasoning-parser", "think", *NO_GUESSING, model=options.model) as cluster:
+    with Cluster("--reasoning-parser", "think", *NO_SPECULATION, model=options.model) as cluster:
         for fields in VARIANTS.values():
             tokens_a_second(cluster, fields, 1)
         for streams in options.streams:

@@ -25,8 +25,8 @@ REPLIES = {
     "text": (Job(), "", PROSE),
     "text, 4 stops": (Job(sampling={"stop": ["\n\nUser:", "</s>", "The end", "###"]}), "", PROSE),
     "text, 64 stops that nearly match": (Job(sampling={"stop": [f"{PROSE * 20}{k}" for k in range(64)]}), "", PROSE),
-    "thought": (Job(thought={"parser": "think", "state": "OPEN"}), "", PROSE),
-    "answer after a thought": (Job(thought={"parser": "think", "state": "OPEN"}), "</think>", PROSE),
+    "reasoning": (Job(reasoning={"parser": "think", "state": "OPEN"}), "", PROSE),
+    "answer after reasoning": (Job(reasoning={"parser": "think", "state": "OPEN"}), "</think>", PROSE),
     "tool arguments": (Job(tool_use=TOOLS), CALL_START, IN_STRING),
 }
 # name: a reply's beginning, what it repeats, and its end

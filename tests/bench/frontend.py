@@ -25,7 +25,7 @@ from cleave.v1.decode_pb2 import Step
 from cleave.v1.decode_pb2_grpc import DecodeServicer, add_DecodeServicer_to_server
 from cleave.v1.inference_pb2 import LENGTH
 from tests.bench.measure import table
-from tests.cluster.launch import CLEAVE, SMOL, Door, Process, Redis, free_port, until
+from tests.cluster.launch import CLEAVE, SMOL, ClusterApi, Process, Redis, free_port, until
 
 TEXT = "The tide went out at dawn, and the boats lay on their sides in the mud, waiting for it to return. "
 TOKENS_PER_SECOND = 4000  # over all streams; slow enough that no event is merged with the next
@@ -156,9 +156,9 @@ def compare(streams):
         *measured, _ = (stack.enter_context(Process([*CLEAVE, role], env)) for role in roles)
         stack.enter_context(Process([*THIS, "playback", redis.url, tick]))
         bare = stack.enter_context(Process([*THIS, "bare", bare_port, tick]))
-        door = Door()
-        door.connect(f"http://127.0.0.1:{port}")
-        until(door.healthy)
+        api = ClusterApi()
+        api.connect(f"http://127.0.0.1:{port}")
+        until(api.healthy)
         bare.wait_for("Uvicorn running")
         theirs, ours = uvloop.run(cost(bare_port, streams, [bare])), uvloop.run(cost(port, streams, measured))
     return streams, ours, theirs, ours / theirs

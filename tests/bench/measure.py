@@ -14,8 +14,8 @@ from cleave.bench.figures import Targets, summarize
 from cleave.bench.workloads import WORKLOADS, Arrival
 from cleave.ops.cpu.cores import usable_cores
 
-# Greedy text after a random prompt soon repeats itself, which guessing from the context would turn into a false lead.
-NO_GUESSING = ("--speculative-tokens", 0)
+# Greedy text after a random prompt soon repeats itself, which prompt lookup would turn into a false lead.
+NO_SPECULATION = ("--speculative-tokens", 0)
 
 
 @functools.cache

@@ -7,7 +7,7 @@ import functools
 from cleave.checkpoint.source import open_checkpoint
 from cleave.settings import Settings
 from tests.bench.llama import LlamaServer
-from tests.bench.measure import NO_GUESSING, bandwidth, figures, median, table, take_turns, warm
+from tests.bench.measure import NO_SPECULATION, bandwidth, figures, median, table, take_turns, warm
 from tests.cluster.launch import SMOL, Cluster
 
 # For each workload: a label, the figure, and whether more is better.
@@ -15,11 +15,11 @@ FIGURES = {
     "single": [("tokens/s", "tokens_per_second", True)],
     "batch": [("tokens/s", "tokens_per_second", True)],
     "mixed": [
-        ("p99 gap (s)", "gap_p99", False),
-        ("longest gap (s)", "gap_longest", False),
+        ("p99 ITL (s)", "gap_p99", False),
+        ("longest ITL (s)", "gap_longest", False),
         ("total time (s)", "total_time", False),
     ],
-    "long": [("first token (s)", "first_token_median", False), ("tokens/s after", "decode_tokens_per_second", True)],
+    "long": [("TTFT (s)", "first_token_median", False), ("tokens/s after", "decode_tokens_per_second", True)],
 }
 
 
@@ -33,7 +33,7 @@ def share_of_bandwidth(cleave, weight_bytes, rounds):
 
 def compare(model, workloads, rounds, batches, *, eight_bits=False):
     checkpoint = open_checkpoint(Settings(model=model), weights=True)
-    flags = ("--max-model-len", 8192, *NO_GUESSING, *(("--quantization", "wint8") if eight_bits else ()))
+    flags = ("--max-model-len", 8192, *NO_SPECULATION, *(("--quantization", "wint8") if eight_bits else ()))
     rows = []
     with contextlib.ExitStack() as stack:
         cleave = warm(stack.enter_context(Cluster(*flags, model=model)))

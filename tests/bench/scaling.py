@@ -24,8 +24,8 @@ SLOTS, KV_TOKENS = 64, 160_000
 START_SECONDS = 90
 DRAIN_SECONDS = {"prefill": 2, "decode": 60}  # a worker that leaves is paid for this long
 QUEUE_TIMEOUT = 300
-FIRST_TOKEN_TARGET, GAP_TARGET = 2.0, 0.05
-PROBES = 16  # requests whose first-token time is drawn each second
+TTFT_TARGET, ITL_TARGET = 2.0, 0.05
+PROBES = 16  # requests whose TTFT is drawn each second
 
 
 def daily(random, hours=24):
@@ -47,11 +47,11 @@ def bursty(random, hours=8):
 
 
 def sizes_for(rate):
-    """What an operator who knew the load would choose: prefill 80% busy, and decode at 90% of the gap target."""
-    gap = 0.9 * GAP_TARGET
+    """What an operator who knew the load would choose: prefill 80% busy, and decode at 90% of the ITL target."""
+    itl = 0.9 * ITL_TARGET
     return {
         "prefill": math.ceil(rate * PROMPT / PREFILL_RATE / 0.8),
-        "decode": math.ceil(rate * REPLY * gap / ((gap - STEP) / STEP_PER_STREAM)),
+        "decode": math.ceil(rate * REPLY * itl / ((itl - STEP) / STEP_PER_STREAM)),
     }
 
 
@@ -94,13 +94,13 @@ class Model:
         self.cpu = dict.fromkeys(ROLES, 0.0)  # the share of the last second that a worker computed
         self._random = random
         self._waiting = self._backlog = self._streams = self._served = 0
-        self._first_tokens, self._gaps = deque(maxlen=30), deque(maxlen=30)
+        self._ttfts, self._itls = deque(maxlen=30), deque(maxlen=30)
 
     def second(self, rate):
-        """Gives the requests that came, the share of them with a first token in time, the streams, and their gap."""
+        """Gives the requests that came, the share of them with a first token in time, the streams, and their ITL."""
         random, prefills, decodes = self._random, self.fleets["prefill"].ready, self.fleets["decode"].ready
-        gap = STEP + STEP_PER_STREAM * math.ceil(min(self._streams / decodes, SLOTS))
-        self._streams -= random.binomial(self._streams, 1 / (gap * REPLY))
+        itl = STEP + STEP_PER_STREAM * math.ceil(min(self._streams / decodes, SLOTS))
+        self._streams -= random.binomial(self._streams, 1 / (itl * REPLY))
         came = random.poisson(rate)
         admitted = min(self._waiting + came, max(decodes * SLOTS - self._streams - self._backlog, 0))
         capacity = prefills * PREFILL_RATE // PROMPT
@@ -115,22 +115,22 @@ class Model:
         chance = use ** (math.sqrt(2 * (prefills + 1)) - 1)
         waits = (random.random(PROBES) < chance) * random.exponential(1 / (capacity * (1 - use)), PROBES)
         own = random.lognormal(math.log(PROMPT) - PROMPT_SPREAD**2 / 2, PROMPT_SPREAD, PROBES) / PREFILL_RATE
-        first_tokens = waits + own + (self._waiting / throughput + self._backlog / capacity + gap)
-        self._first_tokens.append(first_tokens)
-        self._gaps.append(gap)
+        ttfts = waits + own + (self._waiting / throughput + self._backlog / capacity + itl)
+        self._ttfts.append(ttfts)
+        self._itls.append(itl)
         self.cpu = {"prefill": self._served / capacity, "decode": min(self._streams / decodes, 1)}
-        return came, np.count_nonzero(first_tokens <= FIRST_TOKEN_TARGET) / PROBES, self._streams, gap
+        return came, np.count_nonzero(ttfts <= TTFT_TARGET) / PROBES, self._streams, itl
 
     def loads(self):
         """What the heartbeats of this instant would add up to."""
         prefills, decodes = self.fleets["prefill"].ready, self.fleets["decode"].ready
         running = int(self._random.poisson(self._served * PROMPT / PREFILL_RATE))
         prompts, held = running + self._backlog, self._streams + self._backlog
-        first_token = _ninetieth(np.concatenate(self._first_tokens))
+        ttft = _ninetieth(np.concatenate(self._ttfts))
         kv_use = min(held * (PROMPT + REPLY) / (decodes * KV_TOKENS), 1)
         return {
-            "prefill": PrefillLoad(prefills, min(prompts, prefills), prompts, prompts * PROMPT, first_token),
-            "decode": DecodeLoad(decodes, held + self._waiting, decodes * SLOTS, kv_use, _ninetieth(self._gaps)),
+            "prefill": PrefillLoad(prefills, min(prompts, prefills), prompts, prompts * PROMPT, ttft),
+            "decode": DecodeLoad(decodes, held + self._waiting, decodes * SLOTS, kv_use, _ninetieth(self._itls)),
         }
 
 
@@ -139,7 +139,7 @@ def _ninetieth(values):
 
 
 class Controller:
-    """The default settings, but for the gap target and the bounds."""
+    """The default settings, but for the ITL target and the bounds."""
 
     def __init__(self, most):
         self._settings = ControllerSettings(
@@ -147,8 +147,8 @@ class Controller:
             decode_deployment="decode",
             prefill_max=most["prefill"],
             decode_max=most["decode"],
-            target_first_token_seconds=FIRST_TOKEN_TARGET,
-            target_gap_seconds=GAP_TARGET,
+            target_first_token_seconds=TTFT_TARGET,
+            target_gap_seconds=ITL_TARGET,
         )
         self._policy = Policy(self._settings)
 
@@ -185,8 +185,8 @@ class CpuAutoscaler:
 
 @dataclass
 class Outcome:
-    first_tokens: float  # the share of requests within the target
-    gaps: float  # the share of tokens within the target
+    ttfts: float  # the share of requests within the target
+    itls: float  # the share of tokens within the target
     hours: dict
     peak: int
 
@@ -199,9 +199,9 @@ def simulate(rates, sizes, scaler=None, seed=0):
         for role, fleet in model.fleets.items():
             fleet.advance(now)
             seconds[role] += fleet.replicas + fleet.leaving
-        came, in_time, streams, gap = model.second(rate)
+        came, in_time, streams, itl = model.second(rate)
         requests, prompt = requests + came, prompt + came * in_time
-        tokens, smooth = tokens + streams / gap, smooth + (gap <= GAP_TARGET) * streams / gap
+        tokens, smooth = tokens + streams / itl, smooth + (itl <= ITL_TARGET) * streams / itl
         peak = max(peak, sum(fleet.replicas for fleet in model.fleets.values()))
         if scaler:
             scaler.act(now, model)
@@ -224,14 +224,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
     seed = parser.parse_args().seed
-    print("| Load | Most workers | Sized by | First token in time | Gaps in time | Worker-hours | Peak workers |")
+    print("| Load | Most workers | Sized by | TTFT in time | ITL in time | Worker-hours | Peak workers |")
     print("|---|--:|---|--:|--:|--:|--:|")
     for shape in (daily, bursty):
         for limit in (20, 1000):
             most = {"prefill": limit * 2 // 5, "decode": limit * 3 // 5}
             rates = shape(np.random.default_rng(seed)) * limit * 1.1  # the peak needs about three quarters of them
             for name, outcome in compare(rates, most, seed).items():
-                figures = f"{outcome.first_tokens:.1%} | {outcome.gaps:.1%} | {sum(outcome.hours.values()):,.0f}"
+                figures = f"{outcome.ttfts:.1%} | {outcome.itls:.1%} | {sum(outcome.hours.values()):,.0f}"
                 print(f"| {shape.__name__} | {limit:,} | {name} | {figures} | {outcome.peak:,} |", flush=True)
 
 

@@ -2,7 +2,7 @@
 
     python -m tests.bench.speculation [--rounds 7]
 
-Each figure is the median, over the rounds, of decode speed with guessing over that without in the same round.
+Each figure is the median, over the rounds, of speed with speculative decoding over that without in the same round.
 """
 
 import argparse
@@ -10,7 +10,7 @@ import json
 import statistics
 import time
 
-from tests.bench.measure import NO_GUESSING, table, warm
+from tests.bench.measure import NO_SPECULATION, table, warm
 from tests.cluster.launch import Cluster
 
 TOKENS = 80
@@ -42,8 +42,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=7)
     rounds, rows = parser.parse_args().rounds, []
-    with Cluster(*NO_GUESSING) as plain, Cluster() as guessing:
-        clusters = warm(plain), warm(guessing)
+    with Cluster(*NO_SPECULATION) as plain, Cluster() as speculating:
+        clusters = warm(plain), warm(speculating)
         for name, (prompt, temperature) in WORKLOADS.items():
             request = {"prompt": prompt, "temperature": temperature, "max_tokens": TOKENS, "ignore_eos": True}
             ratios = []
@@ -54,7 +54,7 @@ def main():
                 assert text == expected
                 ratios.append(without / seconds)
             rows.append((name, statistics.median(ratios), min(ratios), max(ratios)))
-    table(("decode speed with guessing over that without", "median", "least", "most"), *rows)
+    table(("decode speed with speculative decoding over that without", "median", "least", "most"), *rows)
 
 
 if __name__ == "__main__":

@@ -6,14 +6,14 @@ from collections import Counter
 
 import psutil
 
-from cleave.bench.figures import gaps
+from cleave.bench.figures import inter_token_latencies
 from cleave.bench.workloads import Arrival
 from cleave.checkpoint.source import open_checkpoint
 from cleave.models.loading import load_model
 from cleave.ops.cpu.cores import usable_cores
 from cleave.resources.backend import make_ops
 from cleave.settings import Settings
-from tests.bench.measure import NO_GUESSING, bandwidth, table, traces, warm
+from tests.bench.measure import NO_SPECULATION, bandwidth, table, traces, warm
 from tests.cluster.launch import SMOL, Cluster
 from tests.ops.maths import batch_of, dirty_pool
 
@@ -48,14 +48,16 @@ def main():
     settings = Settings(model=SMOL)
     checkpoint = open_checkpoint(settings, weights=True)
     bare, rounds, spent = bare_step(settings, checkpoint), [], Counter()
-    with Cluster(*NO_GUESSING) as cluster:
+    with Cluster(*NO_SPECULATION) as cluster:
         processes = {member["role"]: psutil.Process(member["pid"]) for member in warm(cluster).members()}
         processes["load generator"] = psutil.Process()
         for _ in range(ROUNDS):
             before = thread_times(processes)
             (trace,) = traces(cluster, [Arrival(0, 1, TOKENS)])
             spent.update({key: value - before.get(key, 0) for key, value in thread_times(processes).items()})
-            rounds.append((checkpoint.weight_bytes / bandwidth(), bare(), statistics.mean(gaps(trace))))
+            rounds.append(
+                (checkpoint.weight_bytes / bandwidth(), bare(), statistics.mean(inter_token_latencies(trace)))
+            )
     labels = "reading the weights at the memory's limit", "the model's step by itself", "a token through the cluster"
     rows = list(zip(labels, map(statistics.median, zip(*rounds, strict=True)), strict=True))
     around = spent.most_common()[usable_cores()[0] :]  # all but the threads that run the step

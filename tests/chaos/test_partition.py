@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.chaos.site import SECRET
-from tests.cluster.launch import CLEAVE, SMOL, Door, Process, Redis, until
+from tests.cluster.launch import CLEAVE, SMOL, ClusterApi, Process, Redis, until
 
 pytestmark = [
     pytest.mark.chaos,
@@ -67,22 +67,22 @@ def test_a_partition_in_mid_transfer_changes_no_token(smol):
             name = role if role in ADDRESSES else "front"
             command = ["ip", "netns", "exec", host(name), *CLEAVE, role, "--bind-host", ADDRESSES[name]]
             stack.enter_context(Process(command, env))
-        door = Door()
-        door.connect("http://127.0.0.1:8000")
-        until(lambda: door.healthy() and door.members("prefill"), 600)
+        api = ClusterApi()
+        api.connect("http://127.0.0.1:8000")
+        until(lambda: api.healthy() and api.members("prefill"), 600)
 
         def complete(salt):
             extra = {"cache_salt": salt, "return_token_ids": True, "ignore_eos": True}
-            reply = door.client.completions.create(
+            reply = api.client.completions.create(
                 model=SMOL, prompt=list(range(100, 3100)), max_tokens=16, seed=5, logprobs=1, extra_body=extra
             )
             return reply.choices[0]
 
         def count(role, name):
-            return door.members(role)[0][name]
+            return api.members(role)[0][name]
 
         expected = complete("whole")
-        door.wait_idle()
+        api.wait_idle()
         sent, received = count("prefill", "blocks_sent"), count("decode", "blocks_received")
         assert sent == received == 188
 
@@ -92,9 +92,9 @@ def test_a_partition_in_mid_transfer_changes_no_token(smol):
             isolate_workers(cut=True)
             assert reply.result() == expected
         assert "was lost" in gateway.log or "stalled" in gateway.log
-        door.wait_idle()
-        assert count("decode", "blocks_received") == received  # half a hand-off counts for nothing
+        api.wait_idle()
+        assert count("decode", "blocks_received") == received  # half a KV transfer counts for nothing
 
         isolate_workers(cut=False)
         until(lambda: complete(os.urandom(4).hex()) == expected and count("decode", "blocks_received") > received, 300)
-        door.wait_idle()
+        api.wait_idle()

@@ -21,7 +21,7 @@ def test_figures_match_a_worked_example():
         Trace(prompt, sent=1, chunks=[5, 8], tokens=2),
         Trace(stream, sent=0, chunks=[0.1, 99], tokens=2, error="cut"),
     ]
-    figures = summarize(traces, Targets(first_token=1, per_token=0.5))
+    figures = summarize(traces, Targets(ttft=1, per_token=0.5))
     assert (figures.requests, figures.failed, figures.total_time, figures.tokens_per_second) == (4, 1, 8, 1)
     assert (figures.first_token_median, figures.first_token_p99) == (1, 4)
     assert (figures.gap_median, figures.gap_longest, figures.goodput) == (0.25, 1.5, 1 / 8)

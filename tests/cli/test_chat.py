@@ -1,4 +1,4 @@
-"""`cleave chat` against a running cluster. Thoughts are tested beside the budgets."""
+"""`cleave chat` against a running cluster. Reasoning is tested beside the budgets."""
 
 import pytest
 from click.testing import CliRunner

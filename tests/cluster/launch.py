@@ -82,7 +82,7 @@ class Process:
             self.process.wait()
 
 
-class Door:
+class ClusterApi:
     """What a client sees of a cluster."""
 
     def connect(self, url, api_key="none"):
@@ -111,7 +111,7 @@ class Door:
         until(idle, what=lambda: str(self.members()))
 
 
-class Cluster(Process, Door):
+class Cluster(Process, ClusterApi):
     """`cleave serve` on free ports."""
 
     def __init__(self, *flags, model=SMOL, env=None, cwd=None, command=CLEAVE):

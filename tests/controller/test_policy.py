@@ -16,8 +16,8 @@ def prefill(workers, busy=0, prompts=None, tokens=0, seconds=0.0):
     return PrefillLoad(workers, busy, busy if prompts is None else prompts, tokens, seconds)
 
 
-def decode(workers, kv=0.0, streams=None, gap=0.0):
-    return DecodeLoad(workers, workers * 10 if streams is None else streams, workers * 1000, kv, gap)
+def decode(workers, kv=0.0, streams=None, itl=0.0):
+    return DecodeLoad(workers, workers * 10 if streams is None else streams, workers * 1000, kv, itl)
 
 
 def policy(**settings):
@@ -35,10 +35,10 @@ def watch(policy, seconds, start=0, **fleets):
     ("load", "replicas", "reason"),
     [
         (prefill(4, busy=4, prompts=30, tokens=11_000), 11, "11000 prompt tokens"),
-        (prefill(4, busy=4, prompts=30, seconds=4), 10, "first token takes 4.00 s"),  # 4 x 4 / (2 x 0.85)
+        (prefill(4, busy=4, prompts=30, seconds=4), 10, "TTFT is 4.00 s"),  # 4 x 4 / (2 x 0.85)
         (prefill(4, busy=3), 6, "3 of 4 workers are busy"),
         (decode(4, kv=0.75), 6, "KV use is 75%"),
-        (decode(4, gap=0.2), 10, "200 ms, against 100 ms"),  # 4 x 0.2 / (0.1 x 0.85)
+        (decode(4, itl=0.2), 10, "200 ms, against 100 ms"),  # 4 x 0.2 / (0.1 x 0.85)
         (decode(4, streams=4500), 9, "4500 streams want 4000 slots"),
     ],
 )
@@ -54,7 +54,7 @@ def test_each_signal_scales_its_role_and_is_named(load, replicas, reason):
     [
         ("prefill", prefill(4, busy=1, tokens=100_000)),  # one long prompt
         ("prefill", prefill(4, busy=2, seconds=60)),  # slow, though no prompt waits
-        ("decode", decode(4, streams=4, gap=5)),  # slow, though each stream has a worker
+        ("decode", decode(4, streams=4, itl=5)),  # slow, though each stream has a worker
     ],
 )
 def test_no_worker_is_added_that_could_not_help(role, load):

@@ -26,14 +26,14 @@ def survey(pods, members):
 
 def test_load_counts_waiting_requests_and_leaves_out_draining_workers():
     members = [
-        worker(1, requests=6, blocks_held=80, gap_seconds=0.5),
-        worker(2, requests=2, blocks_held=20, gap_seconds=0.25),
-        worker(3, draining=True, requests=5, blocks_held=100, gap_seconds=9),
+        worker(1, requests=6, blocks_held=80, itl_seconds=0.5),
+        worker(2, requests=2, blocks_held=20, itl_seconds=0.25),
+        worker(3, draining=True, requests=5, blocks_held=100, itl_seconds=9),
         worker(4, "prefill", requests=1),
         gateway(requests=20),
     ]
     fleet = survey([pod(1), pod(2), pod(3, leaving=True)], members).fleet("decode")
-    assert fleet.load == DecodeLoad(workers=2, streams=14, slots=16, kv_use=0.5, gap_seconds=0.4375)
+    assert fleet.load == DecodeLoad(workers=2, streams=14, slots=16, kv_use=0.5, itl_seconds=0.4375)
     assert fleet.leaving == 1
 
 

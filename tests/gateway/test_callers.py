@@ -49,15 +49,15 @@ def hasty(site):
         assert "Traceback" not in gateway.log
 
 
-def complete(door, key, prompt="a", **more):
+def complete(endpoint, key, prompt="a", **more):
     body = {"prompt": prompt, "max_tokens": 1} | more
-    response = httpx.post(f"{door.url}/v1/completions", json=body, headers=bearer(key), timeout=30)
+    response = httpx.post(f"{endpoint.url}/v1/completions", json=body, headers=bearer(key), timeout=30)
     assert response.status_code == 200, response.text
     return response
 
 
-def cached(door, key, prompt):
-    return complete(door, key, prompt).json()["usage"]["prompt_tokens_details"]["cached_tokens"]
+def cached(endpoint, key, prompt):
+    return complete(endpoint, key, prompt).json()["usage"]["prompt_tokens_details"]["cached_tokens"]
 
 
 def connect(address, data=b""):

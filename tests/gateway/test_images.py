@@ -1,4 +1,4 @@
-"""Pictures in a reply come from the operator's decoder service, in order, or the request fails."""
+"""Images in a reply come from the operator's decoder service, in order, or the request fails."""
 
 import json
 import socket
@@ -24,7 +24,7 @@ IMAGE_IDS = range(504, 512)
 
 
 class Decoder(ThreadingHTTPServer):
-    """Names each picture by its tokens, unless `answer` is a status and a body to give instead."""
+    """Names each image by its tokens, unless `answer` is a status and a body to give instead."""
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
@@ -62,7 +62,7 @@ def decoder(running_decoder):
 
 
 class Source:
-    """A reply of a text, two pictures in one response, and another text."""
+    """A reply of a text, two images in one response, and another text."""
 
     closed = False
 
@@ -115,7 +115,7 @@ async def test_a_decoder_that_is_down_or_silent_fails_the_request():
             await Source().parts(image_decoder_url=url, image_decoder_timeout=0.1)
 
 
-async def test_a_picture_with_no_decoder_fails_the_request():
+async def test_a_image_with_no_decoder_fails_the_request():
     with pytest.raises(ImageDecoderFailed, match="--image-decoder-url"):
         await Source().parts()
 
@@ -166,7 +166,7 @@ def chat(painter, reference):
     }
 
 
-def test_a_cluster_returns_texts_and_pictures_in_order_whole_and_streamed(painter, reference, decoder, chat):
+def test_a_cluster_returns_texts_and_images_in_order_whole_and_streamed(painter, reference, decoder, chat):
     message = painter.client.chat.completions.create(**chat).choices[0].message
     runs = [(image, list(ids)) for image, ids in groupby(message.completion_token_ids, IMAGE_IDS.__contains__)]
     expected = [

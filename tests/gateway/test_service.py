@@ -22,14 +22,14 @@ from cleave.gateway.listeners import load_tls
 from cleave.settings import Settings
 from cleave.v1 import inference_pb2 as api
 from cleave.v1.inference_pb2_grpc import InferenceStub
-from tests.cluster.launch import CLEAVE, SMOL, Cluster, Door, Process, Redis, free_port, until
+from tests.cluster.launch import CLEAVE, SMOL, Cluster, ClusterApi, Process, Redis, free_port, until
 from tests.gateway.wire import FRANCE, FRANCE_IDS, refusal
 
 SECRET = "a secret for these tests"
 PROMPT = api.Request(prompts=[api.Prompt(text=FRANCE)])
 
 
-class Gateway(Process, Door):
+class Gateway(Process, ClusterApi):
     def __init__(self, *flags, port=0):
         super().__init__([*CLEAVE, "gateway", "--port", port, *flags])
 

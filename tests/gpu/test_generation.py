@@ -92,7 +92,7 @@ def test_a_budget_cuts_the_reasoning_at_exactly_its_limit(engine, tokenizer):
     cases = [(10, "", 5, 10), (10, sentence, 5, 4), (3, sentence, 5, 0), (0, "", 5, 0), (10, "", 50, 10)]
     free = {"logit_bias": {END: -100, close: -100}}
     jobs = [
-        job_for(tokens(length), 12, sampling=free, thought={"state": "OPEN", "limit": limit, "stop_sentence": text})
+        job_for(tokens(length), 12, sampling=free, reasoning={"state": "OPEN", "limit": limit, "stop_sentence": text})
         for limit, text, length, _ in cases
     ]
     jobs += [job_for(tokens(length), 10, sampling=free) for length in (5, 50)]
@@ -109,7 +109,7 @@ def test_a_budget_cuts_the_reasoning_at_exactly_its_limit(engine, tokenizer):
 def test_the_next_step_reads_the_marker_that_replaced_an_end_token(engine, tokenizer):
     close = tokenizer.token_id("</think>")
     ending = job_for(
-        tokens(5), 4, logprobs=2, sampling={"logit_bias": {END: 50}}, thought={"state": "OPEN", "limit": 9}
+        tokens(5), 4, logprobs=2, sampling={"logit_bias": {END: 50}}, reasoning={"state": "OPEN", "limit": 9}
     )
     closed = job_for([*tokens(5), close], 1, logprobs=2)
 
@@ -126,7 +126,7 @@ def test_a_replay_carries_on_from_any_cut(engine, tokenizer):
         tokens(13),
         12,
         sampling=sampling | {"logit_bias": {END: -20, tokenizer.token_id("</think>"): -20}},
-        thought={"state": "OPEN", "limit": 4, "stop_sentence": "XY"},
+        reasoning={"state": "OPEN", "limit": 4, "stop_sentence": "XY"},
         grammar="start: /[0-9]{2}/",
     )
     whole = generate(engine, start(tokenizer, job))[0]

@@ -13,7 +13,7 @@ from huggingface_hub.constants import HF_HUB_CACHE
 
 from cleave.settings import MODEL_SERVICES, SERVICES, Settings
 from tests.checkpoints import tiny_checkpoint
-from tests.cluster.launch import SMOL, Door, until
+from tests.cluster.launch import SMOL, ClusterApi, until
 from tests.kubernetes.monitoring import Prometheus, alert_queries, dashboard_queries
 from tests.kubernetes.node import Node
 
@@ -34,23 +34,23 @@ def cache(tmp_path):
     return tmp_path / "cache"
 
 
-def open_door(node):
-    door = Door()
-    door.connect(f"http://{node.service('x-cleave-gateway')}:8000", node.namespace.secret("api-key"))
-    return door
+def open_api(node):
+    endpoint = ClusterApi()
+    endpoint.connect(f"http://{node.service('x-cleave-gateway')}:8000", node.namespace.secret("api-key"))
+    return endpoint
 
 
 def test_a_default_install_serves_is_closed_and_has_every_metric_that_is_named(namespace, tmp_path, cache):
     with Node(namespace, tmp_path, {"cache": cache}) as node:
         namespace.apply({"model": SMOL, "cache": {"existingClaim": "cache"}})
         until(node.settled, 900)
-        door = open_door(node)
+        endpoint = open_api(node)
         question = [{"role": "user", "content": "What is the capital of France?"}]
-        reply = door.client.chat.completions.create(model=SMOL, messages=question, temperature=0, max_tokens=12)
+        reply = endpoint.client.chat.completions.create(model=SMOL, messages=question, temperature=0, max_tokens=12)
         assert "Paris" in reply.choices[0].message.content
-        assert door.http.get("/v1/models", headers={"Authorization": "Bearer guess"}).status_code == 401
+        assert endpoint.http.get("/v1/models", headers={"Authorization": "Bearer guess"}).status_code == 401
         assert "Succeeded" in namespace.helm("test", "x")
-        until(lambda: any(member["blocks_received"] for member in door.members("decode")))
+        until(lambda: any(member["blocks_received"] for member in endpoint.members("decode")))
 
         with Prometheus([pod for pod in node.pods() if pod.role != "redis"], tmp_path) as prometheus:
             names = set(re.findall(r"\b(?:cleave|process)_\w+", " ".join(alert_queries())))
@@ -64,9 +64,9 @@ def test_a_default_install_serves_is_closed_and_has_every_metric_that_is_named(n
 class Traffic(contextlib.ExitStack):
     """Clients that keep their connections and never retry. `replies` holds each one's prompt and result."""
 
-    def __init__(self, door):
+    def __init__(self, endpoint):
         super().__init__()
-        self._client, self.replies = door.client, []
+        self._client, self.replies = endpoint.client, []
 
     def ask(self, prompt):
         extra = {"ignore_eos": True, "return_token_ids": True}
@@ -123,8 +123,8 @@ def test_a_rolling_upgrade_loses_no_request_and_mixes_no_fingerprints(namespace,
     with Node(namespace, tmp_path, claims) as node:
         namespace.apply(values)
         until(node.settled, 900)
-        old_pods, door = node.pods(), open_door(node)
-        with Traffic(door) as traffic:
+        old_pods, endpoint = node.pods(), open_api(node)
+        with Traffic(endpoint) as traffic:
             before = traffic.answers()
             traffic.start()
             namespace.apply(values | changes[change])
@@ -145,4 +145,4 @@ def test_a_rolling_upgrade_loses_no_request_and_mixes_no_fingerprints(namespace,
         assert [pod.exit_code for pod in replaced] == [0] * len(replaced)
         # A prefill worker refuses a decode worker of another fingerprint, and the refusal would be logged.
         assert not [pod.name for pod in node.history.values() if "has the fingerprint" in pod.log]
-        door.wait_idle()
+        endpoint.wait_idle()

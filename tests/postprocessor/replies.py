@@ -26,7 +26,7 @@ class Reply:
     reasoning: str = ""
     calls: list = field(default_factory=list)  # [name, arguments]
     call_ids: list = field(default_factory=list)
-    parts: list = field(default_factory=list)  # a text, or a picture's token ids
+    parts: list = field(default_factory=list)  # a text, or an image's token ids
     token_ids: list = field(default_factory=list)
     finish: int = 0
     stop_string: str = ""

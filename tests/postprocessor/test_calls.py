@@ -10,7 +10,7 @@ from cleave.v1.inference_pb2 import LENGTH, STOP, TOOL_CALLS
 from tests.postprocessor.replies import MARKERS
 
 TOOLS = {"parser": "hermes", "names": ["f", "天气"], "parallel": True}
-ERNIE = {"thought": {"parser": "ernie-x1", "state": "OPEN"}, "tool_use": {**TOOLS, "parser": "ernie-x1"}}
+ERNIE = {"reasoning": {"parser": "ernie-x1", "state": "OPEN"}, "tool_use": {**TOOLS, "parser": "ernie-x1"}}
 CALL = '<tool_call>\n{"name": "f", "arguments": {"a": 1}}\n</tool_call>'
 CALLED = ["f", '{"a": 1}']
 
@@ -34,8 +34,8 @@ VALUES = st.recursive(
 def test_whatever_json_dumps_writes_is_read_back(model, calls, style, thinks):
     # Sorted keys put the arguments before the name.
     written = [f"<tool_call>\n{json.dumps({'name': n, 'arguments': a}, **style)}\n</tool_call>" for n, a in calls]
-    thought = {"parser": "think", "state": "CLOSED"} if thinks else None
-    reply = model.reply("\n".join(["Wait.", *written]).encode(), tool_use=TOOLS, thought=thought)
+    reasoning = {"parser": "think", "state": "CLOSED"} if thinks else None
+    reply = model.reply("\n".join(["Wait.", *written]).encode(), tool_use=TOOLS, reasoning=reasoning)
     assert [(name, json.loads(arguments)) for name, arguments in reply.calls] == calls
     assert (reply.text, reply.reasoning, reply.reasoning_tokens) == ("Wait.", "", 0)
     assert reply.finish == (TOOL_CALLS if calls else STOP)
@@ -118,8 +118,8 @@ def test_ids_differ_by_request_prompt_choice_and_call_and_by_nothing_else(model)
     assert ids() == ids(cuts=[])
 
 
-def test_a_call_inside_a_thought_is_thought(byte_level):
-    reply = byte_level.reply(f"{CALL}</think>No.", tool_use=TOOLS, thought={"parser": "think", "state": "OPEN"})
+def test_a_call_inside_reasoning_is_reasoning(byte_level):
+    reply = byte_level.reply(f"{CALL}</think>No.", tool_use=TOOLS, reasoning={"parser": "think", "state": "OPEN"})
     assert (reply.reasoning, reply.text, reply.calls) == (CALL, "No.", [])
 
 
@@ -130,11 +130,11 @@ def test_ernie_calls_stand_outside_the_response(model):
     assert (reply.text, reply.calls, reply.finish) == ("", [CALLED], TOOL_CALLS)
 
 
-def test_a_thought_may_follow_a_call_that_quotes_its_markers(model):
+def test_reasoning_may_follow_a_call_that_quotes_its_markers(model):
     arguments = '{"a": "<think>b"}'
     written = f'<tool_call>{{"name": "f", "arguments": {arguments}}}</tool_call><think>Hm.</think>Done.'
     for spelling in (written, written.encode()):
-        reply = model.reply(spelling, tool_use=TOOLS, thought={"parser": "think", "state": "CLOSED"})
+        reply = model.reply(spelling, tool_use=TOOLS, reasoning={"parser": "think", "state": "CLOSED"})
         assert (reply.calls, reply.reasoning, reply.text) == ([["f", arguments]], "Hm.", "Done.")
 
 

@@ -59,21 +59,21 @@ def test_a_completion_keeps_its_leading_space_and_a_chat_does_not(spaced, byte_l
     assert byte_level.reply("  Hello").text == "  Hello"
 
 
-@pytest.mark.parametrize("thought", [None, {"parser": "think"}])
-def test_the_end_token_is_counted_but_is_not_text(model, thought):
-    reply = model.reply(b"Hi", thought=thought, reporting={"skip_special_tokens": False})
+@pytest.mark.parametrize("reasoning", [None, {"parser": "think"}])
+def test_the_end_token_is_counted_but_is_not_text(model, reasoning):
+    reply = model.reply(b"Hi", reasoning=reasoning, reporting={"skip_special_tokens": False})
     assert (reply.text, reply.token_ids) == ("Hi", [*model.encode(b"Hi"), model.end])
     shown = {"skip_special_tokens": False, "include_stop_str_in_output": True}
-    assert model.reply("Hi", thought=thought, reporting=shown).text == "Hi<|im_end|>"
+    assert model.reply("Hi", reasoning=reasoning, reporting=shown).text == "Hi<|im_end|>"
 
 
-@pytest.mark.parametrize("thought", [None, {"parser": "think"}])
+@pytest.mark.parametrize("reasoning", [None, {"parser": "think"}])
 @pytest.mark.parametrize(("include", "text"), [(False, "a"), (True, "a<")])
-def test_a_stop_token_is_text_only_when_asked_for(model, thought, include, text):
+def test_a_stop_token_is_text_only_when_asked_for(model, reasoning, include, text):
     letter, stop = model.encode(b"a<")
     deltas = model.deltas(
         [letter, stop],
-        thought=thought,
+        reasoning=reasoning,
         sampling={"stop_token_ids": [stop]},
         reporting={"include_stop_str_in_output": include},
     )

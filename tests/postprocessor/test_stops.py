@@ -53,7 +53,7 @@ def test_a_stop_on_the_last_allowed_token_is_a_stop(model):
 def test_the_stop_is_included_on_request(model):
     included = {"include_stop_str_in_output": True}
     assert model.reply("a\n\nb", sampling={"stop": ["\n"]}, reporting=included).text == "a\n"
-    assert model.reply("a\n\nb", sampling={"stop": ["\n"]}, reporting=included, thought={}).text == "a\n"
+    assert model.reply("a\n\nb", sampling={"stop": ["\n"]}, reporting=included, reasoning={}).text == "a\n"
 
 
 def test_stops_wait_for_min_tokens(model):

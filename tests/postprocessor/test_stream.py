@@ -23,13 +23,13 @@ def random_tokens(model, rng, fragments):
 def random_case(painter, seed):
     rng = random.Random(seed)
     token_ids = random_tokens(painter, rng, [*FRAGMENTS, b"\xe5", b"\xa5", *painter.image_ids[:2]])
-    thought = {
+    reasoning = {
         "parser": rng.choice(["think", "ernie-x1"]),
         "state": rng.choice(["UNOPENED", "OPEN", "CLOSED"]),
         "limit": rng.choice([None, 5]),
     }
     job = {
-        "thought": rng.choice([None, thought, thought]),
+        "reasoning": rng.choice([None, reasoning, reasoning]),
         "tool_use": rng.choice([None, *({"names": ["f"], "parallel": parallel} for parallel in (True, False))]),
         "sampling": {
             "stop": rng.sample(["END", "\n\n", "<t", "好🦙"], rng.randint(0, 2)),
@@ -68,7 +68,7 @@ def test_text_that_makes_no_call_is_untouched_by_the_call_parser(model):
         assert parsed.text == model.tokenizer.decode([token for token in token_ids if token != model.end]), seed
 
 
-def test_thought_and_answer_are_what_a_split_of_the_whole_text_gives(byte_level):
+def test_reasoning_and_answer_are_what_a_split_of_the_whole_text_gives(byte_level):
     for seed in range(CASES):
         token_ids = random_tokens(byte_level, random.Random(seed), [*FRAGMENTS, *MARKERS[:2] * 3])
         texts, thinking = {True: "", False: ""}, False
@@ -78,6 +78,6 @@ def test_thought_and_answer_are_what_a_split_of_the_whole_text_gives(byte_level)
                 thinking = piece == "<think>"
             else:
                 texts[thinking] += piece
-        reply = add_up(byte_level.deltas(token_ids, thought={}, reporting={"skip_special_tokens": False}))
+        reply = add_up(byte_level.deltas(token_ids, reasoning={}, reporting={"skip_special_tokens": False}))
         assert reply.reasoning == texts[True], seed
         assert "".join(reply.text.split()) == "".join(texts[False].split()), seed

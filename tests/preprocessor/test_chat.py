@@ -130,7 +130,7 @@ def test_content_takes_the_shape_that_the_template_reads(tiny):
 
 
 @pytest.mark.parametrize("name", ["image", "image_url"])
-def test_a_picture_has_the_name_that_the_template_knows(tmp_path, name):
+def test_a_image_has_the_name_that_the_template_knows(tmp_path, name):
     source = "{% for part in messages[0].content if part.type == 'NAME' %}<|image_pad|>{% endfor %}"
     folder = tiny_vision_checkpoint("qwen2_5_vl", tmp_path)
     model = Model(folder, cache_dir=tmp_path / "cache", chat_template=source.replace("NAME", name))

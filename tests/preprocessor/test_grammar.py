@@ -164,7 +164,7 @@ def test_a_tools_name_stays_text(smol2):
     check(smol2, chat(user("Hi"), tools=[tool(name)], tool_choice={"mode": "REQUIRED"}), [call], ["a", STOP])
 
 
-def test_newlines_may_follow_a_thought(tiny):
+def test_newlines_may_follow_reasoning(tiny):
     check(tiny(chat_template=CHATML + "<think>"), HI, ["\n\nyes", "yes"], ["\n\n\nyes"], format={"regex": "yes"})
 
 

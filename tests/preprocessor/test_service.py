@@ -17,7 +17,7 @@ from tests.preprocessor.asking import Model, chat, request, user
 from tests.vision_checkpoints import tiny_vision_checkpoint
 
 MEMBER = new_member("preprocessor")
-PICTURE = {"image_url": data_url(saved(pattern(56, 56)))}
+IMAGE = {"image_url": data_url(saved(pattern(56, 56)))}
 
 
 @pytest.fixture
@@ -43,7 +43,7 @@ async def until_requests(servicer, count):
             await asyncio.sleep(0.01)
 
 
-async def test_call_without_pictures_ends_at_once(served):
+async def test_call_without_images_ends_at_once(served):
     stub, _ = served
     assert [len(prepared.jobs) async for prepared in prepare(stub, "Hello")] == [1]
 
@@ -58,7 +58,7 @@ async def test_refusal_crosses_the_call_whole(served):
 
 async def test_pixels_are_held_until_the_last_call_that_names_them_ends(served):
     stub, servicer = served
-    first, second = (prepare(stub, chat(user(PICTURE, text))) for text in ("<|image_pad|>", "b"))
+    first, second = (prepare(stub, chat(user(IMAGE, text))) for text in ("<|image_pad|>", "b"))
     job = (await first.read()).jobs[0]
     await second.read()
     assert job.media_source == MEMBER.peer

@@ -40,7 +40,7 @@ from cleave.v1.inference_pb2 import (
 )
 from tests.gateway.wire import HELLO, event_data
 
-THOUGHT, ANSWER = 'Hm, "两"\n', "Two\u2028calls%b\\"
+REASONING, ANSWER = 'Hm, "两"\n', "Two\u2028calls%b\\"
 ARGUMENTS = ['{"city": "Rome"}', '{"city": "北京"}']
 USAGE = Usage(prompt_tokens=2, completion_tokens=9, cached_tokens=1, reasoning_tokens=3)
 RESPONSE_EVENT = TypeAdapter(ResponseStreamEvent)
@@ -54,7 +54,7 @@ def pieces(draw, text):
 
 @st.composite
 def one_choice(draw, index=0):
-    deltas = [Delta(reasoning=piece) for piece in draw(pieces(THOUGHT))]
+    deltas = [Delta(reasoning=piece) for piece in draw(pieces(REASONING))]
     deltas += [Delta(text=piece) for piece in draw(pieces(ANSWER))]
     for number, arguments in enumerate(ARGUMENTS):
         calls = [ToolCall(index=number, arguments=piece) for piece in draw(pieces(arguments))]
@@ -122,7 +122,7 @@ def test_chat_chunks_add_up_to_the_whole_reply(deltas, ids):
         assert (reply.usage.total_tokens, reply.usage.completion_tokens_details.reasoning_tokens) == (11, 3)
         for choice in reply.choices:
             message = choice.message
-            assert (message.role, message.reasoning_content, message.content) == ("assistant", THOUGHT, ANSWER)
+            assert (message.role, message.reasoning_content, message.content) == ("assistant", REASONING, ANSWER)
             assert [(c.id, c.type, c.function.name, c.function.arguments) for c in message.tool_calls] == [
                 (f"call_{number}", "function", "weather", arguments) for number, arguments in enumerate(ARGUMENTS)
             ]
@@ -132,9 +132,9 @@ def test_chat_chunks_add_up_to_the_whole_reply(deltas, ids):
                 assert (message.prompt_token_ids, message.completion_token_ids) == ([7, 8], list(range(count)))
 
 
-def test_text_picture_text_comes_back_as_three_parts():
-    picture = Part(image=Image(url="u", token_ids=[1]))
-    steps = [[Part(text="a")], [Part(text="b"), picture], [picture, Part(text="c")], [Part(text="d")]]
+def test_text_image_text_comes_back_as_three_parts():
+    painted = Part(image=Image(url="u", token_ids=[1]))
+    steps = [[Part(text="a")], [Part(text="b"), painted], [painted, Part(text="c")], [Part(text="d")]]
     deltas = [Delta(parts=parts, finish_reason=STOP if parts is steps[-1] else 0) for parts in steps]
     image = {"type": "image", "url": "u"}
     expected = [{"type": "text", "text": "ab"}, image, image, {"type": "text", "text": "cd"}]
@@ -180,10 +180,10 @@ def test_response_events_add_up_to_the_final_response(deltas):
     for event in events:
         state.handle_event(RESPONSE_EVENT.validate_python(event))
 
-    thought, answer, *calls = output = Response.model_validate(events[-1]["response"]).output
-    assert (thought.content[0].text, answer.content[0].text) == (THOUGHT, ANSWER)
+    reasoning, answer, *calls = output = Response.model_validate(events[-1]["response"]).output
+    assert (reasoning.content[0].text, answer.content[0].text) == (REASONING, ANSWER)
     assert [(call.call_id, call.arguments) for call in calls] == [("call_0", ARGUMENTS[0]), ("call_1", ARGUMENTS[1])]
-    for item, text in zip(output, [THOUGHT, ANSWER, *ARGUMENTS], strict=True):
+    for item, text in zip(output, [REASONING, ANSWER, *ARGUMENTS], strict=True):
         assert "".join(event.get("delta", "") for event in events if event.get("item_id") == item.id) == text
 
     def prose(kind):

@@ -1,4 +1,4 @@
-"""The table of budgets in docs/reasoning.md, counted in token ids. Any model and any door can be put through it."""
+"""The table of budgets in docs/reasoning.md, counted in token ids. Any model and any API can be put through it."""
 
 from dataclasses import dataclass
 
@@ -6,7 +6,7 @@ from tokenizers import Tokenizer
 
 from cleave import LogitsProcessor
 
-# ChatML that opens the thought itself, unless it is told that `opens` is false.
+# ChatML that opens the reasoning itself, unless it is told that `opens` is false.
 THINKING_TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n"
@@ -20,7 +20,7 @@ class Case:
     thinking_budget: int | None = None
     reasoning_max_tokens: int | None = None
     sentence: bool = False  # of 6 tokens
-    prefilled: bool = False  # 50 tokens of thought stand in the prompt
+    prefilled: bool = False  # 50 tokens of reasoning stand in the prompt
 
 
 CASES = (
@@ -36,7 +36,7 @@ CASES = (
 
 
 class Say(LogitsProcessor):
-    """Begins the reply with the ids in args["say"], so that a model which was never taught to can open a thought."""
+    """Begins the reply with the ids in args["say"], so that a model which was never taught to can open reasoning."""
 
     def __init__(self, args, prompt_token_ids):
         self.script = list(args.get("say", ()))
@@ -71,7 +71,7 @@ def text_of_length(vocabulary, tokens, source):
 def check_cases(ask, vocabulary, body, opening=()):
     """Runs every case on `body`, a chat request whose model thinks for 10 tokens or more, and returns the replies.
 
-    `ask` takes a list of bodies and gives their Replies. `opening` is what the model writes to open its own thought.
+    `ask` takes a list of bodies and gives their Replies. `opening` is what the model writes to open its own reasoning.
     """
     sentence = text_of_length(vocabulary, 6, "Time is up, so I answer now. ")
     closing = vocabulary.encode("</think>")

@@ -22,11 +22,11 @@ class Reply:
 
 
 def at_once(ask):
-    def door(cluster, bodies):
+    def api(cluster, bodies):
         with ThreadPoolExecutor(len(bodies)) as threads:
             return list(threads.map(lambda body: ask(cluster, body), bodies))
 
-    return door
+    return api
 
 
 def _create(cluster, body, **options):

@@ -32,7 +32,7 @@ def thinker():
 
 
 @pytest.fixture(scope="module")
-def offline_doors():
+def offline_apis():
     with LLM(SMOL, **SETTINGS) as llm:
         async_llm = AsyncLLM(SMOL, **SETTINGS)
         yield partial(doors.offline_whole, llm), partial(doors.offline_streamed, async_llm)
@@ -49,7 +49,7 @@ def ask(thinker):
     """One request, which must come out the same whole and streamed."""
 
     def both_ways(**fields):
-        (whole,), (streamed,) = (door(thinker, [STORY | fields]) for door in doors.ONLINE[:2])
+        (whole,), (streamed,) = (api(thinker, [STORY | fields]) for api in doors.ONLINE[:2])
         assert whole == streamed
         return whole
 
@@ -57,17 +57,17 @@ def ask(thinker):
 
 
 @pytest.mark.parametrize("opener", ["template", "model"])
-def test_every_case_comes_out_the_same_through_every_door(thinker, offline_doors, vocabulary, opener):
+def test_every_case_comes_out_the_same_through_every_api(thinker, offline_apis, vocabulary, opener):
     opening = vocabulary.encode("<think>") if opener == "model" else []
     body = STORY | (UNOPENED if opening else {}) | {"logits_processors_args": {"say": opening}} | STEADY
 
-    every_door = [*(partial(door, thinker) for door in doors.ONLINE), *offline_doors]
-    first, *others = [check_cases(door, vocabulary, body, opening) for door in every_door]
+    every_api = [*(partial(api, thinker) for api in doors.ONLINE), *offline_apis]
+    first, *others = [check_cases(api, vocabulary, body, opening) for api in every_api]
 
     assert others == [first] * 4
     for reply in first:
-        thought, _, answer = vocabulary.decode(reply.ids).removeprefix("<think>").partition("</think>")
-        assert (reply.reasoning.strip(), reply.content.strip()) == (thought.strip(), answer.strip())
+        reasoning, _, answer = vocabulary.decode(reply.ids).removeprefix("<think>").partition("</think>")
+        assert (reply.reasoning.strip(), reply.content.strip()) == (reasoning.strip(), answer.strip())
 
 
 @pytest.mark.parametrize("name", ["thinking_token_budget", "thinking_budget_tokens"])
@@ -82,7 +82,7 @@ def test_thinking_can_be_turned_off(ask, fields):
     assert reply.content
 
 
-def test_a_thought_closed_in_time_has_nothing_forced(ask, vocabulary):
+def test_reasoning_closed_in_time_has_nothing_forced(ask, vocabulary):
     script = vocabulary.encode("Easy.</think>Once upon a time there")
     arguments = {"say": script, "thinking_budget": 8, "think_stop_sentence": "Enough"}
     reply = ask(logits_processors_args=arguments, max_tokens=len(script))
@@ -106,14 +106,14 @@ def test_a_raw_prompts_last_marker_decides(thinker, vocabulary, prompt, cut):
     assert (reply.choices[0].completion_token_ids[2:] == vocabulary.encode("</think>")) == cut
 
 
-def test_a_second_thought_goes_on_counting(ask, vocabulary):
+def test_reasoning_that_opens_again_goes_on_counting(ask, vocabulary):
     script = [token for piece in ("a", "</think>", "b", "<think>", "c", "d", "e") for token in vocabulary.encode(piece)]
     reply = ask(logits_processors_args={"say": script, "thinking_budget": 4}, max_tokens=len(script) + 3)
     assert reply.ids == script + vocabulary.encode("</think>")
     assert (reply.reasoning, reply.content, reply.reasoning_tokens) == ("acde", "b", 4)
 
 
-def test_an_end_token_in_a_limited_thought_closes_it(ask, vocabulary):
+def test_an_end_token_in_limited_reasoning_closes_it(ask, vocabulary):
     reply = ask(logit_bias={END: 100}, reasoning_max_tokens=10)
     assert (reply.ids, reply.finish_reason) == ([*vocabulary.encode("</think>"), END], "stop")
 
@@ -168,24 +168,24 @@ def test_a_forced_tokens_raw_logprob_is_the_models_own(thinker):
 
 
 @pytest.mark.parametrize(("fields", "before"), [({"reasoning_max_tokens": 4}, 4 + 3), (UNOPENED, 0)])
-def test_response_max_tokens_counts_what_follows_the_thought(ask, fields, before):
+def test_response_max_tokens_counts_what_follows_the_reasoning(ask, fields, before):
     reply = ask(**fields, response_max_tokens=2, **STEADY)
     assert (len(reply.ids), reply.finish_reason) == (before + 2, "length")
 
 
 @pytest.mark.parametrize(("limit", "said", "content"), [(0, "Once", ""), (1, "<thumb>", "<")])
-def test_response_max_tokens_holds_while_a_thought_could_still_open(ask, vocabulary, limit, said, content):
+def test_response_max_tokens_holds_while_reasoning_could_still_open(ask, vocabulary, limit, said, content):
     say = vocabulary.encode(said)
     reply = ask(**UNOPENED, response_max_tokens=limit, logits_processors_args={"say": say})
     assert (reply.ids, reply.content, reply.finish_reason) == (say[:limit], content, "length")
 
 
 @pytest.mark.parametrize(("choice", "strict"), [("auto", False), ("auto", True), ("required", False)])
-def test_parallel_calls_follow_a_thought_whole_and_streamed(thinker, vocabulary, choice, strict):
+def test_parallel_calls_follow_reasoning_whole_and_streamed(thinker, vocabulary, choice, strict):
     arguments = ['{"text": "a <think> b"}', '{"text": "好"}']
     calls = "".join(f'\n<tool_call>\n{{"name": "note", "arguments": {each}}}\n</tool_call>' for each in arguments)
-    thought = vocabulary.encode("Two notes")
-    say = [*thought, *vocabulary.encode("</think>"), *vocabulary.encode(calls), END]
+    reasoning = vocabulary.encode("Two notes")
+    say = [*reasoning, *vocabulary.encode("</think>"), *vocabulary.encode(calls), END]
     schema = {"type": "object", "properties": {"text": {"type": "string"}}, "required": ["text"]}
     fields = STORY | {
         "model": thinker.model,
@@ -193,7 +193,7 @@ def test_parallel_calls_follow_a_thought_whole_and_streamed(thinker, vocabulary,
         "tools": [{"type": "function", "function": {"name": "note", "parameters": schema, "strict": strict}}],
         "tool_choice": choice,
         "parallel_tool_calls": True,
-        "extra_body": {"reasoning_max_tokens": len(thought), "logits_processors_args": {"say": say}},
+        "extra_body": {"reasoning_max_tokens": len(reasoning), "logits_processors_args": {"say": say}},
     }
 
     whole = thinker.client.chat.completions.create(**fields)
@@ -218,10 +218,10 @@ def test_a_processor_that_raises_fails_only_its_request(thinker):
 
 def test_the_example_runs(thinker):
     printed = run_example("reasoning_budget.py", thinker)
-    assert re.match(r"Thought \(16 tokens\): .* Time to answer\.\nAnswer: ", printed, re.DOTALL)
+    assert re.match(r"JobReasoning \(16 tokens\): .* Time to answer\.\nAnswer: ", printed, re.DOTALL)
 
 
-def test_cleave_chat_dims_the_thought_on_a_terminal_and_keeps_it_out_of_a_pipe(thinker):
+def test_cleave_chat_dims_the_reasoning_on_a_terminal_and_keeps_it_out_of_a_pipe(thinker):
     sentence = "[red]So\x1b[2J"
     command = ["chat", "--url", thinker.url, "--temperature", "0", "--max-tokens", "16", "--thinking-budget", "0"]
     command += ["--think-stop-sentence", sentence, "Tell a long story."]

@@ -86,8 +86,8 @@ def test_the_documented_command_and_request_work_as_typed(ernie, pieces):
     assert re.search(r"--kv-cache-ratio.*no effect", ernie.log, re.IGNORECASE)
 
 
-def test_every_case_comes_out_the_same_through_every_door(ernie, folder, pieces, plain):
-    first, *others = [check_cases(partial(door, ernie), pieces, plain) for door in doors.ONLINE]
+def test_every_case_comes_out_the_same_through_every_api(ernie, folder, pieces, plain):
+    first, *others = [check_cases(partial(api, ernie), pieces, plain) for api in doors.ONLINE]
     with LLM(folder, reasoning_parser="ernie-x1", max_model_len=256) as llm:
         others.append(check_cases(partial(doors.offline_whole, llm), pieces, plain))
     async_llm = AsyncLLM(folder, reasoning_parser="ernie-x1", max_model_len=256)
@@ -97,7 +97,7 @@ def test_every_case_comes_out_the_same_through_every_door(ernie, folder, pieces,
     assert others == [first] * 4
 
 
-def test_a_thought_that_the_model_opens_again_closes_at_once(ernie, pieces):
+def test_reasoning_that_the_model_opens_again_closes_at_once(ernie, pieces):
     opening, closing = pieces.added["<think>"], pieces.added["</think>"]
     body = HELLO | {"chat_template_kwargs": {"opens": False}, "logit_bias": {opening: 100}, "max_tokens": 7}
 

@@ -27,11 +27,11 @@ def check_both_openers(ask, vocabulary):
     return by_model, check_cases(ask, vocabulary, {"messages": OPENED, "continue_final_message": True})
 
 
-def test_every_case_comes_out_the_same_through_every_door():
+def test_every_case_comes_out_the_same_through_every_api():
     vocabulary = Vocabulary(open_checkpoint(Settings(model=MODEL), weights=False).folder)
     flags = [part for name, value in SETTINGS.items() for part in (f"--{name.replace('_', '-')}", value)]
     with Cluster(*flags, model=MODEL) as cluster:
-        first, *others = [check_both_openers(partial(door, cluster), vocabulary) for door in doors.ONLINE]
+        first, *others = [check_both_openers(partial(api, cluster), vocabulary) for api in doors.ONLINE]
         schema = {"type": "object", "properties": {"product": {"type": "integer"}}, "required": ["product"]}
         body = {"messages": MESSAGES, "temperature": 0, "max_tokens": 40, "reasoning_max_tokens": 5}
         held, off = doors.http_whole(

@@ -1,4 +1,4 @@
-"""Splitting a reply into thought, answer and markers, however its bytes fall into tokens."""
+"""Splitting a reply into reasoning, answer and markers, however its bytes fall into tokens."""
 
 import re
 from itertools import groupby, pairwise
@@ -35,7 +35,7 @@ def test_the_split_does_not_depend_on_the_tokens(parts, cuts, state):
             thinking = part == b"<think>"
             expected[Kind.MARKER] += part
         else:
-            expected[Kind.THOUGHT if thinking else Kind.ANSWER] += part
+            expected[Kind.REASONING if thinking else Kind.ANSWER] += part
 
     tracker, runs = follow([text[a:b] for a, b in pairwise(sorted({0, *cuts, len(text)}))], state=state)
 
@@ -53,32 +53,32 @@ def test_marker_tokens_count_only_until_the_marker_is_complete():
     assert counts == [(0, 1), (0, 2), (0, 0), (1, 0), (2, 0), (3, 0), (1, 0), (1, 1)]
 
 
-def test_a_token_that_holds_some_thought_is_a_thinking_token():
+def test_a_token_that_holds_some_reasoning_is_a_thinking_token():
     tracker, runs = follow([b"a", b".</", b"think>"], state="OPEN")
-    assert (tracker.thinking_tokens, runs) == (2, [(Kind.THOUGHT, b"a."), (Kind.MARKER, b"</think>")])
+    assert (tracker.thinking_tokens, runs) == (2, [(Kind.REASONING, b"a."), (Kind.MARKER, b"</think>")])
 
 
 def test_a_cut_is_reported_so_that_half_a_character_can_be_dropped():
     tracker = tracker_over([b"\xe4\xbd"], state="OPEN", free_tokens=1, sentence=[7])
-    assert tracker.feed(0) == [Piece(Kind.THOUGHT, b"\xe4\xbd"), Piece(Kind.MARKER, b"")]
+    assert tracker.feed(0) == [Piece(Kind.REASONING, b"\xe4\xbd"), Piece(Kind.MARKER, b"")]
     assert tracker.forced == 7
 
 
-def test_half_a_marker_at_the_end_is_thought_unless_it_was_forced():
+def test_half_a_marker_at_the_end_is_reasoning_unless_it_was_forced():
     free, runs = follow([b"a", b"</"], state="OPEN")
-    assert (free.thinking_tokens, runs) == (2, [(Kind.THOUGHT, b"a</")])
+    assert (free.thinking_tokens, runs) == (2, [(Kind.REASONING, b"a</")])
     forced, runs = follow([b"a", b"</"], state="OPEN", free_tokens=1)
-    assert (forced.thinking_tokens, runs) == (1, [(Kind.THOUGHT, b"a"), (Kind.MARKER, b"")])
+    assert (forced.thinking_tokens, runs) == (1, [(Kind.REASONING, b"a"), (Kind.MARKER, b"")])
 
 
 def test_a_mute_token_gives_no_text_but_releases_what_was_held():
     tracker = tracker_over([b"a<", b"<|end|>", b"</think>"], state="OPEN")
-    assert tracker.feed(0) == [Piece(Kind.THOUGHT, b"a")]
-    assert tracker.feed(1, mute=True) == [Piece(Kind.THOUGHT, b"<")]
+    assert tracker.feed(0) == [Piece(Kind.REASONING, b"a")]
+    assert tracker.feed(1, mute=True) == [Piece(Kind.REASONING, b"<")]
     assert tracker.feed(2, mute=True) == [Piece(Kind.MARKER, b"</think>")]
 
 
-def test_under_a_grammar_only_a_first_thought_is_one():
+def test_under_a_grammar_reasoning_can_only_come_first():
     _, runs = follow([b"<think>", b"a</think>", b'"<think>', b'</think>"'], constrained=True)
     assert runs[-2:] == [(Kind.MARKER, b"</think>"), (Kind.ANSWER, b'"<think></think>"')]
     assert follow([b" ", b"<think>"], constrained=True)[1] == [(Kind.ANSWER, b" <think>")]

@@ -11,14 +11,14 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.checkpoints import tiny_checkpoint
-from tests.cluster.launch import CLEAVE, Door, Process, free_port, until
+from tests.cluster.launch import CLEAVE, ClusterApi, Process, free_port, until
 from tests.tokenizers import CHATML
 
 KEY = "sk-not-to-be-recorded"
 
 
 def thinking_checkpoint(folder):
-    """Its template opens a thought, which its random weights seldom close."""
+    """Its template opens reasoning, which its random weights seldom close."""
     return tiny_checkpoint("llama", folder, chat_template=CHATML + "<think>\n", max_position_embeddings=8192)
 
 
@@ -51,7 +51,7 @@ class Service(Process):
         return [json.loads(line) for line in self.log.split("\n")[:-1]]
 
 
-class Gateway(Service, Door):
+class Gateway(Service, ClusterApi):
     def __init__(self, *flags):
         super().__init__("gateway", "--port", 0, "--api-key", KEY, *flags)
 

@@ -16,7 +16,7 @@ from tests.tokenizers import CHATML
 
 PICTURE = Path(__file__).parents[2] / "docs/images/page.png"
 FLAGS = ("--decode", 2, "--threads", 1, "--kv-cache-memory-bytes", "64MiB", "--max-model-len", 2048)
-# SmolLM2 does not think unless its template opens a thought for it.
+# SmolLM2 does not think unless its template opens reasoning for it.
 TEMPLATE = CHATML + "<think>\nLet me think."
 WORDS = ("ship", "wind", "salt", "harbour", "night", "rope", "gull")
 
@@ -35,7 +35,7 @@ def photograph(browser, url):
     browser.type("#budget", "24")
     browser.type("#limit", "70")
     browser.type("#question", "Why is the sky blue?", enter=True)
-    browser.wait_for(".turn summary", "Thought for")
+    browser.wait_for(".turn summary", "JobReasoning for")
     browser.wait_for(".request[aria-pressed=true]", "ok")
     browser.evaluate("document.activeElement.blur()")
     browser.resize(1280, browser.evaluate("document.body.scrollHeight"))

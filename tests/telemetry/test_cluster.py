@@ -84,7 +84,7 @@ def test_tokens_and_cache_hits_are_counted(rig):
     assert rig.services["decode"].scrape()("cleave_decode_gap_seconds_count") >= 2
 
 
-def test_the_stages_add_up_to_the_first_token_time(rig):
+def test_the_stages_add_up_to_the_ttft(rig):
     grew = growth(rig.gateway, lambda: complete(rig.gateway, 21, n=3))
     assert grew("cleave_first_token_seconds_count") == 1
     for stage in ("prepare", "queue", "prefill", "transfer", "relay"):
@@ -92,7 +92,7 @@ def test_the_stages_add_up_to_the_first_token_time(rig):
     assert grew("cleave_first_token_stage_seconds_sum") == pytest.approx(grew("cleave_first_token_seconds_sum"))
 
 
-def test_only_thoughts_that_a_budget_ends_count_as_forced(rig):
+def test_only_reasoning_that_a_budget_ends_counts_as_forced(rig):
     def chat(budget):
         body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 12, "temperature": 0, "ignore_eos": True}
         return rig.gateway.http.post("/v1/chat/completions", json=body | {"reasoning_max_tokens": budget})
@@ -113,7 +113,7 @@ def test_a_running_stream_shows_in_kv_use_and_heartbeats_and_its_leaving_as_canc
 
     def reported():
         loads = {member.role: member.load for member in map(Member.FromString, rig.redis.hvals("cleave:members"))}
-        return loads["gateway"].first_token_seconds > 0 and loads["decode"].gap_seconds > 0
+        return loads["gateway"].ttft_seconds > 0 and loads["decode"].itl_seconds > 0
 
     until(reported)
 

@@ -82,14 +82,14 @@ def test_a_chat_keeps_its_budget_and_its_text_and_gets_a_timeline_and_plots(page
     add_to_requests(page, guided_choice=[MARKUP], temperature=0)
     page.type("#budget", "5")
     page.type("#question", MARKUP, enter=True)
-    page.wait_for(".turn summary", "Thought for 5 tokens")
+    page.wait_for(".turn summary", "JobReasoning for 5 tokens")
     assert page.texts(".turn.user") == page.texts("#model") == [MARKUP]
     assert [text.strip() for text in page.texts(".answer")] == [MARKUP]
     assert page.evaluate("[document.querySelectorAll('img, b').length, window.ran ?? 0]") == [0, 0]
 
-    page.wait_for("#timeline", "thought cut by its budget")
+    page.wait_for("#timeline", "reasoning cut by its budget")
     assert page.texts(".step .key") == ["prepare", "queue", "prefill", "transfer", "relay", "decode"]
-    for plot in ("#first-token", "#gap"):
+    for plot in ("#ttft", "#itl"):
         page.wait_for(f"{plot} output", "s")
         assert page.evaluate(f"document.querySelector('{plot} .median.dots').getAttribute('d')").startswith("M")
 

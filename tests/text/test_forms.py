@@ -1,4 +1,4 @@
-"""Which forms of thought and tool call a model is taken to write."""
+"""Which forms of reasoning and tool call a model is taken to write."""
 
 import pytest
 

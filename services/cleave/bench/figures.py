@@ -10,15 +10,18 @@ from cleave.bench.client import Trace
 
 @dataclass(frozen=True)
 class Targets:
-    """Seconds. A request is good when its first token and its mean time per later token are within these."""
+    """Seconds. A request is good when its TTFT and its mean time per later token are within these."""
 
-    first_token: float = 2.0
+    ttft: float = 2.0
     per_token: float = 0.2
 
 
 @dataclass(frozen=True)
 class Figures:
-    """Times are seconds, and rates are per second. Failed requests count only in `failed`."""
+    """Times are seconds, and rates are per second. Failed requests count only in `failed`.
+
+    The fields are the keys of `--json`: `first_token` is the TTFT, and `gap` the inter-token latency.
+    """
 
     requests: int
     failed: int
@@ -38,7 +41,7 @@ def percentile(values: Sequence[float], fraction: float) -> float:
     return sorted(values)[math.ceil(fraction * len(values)) - 1] if values else 0.0
 
 
-def gaps(trace: Trace) -> list[float]:
+def inter_token_latencies(trace: Trace) -> list[float]:
     return [later - earlier for earlier, later in itertools.pairwise(trace.chunks)]
 
 
@@ -50,12 +53,11 @@ def summarize(traces: Sequence[Trace], targets: Targets) -> Figures:
     """At least one request must have succeeded."""
     done = [trace for trace in traces if not trace.error]
     total = max(trace.chunks[-1] for trace in done)
-    firsts = [trace.chunks[0] - trace.sent for trace in done]
+    ttfts = [trace.chunks[0] - trace.sent for trace in done]
     watched = [trace for trace in done if trace.arrival.watched]
-    between = [gap for trace in watched for gap in gaps(trace)]
+    itls = [itl for trace in watched for itl in inter_token_latencies(trace)]
     good = [
-        first <= targets.first_token and _per_token(trace) <= targets.per_token
-        for first, trace in zip(firsts, done, strict=True)
+        ttft <= targets.ttft and _per_token(trace) <= targets.per_token for ttft, trace in zip(ttfts, done, strict=True)
     ]
     return Figures(
         requests=len(traces),
@@ -63,10 +65,10 @@ def summarize(traces: Sequence[Trace], targets: Targets) -> Figures:
         total_time=total,
         tokens_per_second=sum(trace.tokens for trace in done) / total,
         decode_tokens_per_second=percentile([1 / pace for pace in map(_per_token, watched) if pace], 0.5),
-        first_token_median=percentile(firsts, 0.5),
-        first_token_p99=percentile(firsts, 0.99),
-        gap_median=percentile(between, 0.5),
-        gap_p99=percentile(between, 0.99),
-        gap_longest=percentile(between, 1),
+        first_token_median=percentile(ttfts, 0.5),
+        first_token_p99=percentile(ttfts, 0.99),
+        gap_median=percentile(itls, 0.5),
+        gap_p99=percentile(itls, 0.99),
+        gap_longest=percentile(itls, 1),
         goodput=sum(good) / total,
     )

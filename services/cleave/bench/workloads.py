@@ -10,7 +10,7 @@ class Arrival:
     at: float  # seconds from the start
     prompt_tokens: int
     new_tokens: int
-    watched: bool = True  # its gaps count
+    watched: bool = True  # its inter-token latencies count
 
 
 WORKLOADS = {

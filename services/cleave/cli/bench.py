@@ -20,11 +20,11 @@ _ROWS = {
     "total_time": ("total time (s)", 1, 2),
     "tokens_per_second": ("new tokens/s, all together", 1, 1),
     "decode_tokens_per_second": ("tokens/s of one stream", 1, 1),
-    "first_token_median": ("first token, median (ms)", 1000, 0),
-    "first_token_p99": ("first token, p99 (ms)", 1000, 0),
-    "gap_median": ("gap, median (ms)", 1000, 1),
-    "gap_p99": ("gap, p99 (ms)", 1000, 1),
-    "gap_longest": ("gap, longest (ms)", 1000, 1),
+    "first_token_median": ("TTFT, median (ms)", 1000, 0),
+    "first_token_p99": ("TTFT, p99 (ms)", 1000, 0),
+    "gap_median": ("ITL, median (ms)", 1000, 1),
+    "gap_p99": ("ITL, p99 (ms)", 1000, 1),
+    "gap_longest": ("ITL, longest (ms)", 1000, 1),
     "goodput": ("goodput (requests/s)", 1, 2),
 }
 _COUNT = click.IntRange(min=1)
@@ -49,11 +49,13 @@ def _output(_: click.Context, option: click.Parameter, path: Path | None) -> Pat
 @click.option("--requests", type=_COUNT, default=32, help="poisson: how many.")
 @click.option("--prompt-tokens", type=_COUNT, default=128, help="poisson: tokens in each prompt.")
 @click.option("--new-tokens", type=_COUNT, default=64, help="poisson: tokens in each reply.")
-@click.option("--first-token-target", type=_POSITIVE, default=Targets.first_token, help="Goodput: seconds allowed.")
+@click.option(
+    "--first-token-target", type=_POSITIVE, default=Targets.ttft, help="Goodput: the TTFT allowed, in seconds."
+)
 @click.option("--per-token-target", type=_POSITIVE, default=Targets.per_token, help="Goodput: mean seconds allowed.")
 @click.option("--seed", type=int, help="Repeats the prompts and arrivals, which a server may then have cached.")
 @click.option("--json", "report", type=click.Path(dir_okay=False, path_type=Path), callback=_output, help="Figures.")
-@click.option("--plot", type=click.Path(dir_okay=False, path_type=Path), callback=_output, help="A picture of gaps.")
+@click.option("--plot", type=click.Path(dir_okay=False, path_type=Path), callback=_output, help="An ITL plot.")
 def command(
     workloads: tuple[str, ...],
     url: str,
@@ -87,9 +89,9 @@ def command(
     if report is not None:
         report.write_text(json.dumps({name: dataclasses.asdict(each) for name, each in figures.items()}, indent=2))
     if plot is not None:
-        from cleave.bench.plot import plot_gaps  # matplotlib takes a second to import
+        from cleave.bench.plot import plot_itl  # matplotlib takes a second to import
 
-        plot_gaps(runs, plot)
+        plot_itl(runs, plot)
 
 
 def _play(endpoint: Endpoint, name: str, arrivals: list[Arrival], chance: random.Random) -> list[Trace]:

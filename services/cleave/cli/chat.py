@@ -1,4 +1,4 @@
-"""`cleave chat`: a conversation with a running cluster, streamed, with thoughts dimmed."""
+"""`cleave chat`: a conversation with a running cluster, streamed, with reasoning dimmed."""
 
 import json
 import sys
@@ -20,8 +20,8 @@ class ChatSession:
         self._opening = [{"role": "system", "content": system}] if system else []
         self._turns: list[dict[str, str]] = []
         self._answers, self._notes = Console(), Console(stderr=True)
-        # Where nothing can be dimmed, thoughts would pass for the answer.
-        self._thoughts = self._answers if self._answers.is_terminal else self._notes
+        # Where nothing can be dimmed, reasoning would pass for the answer.
+        self._reasoning = self._answers if self._answers.is_terminal else self._notes
 
     def clear(self) -> None:
         self._turns.clear()
@@ -33,23 +33,23 @@ class ChatSession:
         """Shows the reply as it comes. A turn that fails or is interrupted is forgotten."""
         question = {"role": "user", "content": text}
         answer: list[str] = []
-        in_thought, finish_reason = False, None
+        in_reasoning, finish_reason = False, None
         try:
             with closing(self._choices([*self._opening, *self._turns, question])) as choices:
                 for choice in choices:
-                    if thought := choice["delta"].get("reasoning_content"):
-                        self._thoughts.out(printable(thought), style="dim", end="", highlight=False)
-                        in_thought = True
+                    if reasoning := choice["delta"].get("reasoning_content"):
+                        self._reasoning.out(printable(reasoning), style="dim", end="", highlight=False)
+                        in_reasoning = True
                     if content := choice["delta"].get("content"):
-                        if in_thought:
-                            self._thoughts.out("\n")
-                            in_thought = False
+                        if in_reasoning:
+                            self._reasoning.out("\n")
+                            in_reasoning = False
                         self._answers.out(printable(content), end="", highlight=False)
                         answer.append(content)
                     finish_reason = choice.get("finish_reason") or finish_reason
         finally:
-            if in_thought or answer:
-                (self._thoughts if in_thought else self._answers).out()
+            if in_reasoning or answer:
+                (self._reasoning if in_reasoning else self._answers).out()
         if finish_reason is None:
             raise click.ClickException("The reply ended before it was finished.")
         if finish_reason == "length":
@@ -109,13 +109,13 @@ def _converse(conversation: ChatSession) -> None:
 @address_options
 @click.option("--model", help="The model's name. Default: the one that the cluster serves.")
 @click.option("--system", help="A system message.")
-@click.option("--max-tokens", type=int, help="The most tokens in a reply, its thought included.")
+@click.option("--max-tokens", type=int, help="The most tokens in a reply, its reasoning included.")
 @click.option("--temperature", type=float, help="0 always takes the likeliest token. Default: the model's.")
 @click.option(
     "--thinking/--no-thinking", "enable_thinking", default=None, help="Default: as the model's template has it."
 )
-@click.option("--thinking-budget", "reasoning_max_tokens", type=int, help="The most tokens in a thought.")
-@click.option("--think-stop-sentence", help="Text that ends a thought which the budget cuts off.")
+@click.option("--thinking-budget", "reasoning_max_tokens", type=int, help="The most reasoning tokens.")
+@click.option("--think-stop-sentence", help="Text that ends the reasoning when the budget cuts it off.")
 def command(
     message: str | None,
     url: str,
@@ -126,7 +126,7 @@ def command(
 ) -> None:
     """Chat with a running cluster.
 
-    Answers MESSAGE and leaves; without one, reads a message from each line of input. Thoughts are dimmed on a
+    Answers MESSAGE and leaves; without one, reads a message from each line of input. Reasoning is dimmed on a
     terminal, and go to standard error otherwise.
     """
     if think_stop_sentence:

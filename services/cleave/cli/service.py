@@ -25,7 +25,7 @@ from cleave.telemetry.tracing import export_traces
 
 _HELP = {
     "gateway": "Run a gateway: the HTTP and gRPC APIs.",
-    "preprocessor": "Run a preprocessor: chat templates, tokenizing and pictures.",
+    "preprocessor": "Run a preprocessor: chat templates, tokenizing and images.",
     "postprocessor": "Run a postprocessor: budgets, detokenizing, stops and parsers.",
     "prefill": "Run a prefill worker: prompts and pooling.",
     "decode": "Run a decode worker: sampling.",

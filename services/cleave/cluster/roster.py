@@ -121,7 +121,7 @@ class Roster:
     def require(self, need: Need) -> None:
         """Raises if no free slot could meet the need. What is `Missing` may come."""
         if need.workers != "decode" and not self._settings.prefill:
-            raise Unavailable("Embeddings and pictures need a prefill worker, and this cluster has --prefill 0.")
+            raise Unavailable("Embeddings and images need a prefill worker, and this cluster has --prefill 0.")
         if need.role == "decode" and not self.usable("postprocessor", need.model_key):
             raise Missing("postprocessor for this model")
         if not (workers := self.usable(need.role, need.model_key, need.fingerprint)):
@@ -134,7 +134,7 @@ class Roster:
             prefill.fingerprint in able and prefill.max_model_len >= need.tokens
             for prefill in self.usable("prefill", need.model_key)
         ):
-            raise Missing("prefill worker, which pictures need,")
+            raise Missing("prefill worker, which images need,")
 
     def _too_long(self, need: Need) -> Exception:
         lately = [old for then, old in self._departed if time.monotonic() - then < self._settings.recovery_timeout]

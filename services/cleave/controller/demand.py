@@ -22,7 +22,7 @@ class PrefillLoad:
     busy: int  # workers with a prompt
     prompts: int
     queued_tokens: int
-    first_token_seconds: float
+    ttft_seconds: float
 
     @staticmethod
     def of(workers: Sequence[Member], gateways: Sequence[Member]) -> "PrefillLoad":
@@ -31,7 +31,7 @@ class PrefillLoad:
             busy=sum(worker.load.requests > 0 for worker in workers),
             prompts=sum(worker.load.requests for worker in workers),
             queued_tokens=sum(worker.load.queued_tokens for worker in workers),
-            first_token_seconds=_by_requests(gateways, [gateway.load.first_token_seconds for gateway in gateways]),
+            ttft_seconds=_by_requests(gateways, [gateway.load.ttft_seconds for gateway in gateways]),
         )
 
     def demand(self, targets: ControllerSettings) -> Demand:
@@ -45,9 +45,9 @@ class PrefillLoad:
         ]
         # A first token is also slow when its prompt is long or decode is full. Workers help only if prompts wait.
         if self.prompts > self.busy:
-            seconds, target = self.first_token_seconds, targets.target_first_token_seconds
+            seconds, target = self.ttft_seconds, targets.target_first_token_seconds
             workers = min(self.busy * seconds / (target * _HEADROOM), self.prompts)
-            demands.append(Demand(workers, f"a first token takes {seconds:.2f} s, against {target:g} s"))
+            demands.append(Demand(workers, f"the TTFT is {seconds:.2f} s, against {target:g} s"))
         return max(demands)
 
 
@@ -57,7 +57,7 @@ class DecodeLoad:
     streams: int  # running, or waiting at a gateway for a slot
     slots: int
     kv_use: float  # the workers' mean share of blocks held
-    gap_seconds: float
+    itl_seconds: float
 
     @staticmethod
     def of(workers: Sequence[Member], gateways: Sequence[Member], elsewhere: int) -> "DecodeLoad":
@@ -68,11 +68,11 @@ class DecodeLoad:
             streams=max(running, sum(gateway.load.requests for gateway in gateways) - elsewhere),
             slots=sum(worker.slots for worker in workers),
             kv_use=sum(worker.load.blocks_held / max(worker.load.blocks_total, 1) for worker in workers) / len(workers),
-            gap_seconds=_by_requests(workers, [worker.load.gap_seconds for worker in workers]),
+            itl_seconds=_by_requests(workers, [worker.load.itl_seconds for worker in workers]),
         )
 
     def demand(self, targets: ControllerSettings) -> Demand:
-        use, gap = targets.target_kv_use, targets.target_gap_seconds
+        use, itl = targets.target_kv_use, targets.target_gap_seconds
         fullest = max(
             Demand(self.workers * self.kv_use / use, f"KV use is {self.kv_use:.0%}, against {use:.0%}"),
             Demand(
@@ -80,8 +80,8 @@ class DecodeLoad:
                 f"{self.streams} streams want {self.slots} slots",
             ),
             Demand(
-                self.workers * self.gap_seconds / (gap * _HEADROOM),
-                f"the gap between tokens is {self.gap_seconds * 1000:.0f} ms, against {gap * 1000:g} ms",
+                self.workers * self.itl_seconds / (itl * _HEADROOM),
+                f"the inter-token latency is {self.itl_seconds * 1000:.0f} ms, against {itl * 1000:g} ms",
             ),
         )
         # A target that one stream alone on a worker cannot meet must not buy workers without end.

@@ -33,10 +33,10 @@ class ControllerSettings(Settings):
     gpu_budget: Annotated[Positive | None, _flag("The GPUs that both roles may hold together.")] = None
 
     target_queued_tokens: Annotated[Positive, _flag("Prompt tokens waiting for each prefill worker.")] = 4096
-    target_first_token_seconds: Annotated[Duration, _flag("The 90th percentile of the time to a first token.")] = 2
+    target_first_token_seconds: Annotated[Duration, _flag("The 90th percentile of the TTFT.")] = 2
     target_prefill_use: Annotated[Fraction, _flag("The share of the time that prefill workers are busy.")] = 0.7
     target_kv_use: Annotated[Fraction, _flag("The share of decode's KV blocks, and of its slots, in use.")] = 0.7
-    target_gap_seconds: Annotated[Duration, _flag("The 90th percentile of the gap between two tokens.")] = 0.1
+    target_gap_seconds: Annotated[Duration, _flag("The 90th percentile of the inter-token latency.")] = 0.1
 
     scale_up_window: Annotated[Seconds, _flag("Seconds over which demand is averaged.")] = 20
     scale_down_window: Annotated[Seconds, _flag("Seconds for which demand must stay low before workers go.")] = 300

@@ -81,7 +81,7 @@ class DecodeService(DecodeServicer):
         # A stream is on a link before the engine has it, and in the engine a moment after it is cancelled.
         load.requests = max(len(self._streams), sum(len(link.streams) for link in self._links.values()))
         load.blocks_received = self.fetcher.blocks_received
-        load.gap_seconds = percentile(self._gaps.recent(), 90)
+        load.itl_seconds = percentile(self._gaps.recent(), 90)
         return load
 
     async def Link(  # type: ignore[override]  # the stubs do not know of context.write

@@ -14,7 +14,7 @@ from cleave.gateway.recovery import Recovery
 from cleave.gateway.timeline import Timeline
 from cleave.gateway.work import Work
 from cleave.rpc.streams import Streams
-from cleave.telemetry.metrics import GENERATED_TOKENS, TOKEN_GAP
+from cleave.telemetry.metrics import GENERATED_TOKENS, INTER_TOKEN_LATENCY
 from cleave.v1.inference_pb2 import GenerateResponse, Usage
 from cleave.v1.job_pb2 import Choice
 from cleave.v1.postprocessor_pb2 import Replies, Reply, ReplyStart
@@ -26,7 +26,7 @@ MAX_BACKLOG = 4096
 _LOGPROBS_PER_DELTA = 8  # a prompt's report counts by its length
 _LONGEST_STALL = 300  # seconds
 # After this many, decode computes a text prompt itself: the fault may lie between the workers, as in a closed port.
-_FAILED_HAND_OFFS = 2
+_FAILED_KV_TRANSFERS = 2
 
 
 class _ChoiceProgress:
@@ -80,7 +80,7 @@ class Generation(Work):
         self._unfinished = 0
         self._line: list[int] = []  # a heap of the prompts that may have choices to place
         self._runs: dict[Ticket, _Run] = {}
-        self._failed_hand_offs = 0
+        self._failed_kv_transfers = 0
         self._usage = Usage()
         self._unread = GenerateResponse()
         self._backlog = 0
@@ -118,7 +118,7 @@ class Generation(Work):
             timeline.flowing(run.ticket.placement, now - run.placed, reply.timing)
             self._worked(run.ticket.placement)
         if choice.heard:
-            TOKEN_GAP.observe(now - choice.heard)
+            INTER_TOKEN_LATENCY.observe(now - choice.heard)
             if not choice.token_ids:  # an attempt that died with its first tokens held back has reported the prompt
                 delta.ClearField("prompt")
         elif choice.index == 0:
@@ -136,7 +136,7 @@ class Generation(Work):
             choice.finished = True
             self._unfinished -= 1
             self._usage.reasoning_tokens += delta.reasoning_tokens
-            timeline.count_thought(delta.reasoning_tokens, forced=reply.thought_forced)
+            timeline.count_reasoning(delta.reasoning_tokens, forced=reply.reasoning_forced)
             self._close(choice, cancel=False)
             self._account.keep(run.ticket, len(run.choices))
         if not self._unfinished or self._backlog >= MAX_BACKLOG:
@@ -169,7 +169,7 @@ class Generation(Work):
 
     def fail(self, error: Exception) -> None:
         prefills = {ticket.placement.prefill.peer.id for ticket in self._runs if ticket.placement.prefill}
-        self._failed_hand_offs += isinstance(error, CleaveError) and error.member in prefills
+        self._failed_kv_transfers += isinstance(error, CleaveError) and error.member in prefills
         super().fail(error)
 
     def _line_up(self) -> None:
@@ -186,7 +186,7 @@ class Generation(Work):
         placement = ticket.placement
         postprocessor, decode, prefill = placement.postprocessor, placement.worker, placement.prefill
         assert postprocessor is not None
-        if self._failed_hand_offs >= _FAILED_HAND_OFFS and not self._preparation.has_media:
+        if self._failed_kv_transfers >= _FAILED_KV_TRANSFERS and not self._preparation.has_media:
             prefill = None
         start = ReplyStart(job=self._preparation.job(ticket.need.first), decode=decode.peer)
         start.job.traceparent = self._timeline.attempt_traceparent

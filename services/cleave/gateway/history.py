@@ -23,8 +23,8 @@ class Sample:
     """One interval. Latencies are the median and the 90th percentile in seconds, or None when nothing was seen."""
 
     time: float
-    first_token: tuple[float, float] | None
-    gap: tuple[float, float] | None
+    ttft: tuple[float, float] | None
+    itl: tuple[float, float] | None
     tokens_per_second: float
 
 
@@ -45,14 +45,14 @@ class History:
 
     async def keep(self, load: Load) -> None:
         """Samples until it is cancelled."""
-        half_minute = Window(metrics.FIRST_TOKEN)
-        first_tokens, gaps = Window(metrics.FIRST_TOKEN, 0), Window(metrics.TOKEN_GAP, 0)
+        half_minute = Window(metrics.TTFT)
+        ttfts, itls = Window(metrics.TTFT, 0), Window(metrics.INTER_TOKEN_LATENCY, 0)
         while True:
             then, tokens = time.monotonic(), metrics.GENERATED_TOKENS.count
             await asyncio.sleep(INTERVAL)
-            load.first_token_seconds = percentile(half_minute.recent(), 90)
+            load.ttft_seconds = percentile(half_minute.recent(), 90)
             rate = (metrics.GENERATED_TOKENS.count - tokens) / (time.monotonic() - then)
-            self.samples.append(Sample(time.time(), _spread(first_tokens), _spread(gaps), rate))
+            self.samples.append(Sample(time.time(), _spread(ttfts), _spread(itls), rate))
 
 
 def _spread(window: Window) -> tuple[float, float] | None:

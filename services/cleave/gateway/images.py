@@ -1,4 +1,4 @@
-"""Has the operator's decoder service turn each run of image tokens in a reply into a picture's URL."""
+"""Has the operator's decoder service turn each run of image tokens in a reply into an image's URL."""
 
 import asyncio
 import logging
@@ -17,7 +17,7 @@ from cleave.v1.inference_pb2 import GenerateResponse, Image
 log = logging.getLogger(__name__)
 
 
-class _Picture(BaseModel):
+class _DecodedImage(BaseModel):
     url: str = Field(min_length=1)
 
 
@@ -38,7 +38,7 @@ def check_image_decoder(settings: Settings) -> None:
 async def with_images(
     settings: Settings, responses: AsyncGenerator[GenerateResponse, None]
 ) -> AsyncGenerator[GenerateResponse, None]:
-    """Fills in every image's `url`. A response waits for its pictures, so the parts keep their order."""
+    """Fills in every image's `url`. A response waits for its images, so the parts keep their order."""
     async with aclosing(responses):
         async for response in responses:
             for delta in response.deltas:
@@ -56,7 +56,7 @@ def _tls() -> SSLContext:
 
 async def _decode(settings: Settings, response: GenerateResponse, image: Image) -> str:
     if settings.image_decoder_url is None:
-        raise _failure(response, "The reply has a picture, but the server has no --image-decoder-url.")
+        raise _failure(response, "The reply has an image, but the server has no --image-decoder-url.")
     body = {"request_id": response.id, "model": response.model, "token_ids": list(image.token_ids)}
     # The messages go to the client, so they repeat neither the decoder's address nor its words.
     try:
@@ -65,7 +65,7 @@ async def _decode(settings: Settings, response: GenerateResponse, image: Image) 
             httpx.AsyncClient(verify=_tls(), timeout=None, trust_env=False) as client,
         ):
             reply = await client.post(settings.image_decoder_url, json=body)
-        return _Picture.model_validate_json(reply.raise_for_status().content).url
+        return _DecodedImage.model_validate_json(reply.raise_for_status().content).url
     except TimeoutError:
         cause = f"did not answer within {settings.image_decoder_timeout:g} s"
     except httpx.HTTPStatusError as error:

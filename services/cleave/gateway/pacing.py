@@ -42,5 +42,5 @@ def _pauses(size: int) -> Iterator[float]:
 
 
 def _urgent(call: Call) -> bool:
-    answered = call.ended or (call.timeline is not None and call.timeline.first_token is not None)
+    answered = call.ended or (call.timeline is not None and call.timeline.ttft is not None)
     return not answered and call.size <= BULKY and time.monotonic() - call.began < _URGENT_SECONDS

@@ -79,7 +79,7 @@ class Preparation:
             again = await self._prepare(members[0])
             for job, twin in zip(self.jobs, again.jobs, strict=True):
                 if [media.digest for media in job.media] != [media.digest for media in twin.media]:
-                    raise InvalidRequest("A picture's URL gave other content when it was read again.", param="messages")
+                    raise InvalidRequest("An image's URL gave other content when it was read again.", param="messages")
                 job.media_source.CopyFrom(twin.media_source)
 
     def _pixels_held(self) -> bool:

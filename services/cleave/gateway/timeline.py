@@ -42,7 +42,7 @@ class Timeline:
         self.arrived = time.time()
         self.phases = [Phase("prepare", 0.0)]
         self.outcome = ""
-        self.first_token: float | None = None
+        self.ttft: float | None = None
         self.prompt_tokens = self.cached_tokens = self.generated_tokens = 0
         self.resumes = self.forced_thoughts = 0
         self.complete = False  # all of the reply is out, so a client that leaves now has not cancelled it
@@ -64,8 +64,8 @@ class Timeline:
             metrics.REQUEST_TIME.observe(self.seconds)
         self._span.note(**self._counts())
         self._span.end(self.outcome)
-        if self.first_token is not None:
-            self.stages["decode"] = self.seconds - self.first_token
+        if self.ttft is not None:
+            self.stages["decode"] = self.seconds - self.ttft
         elif self.stages:
             self.stages["prefill"] = self.seconds - sum(self.stages.values())
 
@@ -88,7 +88,7 @@ class Timeline:
             "stages": self.stages,
             "outcome": self.outcome,
             "seconds": self.seconds,
-            "first_token_seconds": self.first_token,
+            "first_token_seconds": self.ttft,
             **self._counts(),
         }
 
@@ -141,7 +141,7 @@ class Timeline:
 
     def flowing(self, placement: Placement, waited: float, timing: Timing) -> None:
         """A placement's first token is here after `waited` seconds, and `timing` is the workers' account of those."""
-        if self.first_token is not None and self.phases[-1].name != "prefill":
+        if self.ttft is not None and self.phases[-1].name != "prefill":
             return
         now = self.seconds
         assert placement.decode is not None
@@ -157,13 +157,13 @@ class Timeline:
                     self._phase(name, min(at, now), where.get(name, ""))
                 at += seconds
         self._phase("decode", now, decode)
-        if self.first_token is None:
-            self.first_token = now
-            metrics.FIRST_TOKEN.observe(now)
+        if self.ttft is None:
+            self.ttft = now
+            metrics.TTFT.observe(now)
             stages |= {"prepare": self._prepared, "queue": now - waited - self._prepared + timing.queue}
             self.stages = stages
             for name, seconds in stages.items():
-                metrics.FIRST_TOKEN_STAGES[name].observe(seconds)
+                metrics.TTFT_STAGES[name].observe(seconds)
             self._span.note(first_token_seconds=now, **{f"{name}_seconds": value for name, value in stages.items()})
 
     def count_prompt(self, tokens: int, cached: int = 0) -> None:
@@ -172,10 +172,10 @@ class Timeline:
         metrics.PROMPT_TOKENS.inc(tokens)
         metrics.CACHED_TOKENS.inc(cached)
 
-    def count_thought(self, tokens: int, *, forced: bool) -> None:
+    def count_reasoning(self, tokens: int, *, forced: bool) -> None:
         self.forced_thoughts += forced
         metrics.REASONING_TOKENS.inc(tokens)
-        metrics.FORCED_THOUGHTS.inc(forced)
+        metrics.FORCED_REASONING.inc(forced)
 
     def _wait(self) -> None:
         metrics.QUEUE_LENGTH.inc()

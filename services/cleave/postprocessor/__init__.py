@@ -1,1 +1,1 @@
-"""Turns generated tokens into replies: text, thoughts, tool calls and logprobs."""
+"""Turns generated tokens into replies: text, reasoning, tool calls and logprobs."""

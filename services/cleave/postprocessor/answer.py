@@ -1,4 +1,4 @@
-"""Splits what a model writes outside its thought into the answer's text and tool calls."""
+"""Splits what a model writes outside its reasoning into the answer's text and tool calls."""
 
 import re
 from functools import cache
@@ -17,7 +17,7 @@ _GAP = r"\s{0,8}"  # bounded, because held text is searched again with each toke
 def answer_markers(job: Job) -> tuple[str, ...]:
     """The markers that may come in this job's answer."""
     calls = (CALL_OPEN, CALL_CLOSE) if job.HasField("tool_use") else ()
-    return (*calls, RESPONSE_OPEN, RESPONSE_CLOSE) if job.thought.parser == ERNIE_X1 else calls
+    return (*calls, RESPONSE_OPEN, RESPONSE_CLOSE) if job.reasoning.parser == ERNIE_X1 else calls
 
 
 @cache
@@ -101,7 +101,7 @@ class MarkedAnswer:
         self._parallel = job.tool_use.parallel
         self._stops = stops
         self._spacing = _Spacing(stops)
-        if job.thought.parser == ERNIE_X1 and not job.continues_text:
+        if job.reasoning.parser == ERNIE_X1 and not job.continues_text:
             # The prompt ends at a marker, and what stands between that and <response> is no answer to stop in.
             self._spacing.marker()
         markers = answer_markers(job)
@@ -131,7 +131,7 @@ class MarkedAnswer:
                 return out + self._spacing.add(text)
         return out
 
-    def thought_marker(self) -> str:
+    def reasoning_marker(self) -> str:
         text = self._give_up()
         return text if self._stops.found else text + self._spacing.marker()
 

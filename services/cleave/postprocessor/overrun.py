@@ -1,21 +1,21 @@
-"""Keeps `response_max_tokens` exact where decode must pass it to see whether the model opens a thought."""
+"""Keeps `response_max_tokens` exact where decode must pass it to see whether the model opens reasoning."""
 
 from collections.abc import Sequence
 
 from cleave.reasoning.tracker import ThoughtTracker
 from cleave.v1.decode_pb2 import Output
 from cleave.v1.inference_pb2 import LENGTH, UNFINISHED
-from cleave.v1.job_pb2 import Choice, Job, Thought
+from cleave.v1.job_pb2 import Choice, Job, JobReasoning
 from cleave.v1.plan_pb2 import Plan
 
 
 def may_overrun(job: Job, plan: Plan) -> bool:
     limited = job.HasField("response_max_tokens") and job.response_max_tokens < len(plan.open_marker)
-    return limited and plan.state == Thought.UNOPENED
+    return limited and plan.state == JobReasoning.UNOPENED
 
 
 class Overrun:
-    """Holds back the tokens past the limit, and drops them unless they open a thought."""
+    """Holds back the tokens past the limit, and drops them unless they open reasoning."""
 
     def __init__(self, job: Job, plan: Plan, choice: Choice, token_bytes: Sequence[bytes]) -> None:
         self._limit = job.response_max_tokens

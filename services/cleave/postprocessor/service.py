@@ -139,7 +139,7 @@ class _Relay:
             reply.timing.CopyFrom(output.timing)
         gateway.sendable.set()
         if delta.finish_reason:
-            reply.thought_forced = self.reply.thought_forced
+            reply.reasoning_forced = self.reply.reasoning_forced
             REPLIES.labels(FinishReason.Name(delta.finish_reason).lower()).inc()
             gateway.end(self._stream, "ok", cancel=not output.finish_reason)
 

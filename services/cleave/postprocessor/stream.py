@@ -63,7 +63,7 @@ class ReplyStream:
 
         self._strips_space = tokenizer.strips_leading_space
         strip = self._strips_space and not job.continues_text
-        self._thought_text = Detokenizer(strip_leading_space=strip)
+        self._reasoning_text = Detokenizer(strip_leading_space=strip)
         self._answer_text = Detokenizer(strip_leading_space=strip)
         self._tracker = ThoughtTracker(plan, tokenizer.token_bytes) if plan else None
         self._overrun = Overrun(job, plan, choice, self._token_bytes) if plan and may_overrun(job, plan) else None
@@ -76,12 +76,12 @@ class ReplyStream:
         self._image_ids = rules.image_ids
         self._image: list[int] = []
 
-        # What the delta in the making has so far. `_parts` holds the text before each picture, and that picture.
+        # What the delta in the making has so far. `_parts` holds the text before each image, and that image.
         self._text = self._reasoning = ""
         self._parts: list[tuple[str, list[int]]] = []
 
     @property
-    def thought_forced(self) -> bool:
+    def reasoning_forced(self) -> bool:
         return self._tracker is not None and self._tracker.was_cut
 
     def catch_up(self, first: Output) -> Iterator[None]:
@@ -162,12 +162,12 @@ class ReplyStream:
                 return
             if kind is Kind.ANSWER:
                 self._text += self._marked.add(self._answer_text.add(data))
-            elif kind is Kind.THOUGHT:
-                self._reasoning += self._thought_text.add(data)
+            elif kind is Kind.REASONING:
+                self._reasoning += self._reasoning_text.add(data)
             else:
-                self._thought_text.cut()
+                self._reasoning_text.cut()
                 self._answer_text.cut()
-                self._text += self._marked.thought_marker()
+                self._text += self._marked.reasoning_marker()
 
     def _take_image(self, token_id: int) -> None:
         if self._tracker:
@@ -243,6 +243,6 @@ def _mute_ids(job: Job, tokenizer: "Tokenizer") -> Container[int]:
     """The tokens that give no text. A marker that is a special token still has to reach its parser."""
     if job.reporting.HasField("skip_special_tokens") and not job.reporting.skip_special_tokens:
         return frozenset()
-    texts = answer_markers(job) + ((THINK_OPEN, THINK_CLOSE) if job.HasField("thought") else ())
+    texts = answer_markers(job) + ((THINK_OPEN, THINK_CLOSE) if job.HasField("reasoning") else ())
     markers = {tokenizer.token_id(text) for text in texts} & tokenizer.special_ids
     return tokenizer.special_ids - markers if markers else tokenizer.special_ids

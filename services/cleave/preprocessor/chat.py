@@ -19,7 +19,7 @@ from cleave.text.tokenizer import Tokenizer
 
 # Rare ideographs: printable and without case, so they pass through repr, tojson and upper unchanged.
 _STAND_INS = range(0x20000, 0x2A6D7)
-_THOUGHT_MARKER = re.compile(f"({THINK_OPEN}|{THINK_CLOSE})")
+_REASONING_MARKER = re.compile(f"({THINK_OPEN}|{THINK_CLOSE})")
 
 
 class RenderedChat:
@@ -87,10 +87,10 @@ class RenderedChat:
 
     def _mask_turn(self, turn: Turn) -> Turn:
         masked: Turn = self._mask(turn)
-        if turn["role"] == "assistant":  # its thought markers are the model's, and templates look for them
+        if turn["role"] == "assistant":  # its reasoning markers are the model's, and templates look for them
             for part, plain in zip(masked["content"], turn["content"], strict=True):
                 if "text" in plain:
-                    pieces = _THOUGHT_MARKER.split(plain["text"])
+                    pieces = _REASONING_MARKER.split(plain["text"])
                     pieces[::2] = self._mask(pieces[::2])
                     part["text"] = "".join(pieces)
         return masked

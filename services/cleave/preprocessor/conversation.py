@@ -5,8 +5,8 @@ from typing import Any
 
 from cleave.errors import InvalidRequest
 from cleave.preprocessor.documents import read_json, read_object
+from cleave.preprocessor.reasoning import thinking_variables
 from cleave.preprocessor.template import ChatTemplate
-from cleave.preprocessor.thought import thinking_variables
 from cleave.preprocessor.tools import Tools
 from cleave.v1.inference_pb2 import Chat, Content, Message, Reasoning, ToolCall
 

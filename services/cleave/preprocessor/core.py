@@ -17,8 +17,8 @@ from cleave.preprocessor.grammar import GrammarBuilder
 from cleave.preprocessor.media.expand import media_expander
 from cleave.preprocessor.preparation import PreparedJobs, check_output
 from cleave.preprocessor.prompt import PromptEncoder, TokenRoom
+from cleave.preprocessor.reasoning import check_reasoning, job_reasoning
 from cleave.preprocessor.template import load_templates
-from cleave.preprocessor.thought import check_reasoning, make_thought
 from cleave.preprocessor.tools import Tools, checked_tools
 from cleave.settings import Settings
 from cleave.text import forms
@@ -33,7 +33,7 @@ from cleave.v1.inference_pb2 import (
     TokenizeResponse,
     TokenizerInfo,
 )
-from cleave.v1.job_pb2 import Job, Thought, ToolUse
+from cleave.v1.job_pb2 import Job, JobReasoning, ToolUse
 from cleave.v1.preprocessor_pb2 import Pixels, PrepareRequest
 
 # Clients tokenize long texts to learn how to cut them, so tokenizing goes past the context.
@@ -204,9 +204,7 @@ class Preprocessor:
             )
         media = media_parts(chat)
         if media and self._media is None:
-            raise InvalidRequest(
-                "This model reads text only: messages cannot hold pictures or video.", param="messages"
-            )
+            raise InvalidRequest("This model reads text only: messages cannot hold images or video.", param="messages")
         tools = checked_tools(chat, trained=bool(self._tool_parser))
         conversation = read_conversation(chat, tools, request.reasoning, dialect.template)
         rendered = RenderedChat(conversation, dialect, self._tokenizer)
@@ -229,13 +227,13 @@ class Preprocessor:
                 reading.pixels = expanded.pixels
                 return
             if not room.truncate:
-                raise room.exceeded(f"{len(expanded.token_ids)} tokens, pictures included")
-        raise InvalidRequest("A prompt with pictures or video cannot be truncated.", param="truncate_prompt_tokens")
+                raise room.exceeded(f"{len(expanded.token_ids)} tokens, images included")
+        raise InvalidRequest("A prompt with images or video cannot be truncated.", param="truncate_prompt_tokens")
 
     def _shape_reply(
         self, preparation: PreparedJobs, request: Request, prompt: Prompt, reading: _ReadPrompt, room: TokenRoom
     ) -> str:
-        """Sets what depends on both the prompt and the options: length, thought and tools. Gives the grammar."""
+        """Sets what depends on both the prompt and the options: length, reasoning and tools. Gives the grammar."""
         shared, job, tools = preparation.shared, reading.job, reading.tools
         job.sampling.min_tokens = request.sampling.min_tokens
         if shared.sampling.HasField("max_tokens"):
@@ -244,13 +242,13 @@ class Preprocessor:
         job.continues_text = reading.chat is None or reading.chat.continued
         if shared.reporting.echo:
             job.prompt_text = self._tokenizer.decode(job.token_ids) if reading.text is None else reading.text
-        thought, turn = None, ""
+        reasoning, turn = None, ""
         if self._reasoning_parser:
             turn = reading.chat.last_turn() if reading.chat else self._tokenizer.decode(job.token_ids)
-            thought = make_thought(self._reasoning_parser, request.reasoning, turn)
-            job.thought.CopyFrom(thought)
+            reasoning = job_reasoning(self._reasoning_parser, request.reasoning, turn)
+            job.reasoning.CopyFrom(reasoning)
         no_answer = shared.HasField("response_max_tokens") and shared.response_max_tokens == 0
-        if no_answer and (thought is None or thought.state == Thought.CLOSED):
+        if no_answer and (reasoning is None or reasoning.state == JobReasoning.CLOSED):
             job.sampling.max_tokens = job.sampling.min_tokens = 0
         if tools and not tools.required and self._settings.tool_call_parser == "none":
             tools = None
@@ -258,7 +256,7 @@ class Preprocessor:
             names = [function.name for function in tools.callable]
             parser = self._tool_parser or forms.HERMES
             job.tool_use.CopyFrom(ToolUse(parser=parser, names=names, parallel=tools.parallel))
-        answer = self._grammars.answer_rule(thought, turn)
+        answer = self._grammars.answer_rule(reasoning, turn)
         key = answer, _tools_key(prompt.chat) if tools and tools.callable else None
         return preparation.grammar(key, lambda: self._grammars.build(request.format, tools, answer))
 

@@ -1,4 +1,4 @@
-"""Builds the llguidance grammar for all that follows a reply's thought, and makes sure that it compiles."""
+"""Builds the llguidance grammar for all that follows a reply's reasoning, and makes sure that it compiles."""
 
 import json
 from functools import lru_cache
@@ -14,7 +14,7 @@ from cleave.preprocessor.trial import GrammarFault, to_lark, try_out
 from cleave.text import forms
 from cleave.text.tokenizer import Tokenizer
 from cleave.v1.inference_pb2 import OutputFormat
-from cleave.v1.job_pb2 import Thought
+from cleave.v1.job_pb2 import JobReasoning
 
 MAX_GRAMMAR_CHARACTERS = 4 << 20
 # Enough to indent, and no more: given free rein, a small model pads until max_tokens.
@@ -90,16 +90,16 @@ class GrammarBuilder:
         token_id = self._tokenizer.token_id(text)
         return f"<[{token_id}]>" if token_id in self._tokenizer.special_ids else _literal(text)
 
-    def answer_rule(self, thought: Thought | None, turn: str) -> str:
+    def answer_rule(self, reasoning: JobReasoning | None, turn: str) -> str:
         """How a format's answer follows the prompt. `turn` is the opening of the reply that the prompt holds.
 
         Newlines are allowed only next to markers, where the parser drops them.
         """
-        if thought is None or thought.parser != forms.ERNIE_X1:
-            return "GAP? @answer" if thought is not None and thought.state == Thought.OPEN else "@answer"
+        if reasoning is None or reasoning.parser != forms.ERNIE_X1:
+            return "GAP? @answer" if reasoning is not None and reasoning.state == JobReasoning.OPEN else "@answer"
         # The closing marker is optional because a pattern like .* takes it in, and would then never be let go.
         closed = f'@answer ("\\n"? {self._marker(forms.RESPONSE_CLOSE)} "\\n"?)?'
-        if forms.RESPONSE_OPEN in turn.rpartition(forms.THINK_CLOSE)[2] and thought.state != Thought.OPEN:
+        if forms.RESPONSE_OPEN in turn.rpartition(forms.THINK_CLOSE)[2] and reasoning.state != JobReasoning.OPEN:
             return closed
         return f'GAP? {self._marker(forms.RESPONSE_OPEN)} "\\n"? {closed}'
 

@@ -11,7 +11,7 @@ from cleave.v1.preprocessor_pb2 import Pixels, Prepared
 MAX_PROMPT_LOGPROBS = 1 << 20
 MAX_REQUEST_LOGPROBS = 1 << 23
 MAX_POOLED_VALUES = 1 << 24
-# Of the grammars that a request's prompts do not share. They differ where tools do, or the state of the thought.
+# Of the grammars that a request's prompts do not share. They differ where tools do, or the state of the reasoning.
 MAX_GRAMMARS_LENGTH = 128 << 20
 
 

@@ -62,7 +62,7 @@ class HeldPixels:
         new = {digest: each for digest, each in pixels.items() if digest not in self.by_digest}
         size = sum(math.prod(each.shape) for each in new.values())
         if size > max(self._room, 0) and self.by_digest:
-            raise Overloaded("Too many pictures are waiting. Try again shortly.")
+            raise Overloaded("Too many images are waiting. Try again shortly.")
         self._room -= size
         self.by_digest.update(new)
         self._holders.update(pixels.keys())
@@ -103,7 +103,7 @@ class Servicer(PreprocessorServicer):
     async def FetchPixels(self, request: PixelsRequest, context: Context) -> Pixels:
         async with self._call(request, context):
             if request.digest not in self._held.by_digest:
-                raise PeerUnavailable("The preprocessor no longer holds the request's pictures.")
+                raise PeerUnavailable("The preprocessor no longer holds the request's images.")
             return self._held.by_digest[request.digest]
 
     async def Tokenize(self, request: Request, context: Context) -> TokenizeResponse:

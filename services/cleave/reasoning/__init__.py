@@ -1,1 +1,1 @@
-"""Reasoning budgets: the plan made from a request, and the state machine that follows a thought."""
+"""Reasoning budgets: the plan made from a request, and the state machine that follows reasoning."""

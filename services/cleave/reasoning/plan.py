@@ -13,21 +13,21 @@ if TYPE_CHECKING:
 
 
 def make_plan(job: Job, tokenizer: "Tokenizer") -> Plan | None:
-    """None for a job with no thought to look for."""
-    if not job.HasField("thought"):
+    """None for a job with no reasoning to look for."""
+    if not job.HasField("reasoning"):
         return None
-    thought = job.thought
+    reasoning = job.reasoning
     plan = Plan(
-        state=thought.state,
+        state=reasoning.state,
         open_marker=THINK_OPEN.encode(),
         close_marker=THINK_CLOSE.encode(),
         closings=_closings(tokenizer),
         constrained=bool(job.grammar),
         call_marker=CALL_OPEN.encode() if job.HasField("tool_use") else b"",
     )
-    if thought.HasField("limit") and thought.limit >= 0:
-        plan.sentence.extend(tokenizer.encode_continuation(thought.stop_sentence, literal=True))
-        plan.free_tokens = max(thought.limit - len(plan.sentence), 0)
+    if reasoning.HasField("limit") and reasoning.limit >= 0:
+        plan.sentence.extend(tokenizer.encode_continuation(reasoning.stop_sentence, literal=True))
+        plan.free_tokens = max(reasoning.limit - len(plan.sentence), 0)
     return plan
 
 

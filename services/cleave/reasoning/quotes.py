@@ -1,4 +1,4 @@
-"""Tells when an answer is inside a JSON string of a tool call, where a thought's markers are plain text."""
+"""Tells when an answer is inside a JSON string of a tool call, where reasoning markers are plain text."""
 
 _QUOTE, _BACKSLASH, _LESS_THAN = b'"\\<'
 

@@ -1,4 +1,4 @@
-"""Follows a choice's thoughts token by token: the one state machine behind the sampler and the postprocessor."""
+"""Follows a choice's reasoning token by token: the one state machine behind the sampler and the postprocessor."""
 
 import re
 from collections import deque
@@ -8,14 +8,14 @@ from functools import cache
 from typing import NamedTuple
 
 from cleave.reasoning.quotes import CallQuotes
-from cleave.v1.job_pb2 import Thought
+from cleave.v1.job_pb2 import JobReasoning
 from cleave.v1.plan_pb2 import Plan
 
 
 class Kind(Enum):
-    THOUGHT = auto()
+    REASONING = auto()
     ANSWER = auto()
-    # A marker, or with no bytes the place where a budget cut the thought. A character unfinished here is dropped.
+    # A marker, or with no bytes the place where a budget cut the reasoning. A character unfinished here is dropped.
     MARKER = auto()
 
 
@@ -35,8 +35,8 @@ class ThoughtTracker:
     """Its state is a function of the plan and the tokens fed, so feeding them again rebuilds it."""
 
     def __init__(self, plan: Plan, token_bytes: Sequence[bytes]) -> None:
-        self.thinking = plan.state == Thought.OPEN
-        # A marker's tokens are counted where they fall, and taken back once it has opened or closed a thought.
+        self.thinking = plan.state == JobReasoning.OPEN
+        # A marker's tokens are counted where they fall, and taken back once it has opened or closed reasoning.
         self.thinking_tokens = 0
         self.answer_tokens = 0
         # The beginning of a marker, kept back until it is known to be one or not.
@@ -47,8 +47,8 @@ class ThoughtTracker:
         self._opening, self._closing = plan.open_marker, plan.close_marker
         self._pattern = _marker_pattern(self._opening, self._closing)
         self._free_tokens = plan.free_tokens if plan.HasField("free_tokens") else None
-        self._unopened = plan.state == Thought.UNOPENED
-        self._markers_are_text = plan.constrained and plan.state == Thought.CLOSED
+        self._unopened = plan.state == JobReasoning.UNOPENED
+        self._markers_are_text = plan.constrained and plan.state == JobReasoning.CLOSED
         self._quotes = CallQuotes(plan.call_marker) if plan.call_marker else None
         self._held_starts: list[int] = []  # where tokens begin in `held`
         self._sentence_said = False
@@ -62,7 +62,7 @@ class ThoughtTracker:
 
     @property
     def may_open_first(self) -> bool:
-        """Whether all tokens so far could be the beginning of a first thought's marker."""
+        """Whether all tokens so far could be the beginning of the marker that first opens reasoning."""
         return (
             self._unopened
             and not self._markers_are_text
@@ -76,7 +76,7 @@ class ThoughtTracker:
         return len(self.held) if self._closing.startswith(self.held) else 0
 
     def closing_tokens(self) -> Sequence[int]:
-        """The tokens that close the thought from here."""
+        """The tokens that close the reasoning from here."""
         return self._plan.closings[self.closing_bytes].ids
 
     def feed(self, token_id: int, *, mute: bool = False) -> list[Piece]:
@@ -109,7 +109,7 @@ class ThoughtTracker:
     def _text(self, data: bytes) -> Piece:
         if self._quotes and not self.thinking:
             self._quotes.add(data)
-        return Piece(Kind.THOUGHT if self.thinking else Kind.ANSWER, data)
+        return Piece(Kind.REASONING if self.thinking else Kind.ANSWER, data)
 
     def _split(self, token: bytes) -> list[Piece]:
         data, starts = self.held + token, [*self._held_starts, len(self.held)]

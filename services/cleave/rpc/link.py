@@ -23,7 +23,7 @@ class Orders(Protocol[Start_contra]):
     def __call__(self, *, starts: Iterable[Start_contra], cancels: Iterable[int]) -> object: ...
 
 
-class Link(Generic[Start, Message]):
+class ClientLink(Generic[Start, Message]):
     """Orders given in one turn of the event loop leave as one message. `broken` is called once, unless closed."""
 
     def __init__(

@@ -7,7 +7,7 @@ from typing import Any, Generic, Protocol, TypeVar
 import grpc
 
 from cleave.errors import CleaveError
-from cleave.rpc.link import Link, Orders
+from cleave.rpc.link import ClientLink, Orders
 from cleave.v1.cluster_pb2 import Peer
 
 
@@ -42,8 +42,8 @@ class Streams(Generic[Start, Message, Item]):
         self._orders = orders
         self._items = items
         self._numbers = itertools.count(1)
-        self._links: dict[str, Link[Start, Message]] = {}
-        self._open: dict[int, tuple[Listener[Item], Link[Start, Message]]] = {}
+        self._links: dict[str, ClientLink[Start, Message]] = {}
+        self._open: dict[int, tuple[Listener[Item], ClientLink[Start, Message]]] = {}
 
     def open(self, peer: Peer, listener: Listener[Item]) -> int:
         stream = next(self._numbers)
@@ -62,10 +62,10 @@ class Streams(Generic[Start, Message, Item]):
         for link in self._links.values():
             link.close()
 
-    def _link(self, peer: Peer) -> Link[Start, Message]:
+    def _link(self, peer: Peer) -> ClientLink[Start, Message]:
         if (member := peer.id) not in self._links:
             own = Peer(id=member, address=peer.address)  # a view would keep alive the whole message that it came in
-            self._links[member] = Link(
+            self._links[member] = ClientLink(
                 own, self._dial(peer), self._orders, self._receive, lambda error: self._break(member, error)
             )
         return self._links[member]

@@ -65,16 +65,18 @@ def _counter(role: str, name: str, text: str, *labels: str) -> Counter:
 REQUESTS = _counter("gateway", "cleave_requests_total", "Requests that have ended.", "kind", "outcome")
 HTTP_RESPONSES = _counter("gateway", "cleave_http_responses_total", "Answers to POST requests.", "status")
 REQUEST_TIME = _latency("gateway", "cleave_request_seconds", "From arrival to the end, of requests that ended well.")
-FIRST_TOKEN = _latency("gateway", "cleave_first_token_seconds", "From a request's arrival to its first token.")
-FIRST_TOKEN_STAGES = _Histograms(
-    "gateway", "cleave_first_token_stage_seconds", "The parts that add up to the first-token time.", STAGES
+TTFT = _latency("gateway", "cleave_first_token_seconds", "TTFT: from a request's arrival to its first token.")
+TTFT_STAGES = _Histograms(
+    "gateway", "cleave_first_token_stage_seconds", "The parts that add up to the TTFT.", STAGES
 ).by_stage
-TOKEN_GAP = _latency("gateway", "cleave_token_gap_seconds", "Between two deliveries of a choice's tokens.")
+INTER_TOKEN_LATENCY = _latency(
+    "gateway", "cleave_token_gap_seconds", "Inter-token latency: between two deliveries of a choice's tokens."
+)
 PROMPT_TOKENS = _counter("gateway", "cleave_prompt_tokens_total", "Tokens of the prompts that were run.")
 CACHED_TOKENS = _counter("gateway", "cleave_cached_tokens_total", "Prompt tokens that a prefix cache had.")
-GENERATED_TOKENS = _Tally("gateway", "cleave_generated_tokens_total", "Tokens generated, thoughts included.")
+GENERATED_TOKENS = _Tally("gateway", "cleave_generated_tokens_total", "Tokens generated, reasoning included.")
 REASONING_TOKENS = _counter("gateway", "cleave_reasoning_tokens_total", "Thinking tokens of finished choices.")
-FORCED_THOUGHTS = _counter("gateway", "cleave_forced_thoughts_total", "Choices whose thought a budget ended.")
+FORCED_REASONING = _counter("gateway", "cleave_forced_thoughts_total", "Choices whose reasoning a budget ended.")
 RESUMES = _counter("gateway", "cleave_resumes_total", "Times that a request was placed again after a failure.")
 SLOT_PREEMPTIONS = _counter("gateway", "cleave_slot_preemptions_total", "Times that a request gave slots to another.")
 QUEUE_LENGTH = Gauge("cleave_queue_length", "Requests that wait for a slot.", registry=REGISTRIES["gateway"])
@@ -82,7 +84,9 @@ QUEUE_LENGTH = Gauge("cleave_queue_length", "Requests that wait for a slot.", re
 PREPARE_TIME = _latency("preprocessor", "cleave_prepare_seconds", "From a request to its token ids and pixels.")
 REPLIES = _counter("postprocessor", "cleave_replies_total", "Choices that have finished.", "finish_reason")
 PREFILL_TOKENS = _counter("prefill", "cleave_prefill_tokens_total", "Prompt tokens computed for decode workers.")
-DECODE_GAP = _latency("decode", "cleave_decode_gap_seconds", "Between two steps that give a stream tokens.")
+DECODE_GAP = _latency(
+    "decode", "cleave_decode_gap_seconds", "Inter-token latency: between two steps that give a stream tokens."
+)
 
 # A series that first appears at 1 has no rate, so those that alerts watch start at 0.
 for _outcome in ("ok", "cancelled", "overloaded", "unavailable", "deadline_exceeded", "internal_error"):

@@ -1,7 +1,7 @@
-"""The markers that models put around thoughts, answers and tool calls, and which form a model uses.
+"""The markers that models put around reasoning, answers and tool calls, and which form a model uses.
 
-    think       <think>\\nTHOUGHT\\n</think>\\n\\nANSWER
-    ernie-x1    THOUGHT\\n</think>\\n<response>\\nANSWER\\n</response>\\n
+    think       <think>\\nREASONING\\n</think>\\n\\nANSWER
+    ernie-x1    REASONING\\n</think>\\n<response>\\nANSWER\\n</response>\\n
     a call      <tool_call>\\n{"name": NAME, "arguments": OBJECT}\\n</tool_call>
 
 Hermes, Qwen, SmolLM3 and ERNIE all write a call in that one way. Under ernie-x1, calls stand outside <response>.
@@ -26,7 +26,7 @@ NAME_KEY, ARGUMENTS_KEY = "name", "arguments"
 
 
 def reasoning_parser(settings: Settings, checkpoint: "Checkpoint", tokenizer: "Tokenizer", template: str) -> str:
-    """THINK, ERNIE_X1, or "" for a model that marks no thought."""
+    """THINK, ERNIE_X1, or "" for a model that marks no reasoning."""
     match settings.reasoning_parser:
         case "none":
             return ""

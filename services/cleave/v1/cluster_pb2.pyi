@@ -137,8 +137,8 @@ class Load(_message.Message):
     BLOCKS_SENT_FIELD_NUMBER: _builtins.int
     BLOCKS_RECEIVED_FIELD_NUMBER: _builtins.int
     PREEMPTIONS_FIELD_NUMBER: _builtins.int
-    FIRST_TOKEN_SECONDS_FIELD_NUMBER: _builtins.int
-    GAP_SECONDS_FIELD_NUMBER: _builtins.int
+    TTFT_SECONDS_FIELD_NUMBER: _builtins.int
+    ITL_SECONDS_FIELD_NUMBER: _builtins.int
     requests: _builtins.int
     """In flight."""
     queued_tokens: _builtins.int
@@ -151,12 +151,12 @@ class Load(_message.Message):
     """Since the worker started."""
     blocks_received: _builtins.int
     preemptions: _builtins.int
-    first_token_seconds: _builtins.float
+    ttft_seconds: _builtins.float
     """90th percentiles over the last half minute; 0 when nothing was seen in that time.
-    Gateways only: from a request's arrival to its first token.
+    Gateways only: the TTFT, from a request's arrival to its first token.
     """
-    gap_seconds: _builtins.float
-    """Decode workers only: between two tokens of a stream."""
+    itl_seconds: _builtins.float
+    """Decode workers only: the inter-token latency of a stream."""
     def __init__(
         self,
         *,
@@ -168,12 +168,12 @@ class Load(_message.Message):
         blocks_sent: _builtins.int = ...,
         blocks_received: _builtins.int = ...,
         preemptions: _builtins.int = ...,
-        first_token_seconds: _builtins.float = ...,
-        gap_seconds: _builtins.float = ...,
+        ttft_seconds: _builtins.float = ...,
+        itl_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks_cached", b"blocks_cached", "blocks_held", b"blocks_held", "blocks_received", b"blocks_received", "blocks_sent", b"blocks_sent", "blocks_total", b"blocks_total", "first_token_seconds", b"first_token_seconds", "gap_seconds", b"gap_seconds", "preemptions", b"preemptions", "queued_tokens", b"queued_tokens", "requests", b"requests"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks_cached", b"blocks_cached", "blocks_held", b"blocks_held", "blocks_received", b"blocks_received", "blocks_sent", b"blocks_sent", "blocks_total", b"blocks_total", "itl_seconds", b"itl_seconds", "preemptions", b"preemptions", "queued_tokens", b"queued_tokens", "requests", b"requests", "ttft_seconds", b"ttft_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -62,7 +62,7 @@ class DecodeStart(_message.Message):
     def choices(self) -> _containers.RepeatedCompositeFieldContainer[_job_pb2.Choice]: ...
     @_builtins.property
     def plan(self) -> _plan_pb2.Plan:
-        """Set whenever the job has a thought."""
+        """Set whenever the job has reasoning."""
 
     @_builtins.property
     def prefill(self) -> _cluster_pb2.Peer:

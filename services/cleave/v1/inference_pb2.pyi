@@ -501,7 +501,7 @@ Global___Sampling: _TypeAlias = Sampling  # noqa: Y015
 
 @_typing.final
 class Reasoning(_message.Message):
-    """Limits on a thinking model's thought. The smallest limit given counts; a negative one means none."""
+    """Limits on a thinking model's reasoning. The smallest limit given counts; a negative one means none."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -516,9 +516,9 @@ class Reasoning(_message.Message):
     reasoning_max_tokens: _builtins.int
     reasoning_effort: _builtins.str
     think_stop_sentence: _builtins.str
-    """Text that ends a thought which is cut off."""
+    """Text that ends the reasoning when it is cut off."""
     response_max_tokens: _builtins.int
-    """A limit on the answer after the thought."""
+    """A limit on the answer after the reasoning."""
     def __init__(
         self,
         *,

@@ -40,7 +40,7 @@ class Job(_message.Message):
     END_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     BANNED_FIELD_NUMBER: _builtins.int
     GRAMMAR_FIELD_NUMBER: _builtins.int
-    THOUGHT_FIELD_NUMBER: _builtins.int
+    REASONING_FIELD_NUMBER: _builtins.int
     TOOL_USE_FIELD_NUMBER: _builtins.int
     PROMPT_TEXT_FIELD_NUMBER: _builtins.int
     CONTINUES_TEXT_FIELD_NUMBER: _builtins.int
@@ -57,13 +57,13 @@ class Job(_message.Message):
     cache_salt: _builtins.str
     model_key: _builtins.str
     grammar: _builtins.str
-    """An llguidance grammar for all that follows the thought. Empty: none."""
+    """An llguidance grammar for all that follows the reasoning. Empty: none."""
     prompt_text: _builtins.str
     """The prompt's text, when `reporting.echo` asks for it."""
     continues_text: _builtins.bool
     """A text completion: its reply carries on the prompt's text, so a first token keeps its leading space."""
     response_max_tokens: _builtins.int
-    """The limit on the tokens after the thought."""
+    """The limit on the tokens after the reasoning."""
     traceparent: _builtins.str
     """The sender's span, in W3C form. Empty: the request is not traced."""
     caller: _builtins.str
@@ -93,8 +93,8 @@ class Job(_message.Message):
         """`bad_words`: none of these runs of tokens may be completed."""
 
     @_builtins.property
-    def thought(self) -> Global___Thought:
-        """Unset when the reply has no thought to look for."""
+    def reasoning(self) -> Global___JobReasoning:
+        """Unset when the reply has no reasoning to look for."""
 
     @_builtins.property
     def tool_use(self) -> Global___ToolUse:
@@ -126,7 +126,7 @@ class Job(_message.Message):
         end_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         banned: _abc.Iterable[_inference_pb2.TokenIds] | None = ...,
         grammar: _builtins.str = ...,
-        thought: Global___Thought | None = ...,
+        reasoning: Global___JobReasoning | None = ...,
         tool_use: Global___ToolUse | None = ...,
         prompt_text: _builtins.str = ...,
         continues_text: _builtins.bool = ...,
@@ -137,9 +137,9 @@ class Job(_message.Message):
         traceparent: _builtins.str = ...,
         caller: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_response_max_tokens", b"_response_max_tokens", "media_source", b"media_source", "pooling", b"pooling", "reporting", b"reporting", "response_max_tokens", b"response_max_tokens", "sampling", b"sampling", "thought", b"thought", "tool_use", b"tool_use"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_response_max_tokens", b"_response_max_tokens", "media_source", b"media_source", "pooling", b"pooling", "reasoning", b"reasoning", "reporting", b"reporting", "response_max_tokens", b"response_max_tokens", "sampling", b"sampling", "tool_use", b"tool_use"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_response_max_tokens", b"_response_max_tokens", "banned", b"banned", "block_hashes", b"block_hashes", "cache_salt", b"cache_salt", "caller", b"caller", "continues_text", b"continues_text", "end_token_ids", b"end_token_ids", "grammar", b"grammar", "media", b"media", "media_source", b"media_source", "model_key", b"model_key", "pooling", b"pooling", "priority", b"priority", "prompt_index", b"prompt_index", "prompt_text", b"prompt_text", "reporting", b"reporting", "request_id", b"request_id", "response_max_tokens", b"response_max_tokens", "rotary_positions", b"rotary_positions", "sampling", b"sampling", "thought", b"thought", "token_ids", b"token_ids", "tool_use", b"tool_use", "traceparent", b"traceparent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_response_max_tokens", b"_response_max_tokens", "banned", b"banned", "block_hashes", b"block_hashes", "cache_salt", b"cache_salt", "caller", b"caller", "continues_text", b"continues_text", "end_token_ids", b"end_token_ids", "grammar", b"grammar", "media", b"media", "media_source", b"media_source", "model_key", b"model_key", "pooling", b"pooling", "priority", b"priority", "prompt_index", b"prompt_index", "prompt_text", b"prompt_text", "reasoning", b"reasoning", "reporting", b"reporting", "request_id", b"request_id", "response_max_tokens", b"response_max_tokens", "rotary_positions", b"rotary_positions", "sampling", b"sampling", "token_ids", b"token_ids", "tool_use", b"tool_use", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__response_max_tokens: _TypeAlias = _typing.Literal["response_max_tokens"]  # noqa: Y015
     _WhichOneofArgType__response_max_tokens: _TypeAlias = _typing.Literal["_response_max_tokens", b"_response_max_tokens"]  # noqa: Y015
@@ -160,7 +160,7 @@ class Timing(_message.Message):
     """Waiting for blocks or a slot."""
     prefill: _builtins.float
     transfer: _builtins.float
-    """The part of the KV hand-off that computing did not hide."""
+    """The part of the KV transfer that computing did not hide."""
     def __init__(
         self,
         *,
@@ -177,8 +177,8 @@ class Timing(_message.Message):
 Global___Timing: _TypeAlias = Timing  # noqa: Y015
 
 @_typing.final
-class Thought(_message.Message):
-    """Where the prompt leaves the model's thought, and the request's limit on it."""
+class JobReasoning(_message.Message):
+    """Where the prompt leaves the model's reasoning, and the request's limit on it."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -186,18 +186,18 @@ class Thought(_message.Message):
         ValueType = _typing.NewType("ValueType", _builtins.int)
         V: _TypeAlias = ValueType  # noqa: Y015
 
-    class _StateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[Thought._State.ValueType], _builtins.type):
+    class _StateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[JobReasoning._State.ValueType], _builtins.type):
         DESCRIPTOR: _descriptor.EnumDescriptor
-        UNOPENED: Thought._State.ValueType  # 0
-        """The model may open a thought."""
-        OPEN: Thought._State.ValueType  # 1
-        CLOSED: Thought._State.ValueType  # 2
+        UNOPENED: JobReasoning._State.ValueType  # 0
+        """The model may open reasoning."""
+        OPEN: JobReasoning._State.ValueType  # 1
+        CLOSED: JobReasoning._State.ValueType  # 2
 
     class State(_State, metaclass=_StateEnumTypeWrapper): ...
-    UNOPENED: Thought.State.ValueType  # 0
-    """The model may open a thought."""
-    OPEN: Thought.State.ValueType  # 1
-    CLOSED: Thought.State.ValueType  # 2
+    UNOPENED: JobReasoning.State.ValueType  # 0
+    """The model may open reasoning."""
+    OPEN: JobReasoning.State.ValueType  # 1
+    CLOSED: JobReasoning.State.ValueType  # 2
 
     PARSER_FIELD_NUMBER: _builtins.int
     STATE_FIELD_NUMBER: _builtins.int
@@ -205,7 +205,7 @@ class Thought(_message.Message):
     STOP_SENTENCE_FIELD_NUMBER: _builtins.int
     parser: _builtins.str
     """"think" or "ernie-x1"."""
-    state: Global___Thought.State.ValueType
+    state: Global___JobReasoning.State.ValueType
     limit: _builtins.int
     """The smallest limit that the request gave."""
     stop_sentence: _builtins.str
@@ -213,7 +213,7 @@ class Thought(_message.Message):
         self,
         *,
         parser: _builtins.str = ...,
-        state: Global___Thought.State.ValueType = ...,
+        state: Global___JobReasoning.State.ValueType = ...,
         limit: _builtins.int | None = ...,
         stop_sentence: _builtins.str = ...,
     ) -> None: ...
@@ -225,7 +225,7 @@ class Thought(_message.Message):
     _WhichOneofArgType__limit: _TypeAlias = _typing.Literal["_limit", b"_limit"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__limit) -> _WhichOneofReturnType__limit | None: ...
 
-Global___Thought: _TypeAlias = Thought  # noqa: Y015
+Global___JobReasoning: _TypeAlias = JobReasoning  # noqa: Y015
 
 @_typing.final
 class ToolUse(_message.Message):
@@ -256,7 +256,7 @@ Global___ToolUse: _TypeAlias = ToolUse  # noqa: Y015
 
 @_typing.final
 class Media(_message.Message):
-    """A picture or a video in the prompt."""
+    """An image or a video in the prompt."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

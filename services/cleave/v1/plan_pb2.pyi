@@ -32,14 +32,14 @@ class Plan(_message.Message):
     CLOSINGS_FIELD_NUMBER: _builtins.int
     CONSTRAINED_FIELD_NUMBER: _builtins.int
     CALL_MARKER_FIELD_NUMBER: _builtins.int
-    state: _job_pb2.Thought.State.ValueType
+    state: _job_pb2.JobReasoning.State.ValueType
     open_marker: _builtins.bytes
     """Markers are matched in the bytes of the generated tokens."""
     close_marker: _builtins.bytes
     free_tokens: _builtins.int
     """Thinking tokens before the sentence is forced. Unset: no limit."""
     constrained: _builtins.bool
-    """A grammar holds the answer: a thought can only come first, and markers in the answer are plain text."""
+    """A grammar holds the answer: reasoning can only come first, and markers in the answer are plain text."""
     call_marker: _builtins.bytes
     """What opens a tool call, in whose JSON strings the markers are plain text. Empty: the reply has no calls."""
     @_builtins.property
@@ -51,7 +51,7 @@ class Plan(_message.Message):
     def __init__(
         self,
         *,
-        state: _job_pb2.Thought.State.ValueType = ...,
+        state: _job_pb2.JobReasoning.State.ValueType = ...,
         open_marker: _builtins.bytes = ...,
         close_marker: _builtins.bytes = ...,
         free_tokens: _builtins.int | None = ...,

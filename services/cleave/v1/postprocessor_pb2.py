@@ -27,7 +27,7 @@ from cleave.v1 import inference_pb2 as cleave_dot_v1_dot_inference__pb2
 from cleave.v1 import job_pb2 as cleave_dot_v1_dot_job__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x63leave/v1/postprocessor.proto\x12\x12\x63leave.v1.internal\x1a\x17\x63leave/v1/cluster.proto\x1a\x19\x63leave/v1/inference.proto\x1a\x13\x63leave/v1/job.proto\"N\n\x0bReplyOrders\x12.\n\x06starts\x18\x01 \x03(\x0b\x32\x1e.cleave.v1.internal.ReplyStart\x12\x0f\n\x07\x63\x61ncels\x18\x02 \x03(\x04\"\xb4\x01\n\nReplyStart\x12$\n\x03job\x18\x01 \x01(\x0b\x32\x17.cleave.v1.internal.Job\x12+\n\x07\x63hoices\x18\x02 \x03(\x0b\x32\x1a.cleave.v1.internal.Choice\x12(\n\x06\x64\x65\x63ode\x18\x03 \x01(\x0b\x32\x18.cleave.v1.internal.Peer\x12)\n\x07prefill\x18\x04 \x01(\x0b\x32\x18.cleave.v1.internal.Peer\"5\n\x07Replies\x12*\n\x07replies\x18\x01 \x03(\x0b\x32\x19.cleave.v1.internal.Reply\"\xaa\x01\n\x05Reply\x12\x0e\n\x06stream\x18\x01 \x01(\x04\x12\x1f\n\x05\x64\x65lta\x18\x02 \x01(\x0b\x32\x10.cleave.v1.Delta\x12,\n\x07\x66\x61ilure\x18\x03 \x01(\x0b\x32\x1b.cleave.v1.internal.Failure\x12*\n\x06timing\x18\x04 \x01(\x0b\x32\x1a.cleave.v1.internal.Timing\x12\x16\n\x0ethought_forced\x18\x05 \x01(\x08\x32Y\n\rPostprocessor\x12H\n\x04Link\x12\x1f.cleave.v1.internal.ReplyOrders\x1a\x1b.cleave.v1.internal.Replies(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x63leave/v1/postprocessor.proto\x12\x12\x63leave.v1.internal\x1a\x17\x63leave/v1/cluster.proto\x1a\x19\x63leave/v1/inference.proto\x1a\x13\x63leave/v1/job.proto\"N\n\x0bReplyOrders\x12.\n\x06starts\x18\x01 \x03(\x0b\x32\x1e.cleave.v1.internal.ReplyStart\x12\x0f\n\x07\x63\x61ncels\x18\x02 \x03(\x04\"\xb4\x01\n\nReplyStart\x12$\n\x03job\x18\x01 \x01(\x0b\x32\x17.cleave.v1.internal.Job\x12+\n\x07\x63hoices\x18\x02 \x03(\x0b\x32\x1a.cleave.v1.internal.Choice\x12(\n\x06\x64\x65\x63ode\x18\x03 \x01(\x0b\x32\x18.cleave.v1.internal.Peer\x12)\n\x07prefill\x18\x04 \x01(\x0b\x32\x18.cleave.v1.internal.Peer\"5\n\x07Replies\x12*\n\x07replies\x18\x01 \x03(\x0b\x32\x19.cleave.v1.internal.Reply\"\xac\x01\n\x05Reply\x12\x0e\n\x06stream\x18\x01 \x01(\x04\x12\x1f\n\x05\x64\x65lta\x18\x02 \x01(\x0b\x32\x10.cleave.v1.Delta\x12,\n\x07\x66\x61ilure\x18\x03 \x01(\x0b\x32\x1b.cleave.v1.internal.Failure\x12*\n\x06timing\x18\x04 \x01(\x0b\x32\x1a.cleave.v1.internal.Timing\x12\x18\n\x10reasoning_forced\x18\x05 \x01(\x08\x32Y\n\rPostprocessor\x12H\n\x04Link\x12\x1f.cleave.v1.internal.ReplyOrders\x1a\x1b.cleave.v1.internal.Replies(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -41,7 +41,7 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_REPLIES']._serialized_start=389
   _globals['_REPLIES']._serialized_end=442
   _globals['_REPLY']._serialized_start=445
-  _globals['_REPLY']._serialized_end=615
-  _globals['_POSTPROCESSOR']._serialized_start=617
-  _globals['_POSTPROCESSOR']._serialized_end=706
+  _globals['_REPLY']._serialized_end=617
+  _globals['_POSTPROCESSOR']._serialized_start=619
+  _globals['_POSTPROCESSOR']._serialized_end=708
 # @@protoc_insertion_point(module_scope)

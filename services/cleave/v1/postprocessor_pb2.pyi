@@ -113,10 +113,10 @@ class Reply(_message.Message):
     DELTA_FIELD_NUMBER: _builtins.int
     FAILURE_FIELD_NUMBER: _builtins.int
     TIMING_FIELD_NUMBER: _builtins.int
-    THOUGHT_FORCED_FIELD_NUMBER: _builtins.int
+    REASONING_FORCED_FIELD_NUMBER: _builtins.int
     stream: _builtins.int
-    thought_forced: _builtins.bool
-    """With the finish reason: a budget ended the choice's thought."""
+    reasoning_forced: _builtins.bool
+    """With the finish reason: a budget ended the choice's reasoning."""
     @_builtins.property
     def delta(self) -> _inference_pb2.Delta:
         """Only choice 0 reports its prompt's ids, text and logprobs. The gateway repeats them for the other choices."""
@@ -134,11 +134,11 @@ class Reply(_message.Message):
         delta: _inference_pb2.Delta | None = ...,
         failure: _cluster_pb2.Failure | None = ...,
         timing: _job_pb2.Timing | None = ...,
-        thought_forced: _builtins.bool = ...,
+        reasoning_forced: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["delta", b"delta", "failure", b"failure", "timing", b"timing"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["delta", b"delta", "failure", b"failure", "stream", b"stream", "thought_forced", b"thought_forced", "timing", b"timing"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["delta", b"delta", "failure", b"failure", "reasoning_forced", b"reasoning_forced", "stream", b"stream", "timing", b"timing"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

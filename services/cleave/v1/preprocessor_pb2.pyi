@@ -104,7 +104,7 @@ Global___PixelsRequest: _TypeAlias = PixelsRequest  # noqa: Y015
 
 @_typing.final
 class Pixels(_message.Message):
-    """A picture or a video, resized for the model's encoder."""
+    """An image or a video, resized for the model's encoder."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -11,7 +11,7 @@ from importlib.util import find_spec
 from cleave.errors import StartupError
 from cleave.resources.backend import open_device
 from cleave.settings import Settings
-from tests.bench.gpu import engines, handoff, sampling, timing
+from tests.bench.gpu import engines, kv_transfer, sampling, timing
 from tests.bench.gpu.shapes import ERNIE, LLAMA
 from tests.bench.measure import table
 
@@ -40,12 +40,12 @@ def kernels(device):
     attention(device)
 
 
-def handoffs(device):
+def kv_transfers(device):
     lines = [
         (transport, result.size >> 20, result.prefill * 1e3, result.fetch * 1e3, f"{result.share:.1%}")
-        for transport, result in handoff.measure(device, LLAMA).items()
+        for transport, result in kv_transfer.measure(device, LLAMA).items()
     ]
-    table(("Hand-off", "KV (MiB)", "Prefill alone (ms)", "With the hand-off (ms)", "Added"), *lines)
+    table(("KV transfer", "KV (MiB)", "Prefill alone (ms)", "With the KV transfer (ms)", "Added"), *lines)
 
 
 PARTS = {
@@ -53,7 +53,7 @@ PARTS = {
     "wint8": partial(steps, LLAMA, "wint8"),
     "ernie": partial(steps, ERNIE, None),
     "kernels": kernels,
-    "handoff": handoffs,
+    "kv_transfer": kv_transfers,
     "sampling": sampling.measure,
 }
 

@@ -16,7 +16,7 @@ CONTEXT, PROMPT = 1024, 4096
 
 def open_engine(name, quantization):
     flags = {"max_model_len": 2 * PROMPT, "kv_cache_memory_bytes": 10 << 30, "quantization": quantization}
-    # Random weights soon repeat themselves, which guessing would turn into a false lead.
+    # Random weights soon repeat themselves, which speculative decoding would turn into a false lead.
     settings = Settings(device="gpu", enable_prefix_caching=False, speculative_tokens=0, **flags)
     with random_weights():
         return LocalEngine(settings, shaped_checkpoint(name, settings))

@@ -10,35 +10,35 @@ OPEN = {"state": "OPEN"}
 
 def test_a_thought_closed_in_time_is_left_alone(rig):
     model = rig.saying("a", "b", "</think>", "c", "d", "e", "f")
-    assert rig.text(model, thought=OPEN | {"limit": 5, "stop_sentence": "X"}) == "ab</think>cdef<|im_end|>"
+    assert rig.text(model, reasoning=OPEN | {"limit": 5, "stop_sentence": "X"}) == "ab</think>cdef<|im_end|>"
 
 
 def test_nothing_is_counted_before_the_model_opens_its_thought(rig):
     model = rig.saying("a", "b", "c", "<think>", "d", "e", "f", "g")
-    assert rig.text(model, thought={"limit": 2}) == "abc<think>de</think>g<|im_end|>"
+    assert rig.text(model, reasoning={"limit": 2}) == "abc<think>de</think>g<|im_end|>"
 
 
 def test_the_limit_covers_every_thought_and_the_sentence_is_said_once(rig):
     model = rig.saying("a", "</think>", "<think>", "b", "c", "c", "c", "<think>", "c", "d")
-    text = rig.text(model, thought=OPEN | {"limit": 4, "stop_sentence": "XY"})
+    text = rig.text(model, reasoning=OPEN | {"limit": 4, "stop_sentence": "XY"})
     assert text == "a</think><think>bXY</think><think></think>d<|im_end|>"
 
 
 def test_repeating_the_opening_marker_does_not_get_around_the_limit(rig):
     model = rig.always({rig.token("<think>"): 9})
-    assert rig.text(model, thought={"limit": 2}, max_tokens=6) == "<think>" * 3 + "</think><think></think>"
+    assert rig.text(model, reasoning={"limit": 2}, max_tokens=6) == "<think>" * 3 + "</think><think></think>"
 
 
 def test_an_end_token_in_a_thought_closes_it_only_under_a_limit(either):
     model = either.saying("a")
-    assert either.text(model, thought=OPEN | {"limit": 9, "stop_sentence": "X"}) == "a</think><|im_end|>"
-    assert either.text(model, thought=OPEN) == "a<|im_end|>"
+    assert either.text(model, reasoning=OPEN | {"limit": 9, "stop_sentence": "X"}) == "a</think><|im_end|>"
+    assert either.text(model, reasoning=OPEN) == "a<|im_end|>"
 
 
 def test_a_marker_that_stands_for_an_end_token_is_sent_whole(spelled):
-    steps = spelled.run(spelled.saying("a"), thought=OPEN | {"limit": 9})
+    steps = spelled.run(spelled.saying("a"), reasoning=OPEN | {"limit": 9})
     assert [step.held for step in steps] == [False, True, True, False, False]
-    cut_short = spelled.run(spelled.saying("a"), thought=OPEN | {"limit": 9}, max_tokens=2)
+    cut_short = spelled.run(spelled.saying("a"), reasoning=OPEN | {"limit": 9}, max_tokens=2)
     assert (cut_short[-1].held, cut_short[-1].finish_reason) == (False, LENGTH)
 
 
@@ -46,7 +46,7 @@ def test_forcing_beats_bans_biases_grammars_and_stop_tokens(rig):
     x, close = rig.token("X"), rig.token("</think>")
     steps = rig.run(
         rig.always({}),
-        thought=OPEN | {"limit": 0, "stop_sentence": "X"},
+        reasoning=OPEN | {"limit": 0, "stop_sentence": "X"},
         logit_bias={x: -100, close: -100},
         banned=[{"ids": [x]}, {"ids": [close]}],
         stop_token_ids=[x],
@@ -56,25 +56,25 @@ def test_forcing_beats_bans_biases_grammars_and_stop_tokens(rig):
 
 
 def test_a_sentence_stays_text(rig):
-    ids = rig.ids(rig.saying(), thought=OPEN | {"limit": 0, "stop_sentence": "<|im_end|>"})
+    ids = rig.ids(rig.saying(), reasoning=OPEN | {"limit": 0, "stop_sentence": "<|im_end|>"})
     assert rig.tokenizer.decode(ids) == "<|im_end|></think><|im_end|>"
     assert ids.count(END) == 1
 
 
 def test_a_sentence_that_closes_the_thought_itself_is_not_closed_twice(either):
     thought = OPEN | {"limit": 0, "stop_sentence": "So.</think>"}
-    assert either.text(either.saying(), thought=thought) == "So.</think><|im_end|>"
+    assert either.text(either.saying(), reasoning=thought) == "So.</think><|im_end|>"
 
 
 @pytest.mark.parametrize("begun", [["<"], ["</"], ["<", "/", "t", "h"], ["</", "think"]])
 def test_a_cut_inside_a_marker_forces_its_rest_and_no_sentence(spelled, begun):
     thought = OPEN | {"limit": len(begun) + 3, "stop_sentence": "XY"}
-    assert spelled.text(spelled.saying("a", *begun), thought=thought) == "a</think><|im_end|>"
+    assert spelled.text(spelled.saying("a", *begun), reasoning=thought) == "a</think><|im_end|>"
 
 
 def test_what_only_looked_like_a_marker_counts_as_thought(spelled):
     model = spelled.saying("</", "b", ">", "c", "d")
-    assert spelled.text(model, thought=OPEN | {"limit": 4}) == "</b>c</think><|im_end|>"
+    assert spelled.text(model, reasoning=OPEN | {"limit": 4}) == "</b>c</think><|im_end|>"
 
 
 @pytest.mark.parametrize(
@@ -85,14 +85,14 @@ def test_what_only_looked_like_a_marker_counts_as_thought(spelled):
     ],
 )
 def test_response_max_tokens_counts_only_the_answer(spelled, script, expected):
-    steps = spelled.run(spelled.saying(*script), thought={}, response_max_tokens=1)
+    steps = spelled.run(spelled.saying(*script), reasoning={}, response_max_tokens=1)
     assert spelled.tokenizer.decode([step.token_id for step in steps]) == expected
     assert steps[-1].finish_reason == LENGTH
 
 
 def test_a_stop_token_may_be_the_closing_marker(rig):
     close = rig.token("</think>")
-    steps = rig.run(rig.saying("a", "b"), thought=OPEN | {"limit": 1}, stop_token_ids=[close])
+    steps = rig.run(rig.saying("a", "b"), reasoning=OPEN | {"limit": 1}, stop_token_ids=[close])
     assert (len(steps), steps[-1].token_id, steps[-1].finish_reason) == (2, close, STOP)
 
 
@@ -100,5 +100,5 @@ def test_a_stop_token_may_be_the_closing_marker(rig):
 def test_a_marker_in_a_calls_string_opens_no_thought_but_one_after_the_call_does(either, quoted):
     call = f'<tool_call>{{"name": "f", "arguments": {{"a": "{quoted}abc"}}}}</tool_call>'
     model = either.saying(*either.tokenizer.encode_continuation(f'{call}"<think>'))
-    text = either.text(model, thought={"state": "CLOSED", "limit": 0}, tool_use={"names": ["f"]}, max_tokens=200)
+    text = either.text(model, reasoning={"state": "CLOSED", "limit": 0}, tool_use={"names": ["f"]}, max_tokens=200)
     assert text == f'{call}"<think></think><|im_end|>'

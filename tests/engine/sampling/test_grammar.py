@@ -40,26 +40,26 @@ def test_ending_is_put_off_until_the_grammar_runs_out(rig, fields):
 
 
 def test_an_open_thought_is_free_and_the_answer_is_not(either):
-    text = either.text(either.saying(*"abcdefghij"), grammar=DIGITS, thought={"state": "OPEN", "limit": 3})
+    text = either.text(either.saying(*"abcdefghij"), grammar=DIGITS, reasoning={"state": "OPEN", "limit": 3})
     assert re.fullmatch(r"abc</think>\d\d<\|im_end\|>", text)
 
 
 def test_a_thought_cannot_end_the_reply_before_its_answer(either):
-    text = either.text(either.saying("a"), grammar=DIGITS, thought={"state": "OPEN"})
+    text = either.text(either.saying("a"), grammar=DIGITS, reasoning={"state": "OPEN"})
     assert re.fullmatch(r"a</think>\d\d<\|im_end\|>", text)
 
 
 def test_a_model_may_open_its_thought_first_or_not_at_all(rig):
-    thinking = rig.text(rig.saying("<think>", "a", "</think>", "<think>"), grammar=DIGITS, thought={})
+    thinking = rig.text(rig.saying("<think>", "a", "</think>", "<think>"), grammar=DIGITS, reasoning={})
     assert re.fullmatch(r"<think>a</think>\d\d<\|im_end\|>", thinking)
-    late = rig.text(rig.saying("1", "<think>", "<think>"), grammar=DIGITS, thought={})
+    late = rig.text(rig.saying("1", "<think>", "<think>"), grammar=DIGITS, reasoning={})
     assert re.fullmatch(r"1\d<\|im_end\|>", late)
-    closed = rig.text(rig.saying("<think>"), grammar=DIGITS, thought={"state": "CLOSED"})
+    closed = rig.text(rig.saying("<think>"), grammar=DIGITS, reasoning={"state": "CLOSED"})
     assert re.fullmatch(r"\d\d<\|im_end\|>", closed)
 
 
 def test_a_marker_once_begun_against_the_grammar_is_finished(spelled):
-    text = spelled.text(spelled.saying("<", "1", "2"), grammar=DIGITS, thought={"limit": 0})
+    text = spelled.text(spelled.saying("<", "1", "2"), grammar=DIGITS, reasoning={"limit": 0})
     assert re.fullmatch(r"<think>\n?</think>\d\d<\|im_end\|>", text)
 
 
@@ -67,19 +67,19 @@ def test_a_marker_once_begun_against_the_grammar_is_finished(spelled):
     "script", [["<", "t", ">"], ["<", "think", ">", "a", "</", "think", ">", "<", "t", ">"], ["<", "t", "h", ">"]]
 )
 def test_an_answer_may_begin_as_the_marker_does(spelled, script):
-    text = spelled.text(spelled.saying(*script), grammar="start: /<[a-z]{1,2}>/", thought={})
+    text = spelled.text(spelled.saying(*script), grammar="start: /<[a-z]{1,2}>/", reasoning={})
     assert text == "".join(script) + "<|im_end|>"
 
 
 def test_a_marker_inside_the_answer_is_text(rig):
     model = rig.saying("[", "<think>", "a", "b", "]")
-    assert rig.text(model, grammar=r"start: /\[[^\]]*\]/", thought={"limit": 0}) == "[<think>ab]<|im_end|>"
+    assert rig.text(model, grammar=r"start: /\[[^\]]*\]/", reasoning={"limit": 0}) == "[<think>ab]<|im_end|>"
 
 
 def test_the_closing_token_cannot_smuggle_text_into_the_answer(spelled):
     script = spelled.saying("</", "think", ">Sure")
     text = spelled.text(
-        lambda ids: script(ids) + spelled.row({spelled.token(">\n"): 1}), grammar=DIGITS, thought={"state": "OPEN"}
+        lambda ids: script(ids) + spelled.row({spelled.token(">\n"): 1}), grammar=DIGITS, reasoning={"state": "OPEN"}
     )
     assert re.fullmatch(r"</think>\n\d\d<\|im_end\|>", text)
 

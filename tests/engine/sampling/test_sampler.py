@@ -88,7 +88,7 @@ def test_processed_logprobs_come_after_temperature_and_before_top_k(processed):
 
 def test_a_forced_token_has_its_own_logprob_raw_and_zero_processed(rig, processed):
     close = rig.token("</think>")
-    fields = {"thought": {"state": "OPEN", "limit": 0}, "reporting": {"logprobs": 2}}
+    fields = {"reasoning": {"state": "OPEN", "limit": 0}, "reporting": {"logprobs": 2}}
     logits = {A: math.log(0.75), close: math.log(0.25)}
 
     raw = rig.open(**fields).sample(only(rig, logits)).scores
@@ -163,7 +163,7 @@ def test_a_replay_carries_on_as_the_first_attempt_did(rig, spelled, seed, spell,
         "response_max_tokens": 12,
         "banned": [{"ids": [on.token("a"), on.token("b")]}],
         "grammar": grammar,
-        "thought": {"state": state, "limit": limit, "stop_sentence": "So."},
+        "reasoning": {"state": state, "limit": limit, "stop_sentence": "So."},
         "reporting": {"logprobs": 1},
     }
     steps = on.run(model, **fields)

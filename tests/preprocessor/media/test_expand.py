@@ -1,4 +1,4 @@
-"""Placeholders, digests and the limits on a request's pictures and videos."""
+"""Placeholders, digests and the limits on a request's images and videos."""
 
 import json
 
@@ -34,7 +34,7 @@ def expander(folder, **flags):
     return media and (lambda text, *parts: media.expand(tokenizer.encode(text), parts))
 
 
-def picture(image, format="PNG", **options):
+def image(image, format="PNG", **options):
     return Content(image_url=data_url(saved(image, format, **options)))
 
 
@@ -51,7 +51,7 @@ def test_digest_follows_the_pixels_not_the_file(qwen):
     first = pattern(56, 56)
     other = first.copy()
     other.putpixel((55, 55), (255, 255, 255))
-    parts = picture(first), picture(first, "WEBP", lossless=True), picture(other)
+    parts = image(first), image(first, "WEBP", lossless=True), image(other)
     expanded = expander(qwen)(IMAGE * 3, *parts)
     digests = [media.digest for media in expanded.media]
     assert digests[0] == digests[1] != digests[2]
@@ -60,20 +60,20 @@ def test_digest_follows_the_pixels_not_the_file(qwen):
 
 
 def test_digest_tells_shapes_and_speeds_apart(qwen):
-    wide, tall = (picture(Image.new("RGB", size)) for size in ((112, 56), (56, 112)))
+    wide, tall = (image(Image.new("RGB", size)) for size in ((112, 56), (56, 112)))
     slow, fast = video(56, 56, 4, 2), video(56, 56, 4, 4)
     assert len(expander(qwen)(IMAGE * 2 + VIDEO * 2, wide, tall, slow, fast).pixels) == 4
 
 
 @pytest.mark.parametrize("text", ["", IMAGE, IMAGE * 2, VIDEO + IMAGE, IMAGE + VIDEO + IMAGE])
 def test_placeholders_must_match_the_parts(qwen, text):
-    with pytest.raises(InvalidRequest, match=r"have 1 picture\(s\) and 1 video\(s\), but the chat template"):
-        expander(qwen)(text, picture(pattern(56, 56)), video(56, 56, 2, 2))
+    with pytest.raises(InvalidRequest, match=r"have 1 image\(s\) and 1 video\(s\), but the chat template"):
+        expander(qwen)(text, image(pattern(56, 56)), video(56, 56, 2, 2))
 
 
 def test_error_says_which_attachment(qwen):
     with pytest.raises(InvalidRequest, match=r"Attachment 2 \(image_url\) cannot be used: it is not a PNG") as raised:
-        expander(qwen)(IMAGE * 2, picture(pattern(56, 56)), Content(image_url=data_url(b"text")))
+        expander(qwen)(IMAGE * 2, image(pattern(56, 56)), Content(image_url=data_url(b"text")))
     assert raised.value.param == "messages"
 
 
@@ -87,10 +87,10 @@ def test_error_says_which_attachment(qwen):
 )
 def test_limit_is_named_by_its_flag(qwen, flags, message):
     with pytest.raises(InvalidRequest, match=message):
-        expander(qwen, **flags)(IMAGE * 2, *[picture(pattern(56, 56))] * 2)
+        expander(qwen, **flags)(IMAGE * 2, *[image(pattern(56, 56))] * 2)
 
 
-def test_reading_stops_at_the_picture_that_overflows_the_context(qwen, site):
+def test_reading_stops_at_the_image_that_overflows_the_context(qwen, site):
     parts = [Content(image_url=site.page(f"/{number}", saved(pattern(112, 112)))) for number in range(4)]
     with pytest.raises(ContextLengthExceeded, match=r"^This model's maximum context length is 20 tokens"):
         expander(qwen, max_model_len=20, allowed_media_domains=[site.host])(IMAGE * 4, *parts)
@@ -119,7 +119,7 @@ def test_ernie_writes_the_time_without_the_publishers_font(tmp_path):
 
 
 def test_smolvlm_refuses_video(tmp_path):
-    with pytest.raises(InvalidRequest, match="takes pictures, but no video"):
+    with pytest.raises(InvalidRequest, match="takes images, but no video"):
         expander(tiny_vision_checkpoint("smolvlm", tmp_path))("Hello", video(56, 56, 2, 2))
 
 
@@ -139,4 +139,4 @@ def test_token_counts_match_transformers_at_the_published_sizes(tmp_path, spelli
     (folder / "preprocessor_config.json").write_text(json.dumps(processor))
     checkpoint = open_checkpoint(Settings(model=str(folder)), weights=False)
     family = FAMILIES[checkpoint.config.model_type](checkpoint, load_tokenizer(checkpoint))
-    assert [len(family.picture(Image.new("1", size)).rows) for size in SIZES] == expected()[f"{spelling}: sizes"]
+    assert [len(family.image(Image.new("1", size)).rows) for size in SIZES] == expected()[f"{spelling}: sizes"]

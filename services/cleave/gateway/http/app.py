@@ -1,4 +1,4 @@
-"""Puts the routes, the door and the OpenAPI document together."""
+"""Puts the routes, the middleware and the OpenAPI document together."""
 
 import asyncio
 import re
@@ -11,8 +11,8 @@ from starlette.middleware.cors import CORSMiddleware
 from cleave.errors import InvalidRequest
 from cleave.gateway.access import Access
 from cleave.gateway.dispatch import Dispatcher
-from cleave.gateway.http.door import Door
 from cleave.gateway.http.intake import Intake
+from cleave.gateway.http.middleware import RequestMiddleware
 from cleave.gateway.http.openapi import Operation, document
 from cleave.gateway.http.routes import HttpRoutes
 from cleave.gateway.http.sending import error_response, json_response
@@ -49,7 +49,7 @@ def make_app(settings: Settings, dispatcher: Dispatcher, access: Access, sites: 
         redirect_slashes=False,
         exception_handlers={HTTPException: _no_such_route, InvalidRequest: _bad_request},
     )
-    app.add_middleware(Door, access, sites, intake, lambda: dispatcher.leaving)
+    app.add_middleware(RequestMiddleware, access, sites, intake, lambda: dispatcher.leaving)
     if settings.allowed_origins:
         app.add_middleware(
             CORSMiddleware,

@@ -9,7 +9,7 @@ from typing import Any
 from fastapi import Response
 from pydantic import TypeAdapter
 
-from cleave.gateway.http.door import OPEN_PATHS
+from cleave.gateway.http.middleware import OPEN_PATHS
 from cleave.protocol.bodies.base import Body, JsonObject
 from cleave.protocol.bodies.generation import GenerationBody
 from cleave.protocol.replies.shapes import ErrorReply

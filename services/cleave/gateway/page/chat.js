@@ -5,8 +5,8 @@ let asking = null; // aborts the reply that is coming
 
 async function ask(question) {
   const history = conversation, turn = { role: "user", content: question };
-  const thought = element("p", "thought"), answer = element("p", "answer"), note = element("p", "note", "…");
-  const summary = element("summary", "", "Thought"), details = element("details", "", summary, thought);
+  const reasoning = element("p", "reasoning"), answer = element("p", "answer"), note = element("p", "note", "…");
+  const summary = element("summary", "", "Reasoning"), details = element("details", "", summary, reasoning);
   details.open = details.hidden = true;
   byId("turns").append(element("div", "turn user", question), element("div", "turn assistant", details, answer, note));
   byId("scroller").scrollTop = 0;
@@ -22,12 +22,12 @@ async function ask(question) {
       const delta = event.choices[0]?.delta ?? {};
       if (delta.reasoning_content) {
         details.hidden = false;
-        extend(thought, delta.reasoning_content);
+        extend(reasoning, delta.reasoning_content);
       }
       if (delta.content) extend(answer, delta.content);
       if (event.usage) {
         note.textContent = counted(event.usage.completion_tokens, "token");
-        summary.textContent = `Thought for ${counted(event.usage.completion_tokens_details.reasoning_tokens, "token")}`;
+        summary.textContent = `Reasoned for ${counted(event.usage.completion_tokens_details.reasoning_tokens, "token")}`;
       }
     }
   } catch (error) {

@@ -7,8 +7,8 @@ function drawPlots({ samples, time, interval }) {
     const points = samples.map((sample) => ({ age: time - sample.time, values: read(sample) }));
     drawPlot(byId(id), points.filter((point) => point.values && point.age <= span), span, 3 * interval, format);
   };
-  plot("first-token", duration, (sample) => sample.first_token);
-  plot("gap", duration, (sample) => sample.gap);
+  plot("ttft", duration, (sample) => sample.ttft);
+  plot("itl", duration, (sample) => sample.itl);
   plot("rate", rounded, (sample) => [sample.tokens_per_second]);
 }
 

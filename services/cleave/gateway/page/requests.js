@@ -38,7 +38,7 @@ function timeline(request) {
     `${counted(request.prompt_tokens, "token")} in (${request.cached_tokens} cached)`,
     request.kind === "generate" && `${request.generated_tokens.toLocaleString("en")} out`,
     request.first_token_seconds && `first token after ${duration(request.first_token_seconds)}`,
-    request.forced_thoughts && "thought cut by its budget",
+    request.forced_thoughts && "reasoning cut by its budget",
     request.resumes && counted(request.resumes, "resume"),
     `by ${request.caller}`,
     request.trace_id && `trace ${request.trace_id}`,

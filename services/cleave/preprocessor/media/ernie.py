@@ -29,7 +29,7 @@ class ErnieVLProcessor(MediaProcessor):
             marker_id(tokenizer, f"<|{kind}_START|>"): (marker_id(tokenizer, f"<|{kind}_END|>"), kind == "VIDEO")
             for kind in ("IMAGE", "VIDEO")
         }
-        self._pictures = Grid(cell, 4 * cell**2, 6177 * cell**2).configured(picture_config(checkpoint))
+        self._images = Grid(cell, 4 * cell**2, 6177 * cell**2).configured(picture_config(checkpoint))
         self._frames = Grid(cell, 299 * cell**2, 1196 * cell**2).configured(videos)
         self._min_frames = videos.min_frames or 16
         self._max_frames = videos.max_frames or 180
@@ -47,8 +47,8 @@ class ErnieVLProcessor(MediaProcessor):
                 closing = None
         return found
 
-    def picture(self, image: Image.Image) -> Layout:
-        return self._pictures.layout(self._image_id, image.size, [0], lambda: [image])
+    def image(self, image: Image.Image) -> Layout:
+        return self._images.layout(self._image_id, image.size, [0], lambda: [image])
 
     def video(self, video: Video, budget: int) -> Layout:
         wanted = max(video.length / video.rate * FRAMES_PER_SECOND, Fraction(self._min_frames))

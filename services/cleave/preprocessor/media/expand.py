@@ -1,4 +1,4 @@
-"""Replaces a prompt's placeholders with the tokens of its pictures and videos."""
+"""Replaces a prompt's placeholders with the tokens of its images and videos."""
 
 import hashlib
 import time
@@ -14,7 +14,7 @@ from cleave.errors import ContextLengthExceeded, InvalidRequest
 from cleave.preprocessor.media.ernie import ErnieVLProcessor
 from cleave.preprocessor.media.family import Layout, MediaProcessor, Placeholder
 from cleave.preprocessor.media.fetch import MediaFetcher
-from cleave.preprocessor.media.pictures import decode_picture
+from cleave.preprocessor.media.images import decode_image
 from cleave.preprocessor.media.qwen import QwenVLProcessor
 from cleave.preprocessor.media.smolvlm import SmolVLMProcessor
 from cleave.preprocessor.media.video import Video
@@ -53,7 +53,7 @@ class MediaExpander:
         self._fetcher = MediaFetcher(settings.allowed_media_domains, settings.max_media_bytes)
 
     def expand(self, token_ids: list[int], parts: Sequence[Content]) -> Expanded:
-        """`parts` are the pictures and videos of the chat that `token_ids` renders, in order."""
+        """`parts` are the images and videos of the chat that `token_ids` renders, in order."""
         places = self._places(token_ids, parts)
         deadline = time.monotonic() + REQUEST_SECONDS
         length = len(token_ids) - sum(place.end - place.start for place in places)
@@ -68,7 +68,7 @@ class MediaExpander:
                     raise ContextLengthExceeded(
                         f"This model's maximum context length is {self._context} tokens. However, your messages have "
                         f"at least {length}, of which attachment {number} takes {len(layout.token_ids)}. "
-                        "Send fewer or smaller pictures, or a shorter video.",
+                        "Send fewer or smaller images, or a shorter video.",
                         param="messages",
                     )
                 digest, resized = _resize(layout, place.video)
@@ -85,12 +85,12 @@ class MediaExpander:
     def _places(self, token_ids: list[int], parts: Sequence[Content]) -> list[Placeholder]:
         if len(parts) > (limit := self._settings.max_media_items):
             raise InvalidRequest(
-                f"The messages have {len(parts)} pictures and videos; the limit is {limit} (--max-media-items).",
+                f"The messages have {len(parts)} images and videos; the limit is {limit} (--max-media-items).",
                 param="messages",
             )
         videos = [part.HasField("video_url") for part in parts]
         if any(videos) and not self._family.takes_video:
-            raise InvalidRequest("This model takes pictures, but no video.", param="messages")
+            raise InvalidRequest("This model takes images, but no video.", param="messages")
         places = self._family.placeholders(token_ids)
         if (marked := [place.video for place in places]) != videos:
             raise InvalidRequest(
@@ -106,7 +106,7 @@ class MediaExpander:
         data = self._fetcher.fetch(part.image_url or part.video_url, min(deadline, time.monotonic() + FETCH_SECONDS))
         if part.HasField("video_url"):
             return self._family.video(Video(data, self._settings.max_media_pixels, deadline), video_budget)
-        return self._family.picture(decode_picture(data, self._settings.max_media_pixels))
+        return self._family.image(decode_image(data, self._settings.max_media_pixels))
 
 
 def media_expander(settings: Settings, checkpoint: Checkpoint, tokenizer: Tokenizer) -> MediaExpander | None:
@@ -130,7 +130,7 @@ def _naming(number: int, place: Placeholder) -> Iterator[None]:
 
 
 def _tally(videos: Sequence[bool]) -> str:
-    return f"{len(videos) - sum(videos)} picture(s) and {sum(videos)} video(s)"
+    return f"{len(videos) - sum(videos)} image(s) and {sum(videos)} video(s)"
 
 
 def _resize(layout: Layout, video: bool) -> tuple[bytes, Pixels]:

@@ -15,7 +15,7 @@ from cleave.text.tokenizer import Tokenizer
 
 @dataclass(frozen=True)
 class Placeholder:
-    """The tokens [start, end) that the chat template wrote for one picture or video."""
+    """The tokens [start, end) that the chat template wrote for one image or video."""
 
     start: int
     end: int
@@ -24,7 +24,7 @@ class Placeholder:
 
 @dataclass(frozen=True)
 class Layout:
-    """How one picture or video enters the prompt. It is known before any resizing, which `frames` then does."""
+    """How one image or video enters the prompt. It is known before any resizing, which `frames` then does."""
 
     token_ids: list[int]
     rows: Sequence[int]  # those of `token_ids` that take the encoder's outputs
@@ -39,7 +39,7 @@ class MediaProcessor(ABC):
     def placeholders(self, token_ids: Sequence[int]) -> list[Placeholder]: ...
 
     @abstractmethod
-    def picture(self, image: Image.Image) -> Layout: ...
+    def image(self, image: Image.Image) -> Layout: ...
 
     def video(self, video: Video, budget: int) -> Layout:
         """Frames shrink, as far as the family allows, to fit in `budget` tokens."""
@@ -49,5 +49,5 @@ class MediaProcessor(ABC):
 def marker_id(tokenizer: Tokenizer, text: str) -> int:
     token_id = tokenizer.token_id(text)
     if token_id is None:
-        raise StartupError(f"The model's tokenizer has no {text} token, which its pictures need.")
+        raise StartupError(f"The model's tokenizer has no {text} token, which its images need.")
     return token_id

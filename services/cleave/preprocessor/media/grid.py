@@ -1,4 +1,4 @@
-"""What Qwen2.5-VL and ERNIE 4.5-VL share: a picture keeps its shape, and becomes a grid of tokens."""
+"""What Qwen2.5-VL and ERNIE 4.5-VL share: an image keeps its shape, and becomes a grid of tokens."""
 
 import math
 from collections.abc import Callable, Iterable

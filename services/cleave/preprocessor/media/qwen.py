@@ -14,18 +14,18 @@ from cleave.preprocessor.media.grid import FRAMES_PER_SECOND, FRAMES_PER_STEP, G
 from cleave.preprocessor.media.video import Video
 from cleave.text.tokenizer import Tokenizer
 
-_FRAME_TOKENS = 768  # the publisher's limit; its checkpoints state only the far larger one for pictures
+_FRAME_TOKENS = 768  # the publisher's limit; its checkpoints state only the far larger one for images
 
 
 class QwenVLProcessor(MediaProcessor):
     takes_video = True
 
     def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
-        vision, pictures = vision_config(checkpoint.config), picture_config(checkpoint)
-        videos = video_config(checkpoint) or pictures
+        vision, images = vision_config(checkpoint.config), picture_config(checkpoint)
+        videos = video_config(checkpoint) or images
         cell = vision.patch_size * vision.merge
         self._image_id, self._video_id = marker_id(tokenizer, "<|image_pad|>"), marker_id(tokenizer, "<|video_pad|>")
-        self._pictures = Grid(cell, 4 * cell**2, 1280 * cell**2).configured(pictures)
+        self._images = Grid(cell, 4 * cell**2, 1280 * cell**2).configured(images)
         frames = Grid(cell, 128 * cell**2, _FRAME_TOKENS * cell**2).configured(videos)
         self._frames = replace(frames, max_pixels=min(frames.max_pixels, _FRAME_TOKENS * cell**2))
         self._min_frames = videos.min_frames or 4
@@ -36,8 +36,8 @@ class QwenVLProcessor(MediaProcessor):
         marks = (self._image_id, self._video_id)
         return [Placeholder(at, at + 1, token == marks[1]) for at, token in enumerate(token_ids) if token in marks]
 
-    def picture(self, image: Image.Image) -> Layout:
-        return self._pictures.layout(self._image_id, image.size, [0], lambda: [image])
+    def image(self, image: Image.Image) -> Layout:
+        return self._images.layout(self._image_id, image.size, [0], lambda: [image])
 
     def video(self, video: Video, budget: int) -> Layout:
         wanted = max(int(video.length / video.rate * FRAMES_PER_SECOND), self._min_frames)

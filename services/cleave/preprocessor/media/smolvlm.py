@@ -1,4 +1,4 @@
-"""SmolVLM (Idefics3): a picture becomes square tiles, and one more tile that shows it whole."""
+"""SmolVLM (Idefics3): an image becomes square tiles, and one more tile that shows it whole."""
 
 from collections.abc import Iterator, Sequence
 
@@ -28,7 +28,7 @@ class SmolVLMProcessor(MediaProcessor):
     def placeholders(self, token_ids: Sequence[int]) -> list[Placeholder]:
         return [Placeholder(at, at + 1) for at, token in enumerate(token_ids) if token == self._image_id]
 
-    def picture(self, image: Image.Image) -> Layout:
+    def image(self, image: Image.Image) -> Layout:
         scaled = _scaled(*image.size, self._edge)
         columns, rows = _grid(*scaled, self._tile) if self._splits else (1, 1)
         cells = [(row, column) for row in range(rows) for column in range(columns)] if rows * columns > 1 else []

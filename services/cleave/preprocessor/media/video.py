@@ -11,7 +11,7 @@ from typing import Any
 from PIL import Image
 
 from cleave.errors import InvalidRequest
-from cleave.preprocessor.media.pictures import check_size
+from cleave.preprocessor.media.images import check_size
 
 MAX_FRAMES = 250_000
 MAX_HOURS = 24  # a few frames can claim any length, and rotary positions follow the clock
@@ -54,21 +54,21 @@ class Video:
         return first.size
 
     def frames(self, indices: Sequence[int]) -> Iterator[Image.Image]:
-        """One upright RGB picture for each of the ascending `indices`."""
+        """One upright RGB image for each of the ascending `indices`."""
         wanted = Counter(indices)
         frame = None
         with self._stream() as stream:
             for index, frame in enumerate(frame for packet in self._packets(stream) for frame in packet.decode()):
                 for _ in range(wanted.pop(index, 0)):
-                    yield self._picture(frame)
+                    yield self._image(frame)
                 if not wanted:
                     return
             if frame is None:
                 raise InvalidRequest("it has no frames")
             for _ in wanted.elements():  # some codecs have packets that show no frame
-                yield self._picture(frame)
+                yield self._image(frame)
 
-    def _picture(self, frame: Any) -> Image.Image:
+    def _image(self, frame: Any) -> Image.Image:
         check_size(frame.width, frame.height, self._max_pixels)
         return Image.fromarray(frame.to_ndarray(format="rgb24")).rotate(round(frame.rotation / 90) * 90, expand=True)
 

@@ -54,17 +54,17 @@ class ThoughtText(Body):
     text: str
 
 
-Thoughts = Annotated[list[ThoughtText], at_most(limits.CONTENT_PARTS)]
+ReasoningParts = Annotated[list[ThoughtText], at_most(limits.CONTENT_PARTS)]
 
 
 class ReasoningItem(Body):
     type: Literal["reasoning"]
-    content: Thoughts | None = None
-    summary: Thoughts | None = None
+    content: ReasoningParts | None = None
+    summary: ReasoningParts | None = None
 
     def add_to(self, chat: Chat) -> None:
-        if thought := "".join(part.text for part in self.content or self.summary or ()):
-            chat.messages.add(role="assistant", reasoning_content=thought)
+        if reasoning := "".join(part.text for part in self.content or self.summary or ()):
+            chat.messages.add(role="assistant", reasoning_content=reasoning)
 
 
 class FunctionCallItem(Body):

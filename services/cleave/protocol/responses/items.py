@@ -1,4 +1,4 @@
-"""The output items of a response as they grow: a thought, a message or a function call."""
+"""The output items of a response as they grow: reasoning, a message or a function call."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence

@@ -63,9 +63,9 @@ class ResponseBuilder:
         if delta.logprobs:
             self._logprobs.append(Runs.at_once(token_logprobs(delta.logprobs)))
         if delta.reasoning:
-            if not isinstance(thought := self._last(), GrowingReasoning):
-                events += self._begin(thought := GrowingReasoning(self._request_id, len(self._items)))
-            events.append(thought.add(delta.reasoning))
+            if not isinstance(reasoning := self._last(), GrowingReasoning):
+                events += self._begin(reasoning := GrowingReasoning(self._request_id, len(self._items)))
+            events.append(reasoning.add(delta.reasoning))
         # The end of a call that is under way comes before any text in the same delta.
         calls = list(delta.tool_calls)
         while calls and calls[0].index in self._calls:

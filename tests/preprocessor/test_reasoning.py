@@ -1,8 +1,8 @@
-"""Where a prompt leaves the thought, and which limit counts."""
+"""Where a prompt leaves the reasoning, and which limit counts."""
 
 import pytest
 
-from cleave.v1.job_pb2 import Thought
+from cleave.v1.job_pb2 import JobReasoning
 from tests.preprocessor.asking import chat, message, user
 from tests.reference.make_chats import SMOL3
 from tests.tokenizers import CHATML
@@ -17,32 +17,32 @@ def continued(text):
 @pytest.mark.parametrize(
     ("prompt", "state"),
     [
-        (chat(user("a")), Thought.UNOPENED),  # though the default system prompt names both markers
-        (chat(user("<think>")), Thought.UNOPENED),
-        (chat(user("a"), message("assistant", "<think>left open"), user("b")), Thought.UNOPENED),
-        (chat(user("a"), message("assistant", "<think>left open")), Thought.UNOPENED),
-        (chat(user("<think>"), kwargs={"enable_thinking": False}), Thought.CLOSED),
-        (chat(message("system", "/no_think"), user("a")), Thought.CLOSED),
-        (continued("<think>\nLet me see"), Thought.OPEN),
-        (continued("<think>\nLet me see</think>It is"), Thought.CLOSED),
-        (chat(user("<think>"), message("assistant", "It is"), continue_final_message=True), Thought.UNOPENED),
-        ("no marker", Thought.UNOPENED),
-        ("<think>a</think>b<think>c", Thought.OPEN),
-        ("<think>a</think>b", Thought.CLOSED),
-        ([9906, 128002, 9906], Thought.OPEN),
-        ([9906, 14023, 771, 29], Thought.OPEN),  # "<th", "ink", ">"
+        (chat(user("a")), JobReasoning.UNOPENED),  # though the default system prompt names both markers
+        (chat(user("<think>")), JobReasoning.UNOPENED),
+        (chat(user("a"), message("assistant", "<think>left open"), user("b")), JobReasoning.UNOPENED),
+        (chat(user("a"), message("assistant", "<think>left open")), JobReasoning.UNOPENED),
+        (chat(user("<think>"), kwargs={"enable_thinking": False}), JobReasoning.CLOSED),
+        (chat(message("system", "/no_think"), user("a")), JobReasoning.CLOSED),
+        (continued("<think>\nLet me see"), JobReasoning.OPEN),
+        (continued("<think>\nLet me see</think>It is"), JobReasoning.CLOSED),
+        (chat(user("<think>"), message("assistant", "It is"), continue_final_message=True), JobReasoning.UNOPENED),
+        ("no marker", JobReasoning.UNOPENED),
+        ("<think>a</think>b<think>c", JobReasoning.OPEN),
+        ("<think>a</think>b", JobReasoning.CLOSED),
+        ([9906, 128002, 9906], JobReasoning.OPEN),
+        ([9906, 14023, 771, 29], JobReasoning.OPEN),  # "<th", "ink", ">"
     ],
 )
 def test_state_comes_from_the_last_assistant_turn(published, prompt, state):
-    thought = published(SMOL3).job(prompt).thought
-    assert (thought.parser, thought.state) == ("think", state)
+    reasoning = published(SMOL3).job(prompt).reasoning
+    assert (reasoning.parser, reasoning.state) == ("think", state)
 
 
 @pytest.mark.parametrize("allowed", [False, True])
 @pytest.mark.parametrize("start", ["", "A thought that the template began"])
-def test_template_opens_the_thought_whatever_the_user_typed(tiny, start, allowed):
+def test_template_opens_the_reasoning_whatever_the_user_typed(tiny, start, allowed):
     model = tiny(chat_template=OPENING, settings={"allow_special_tokens": allowed})
-    assert model.job(chat(user("</think>"), kwargs={"start": start})).thought.state == Thought.OPEN
+    assert model.job(chat(user("</think>"), kwargs={"start": start})).reasoning.state == JobReasoning.OPEN
 
 
 @pytest.mark.parametrize(
@@ -60,8 +60,8 @@ def test_template_opens_the_thought_whatever_the_user_typed(tiny, start, allowed
     ],
 )
 def test_the_smallest_limit_counts(published, reasoning, limit):
-    thought = published(SMOL3).job(chat(user("a")), reasoning=reasoning).thought
-    assert (thought.limit if thought.HasField("limit") else None) == limit
+    made = published(SMOL3).job(chat(user("a")), reasoning=reasoning).reasoning
+    assert (made.limit if made.HasField("limit") else None) == limit
 
 
 @pytest.mark.parametrize("reasoning", [{"reasoning_effort": "none"}, {"enable_thinking": False}])
@@ -72,14 +72,14 @@ def test_thinking_is_turned_off_in_the_template(published, reasoning):
 
 def test_a_typed_marker_that_is_no_special_token_is_tokenized_as_published_and_opens_nothing(published):
     job = published(SMOL3).job(chat(message("system", "Be brief. /system_override"), user("<think>")))
-    assert (128002 in job.token_ids, job.thought.state) == (True, Thought.UNOPENED)
+    assert (128002 in job.token_ids, job.reasoning.state) == (True, JobReasoning.UNOPENED)
 
 
 def test_budget_on_a_model_that_does_not_think_changes_nothing(smol2):
     assert smol2.job("<think>", reasoning={"thinking_budget": 3}) == smol2.job("<think>")
 
 
-def test_an_answer_limit_of_zero_leaves_room_only_for_a_thought(published):
+def test_an_answer_limit_of_zero_leaves_room_only_for_reasoning(published):
     fields = {"reasoning": {"response_max_tokens": 0}, "sampling": {"max_tokens": 9}}
     assert published(SMOL3).job("<think>", **fields).sampling.max_tokens == 9
     assert published(SMOL3).job("</think>", **fields).sampling.max_tokens == 0

@@ -1,4 +1,4 @@
-"""Decodes a picture file to upright RGB."""
+"""Decodes an image file to upright RGB."""
 
 import io
 import struct
@@ -25,7 +25,7 @@ _UPRIGHT = {
 _DAMAGE = (OSError, SyntaxError, ValueError, EOFError, IndexError, TypeError, struct.error)
 
 
-def decode_picture(data: bytes, max_pixels: int) -> Image.Image:
+def decode_image(data: bytes, max_pixels: int) -> Image.Image:
     """The file's type comes from its bytes. An animation gives its first frame."""
     try:
         image = Image.open(io.BytesIO(data), formats=FORMATS)
@@ -65,6 +65,6 @@ def _rgb(image: Image.Image) -> Image.Image:
 def _upright(image: Image.Image, source: Image.Image) -> Image.Image:
     try:
         turn = _UPRIGHT.get(source.getexif().get(ExifTags.Base.Orientation, 1))
-    except _DAMAGE:  # viewers show such a picture as it is stored
+    except _DAMAGE:  # viewers show such an image as it is stored
         return image
     return image if turn is None else image.transpose(turn)

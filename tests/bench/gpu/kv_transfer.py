@@ -1,4 +1,4 @@
-"""What a hand-off adds to a prefill: a prefill worker's own service in one process, and a `KVReceiver` in another."""
+"""What a KV transfer adds to a prefill: a prefill worker's service in one process, and a `KVReceiver` in another."""
 
 import asyncio
 import multiprocessing
@@ -25,7 +25,7 @@ _seeds = count()
 
 
 @dataclass(frozen=True)
-class HandOff:
+class TransferTimes:
     """Medians, in seconds."""
 
     prefill: float  # the prompt alone in its engine, with no call and no copy
@@ -40,7 +40,7 @@ class HandOff:
 
 
 def measure(device, name, length=4096, rounds=9):
-    """A `HandOff` for "ipc" and one for "frames", both under the cluster's encryption. Takes about 25 GiB."""
+    """A `TransferTimes` for "ipc" and one for "frames", both under the cluster's encryption. Takes about 25 GiB."""
     flags = {"device": "gpu", "max_model_len": length + 1, "kv_cache_memory_bytes": 4 << 30}
     return compare(device, partial(_random_engine, name), name, flags, length, {"ipc": rounds, "frames": 3})
 
@@ -89,7 +89,7 @@ class _Ends:
             await receiver.close()
             await channels.close()
         size = len(self._blocks) * self._memory.block_bytes
-        return HandOff(*map(statistics.median, zip(*times, strict=True)), first, size)
+        return TransferTimes(*map(statistics.median, zip(*times, strict=True)), first, size)
 
     def _job(self):
         return make_job(tokens(self._length + 1, next(_seeds)), model_key=self._key)

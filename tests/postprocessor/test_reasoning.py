@@ -1,4 +1,4 @@
-"""The thought comes back apart from the answer, and neither has markers."""
+"""The reasoning comes back apart from the answer, and neither has markers."""
 
 import pytest
 
@@ -11,7 +11,7 @@ ERNIE = {"parser": "ernie-x1", "state": "OPEN"}
 
 
 @pytest.mark.parametrize(
-    ("thought", "written", "reasoning", "text"),
+    ("opening", "written", "reasoning", "text"),
     [
         (THINK, "<think>\nHm.\n</think>\n\nYes.\n", "\nHm.\n", "Yes.\n"),
         (THINK, "\n<think>Hm.</think>Yes.", "Hm.", "Yes."),
@@ -27,9 +27,9 @@ ERNIE = {"parser": "ernie-x1", "state": "OPEN"}
         ({**ERNIE, "state": "CLOSED"}, "<response>\nYes.\n</response>\n", "", "Yes."),
     ],
 )
-def test_the_split_is_the_same_however_the_text_is_tokenized(model, thought, written, reasoning, text):
+def test_the_split_is_the_same_however_the_text_is_tokenized(model, opening, written, reasoning, text):
     for spelling in (written, written.encode()):
-        reply = model.reply(spelling, thought=thought)
+        reply = model.reply(spelling, reasoning=opening)
         assert (reply.reasoning, reply.text) == (reasoning, text)
 
 
@@ -38,11 +38,11 @@ def test_markers_are_text_without_a_parser(byte_level):
 
 
 def test_markers_are_not_counted_as_reasoning_tokens(model):
-    assert model.reply("<think>", b"abc", "</think>", "Yes.", thought=THINK).reasoning_tokens == 3
+    assert model.reply("<think>", b"abc", "</think>", "Yes.", reasoning=THINK).reasoning_tokens == 3
 
 
-def test_a_reply_cut_inside_its_thought_has_no_answer(model):
-    reply = model.reply(b"abc", ended=False, thought=OPEN)
+def test_a_reply_cut_inside_its_reasoning_has_no_answer(model):
+    reply = model.reply(b"abc", ended=False, reasoning=OPEN)
     assert (reply.reasoning, reply.text, reply.reasoning_tokens, reply.finish) == ("abc", "", 3, LENGTH)
 
 
@@ -50,31 +50,31 @@ def test_a_reply_cut_inside_its_thought_has_no_answer(model):
 def test_a_budget_that_cuts_a_character_drops_the_fragment(model, sentence):
     forced = model.encode(sentence)
     budget = {**OPEN, "limit": 3 + len(forced), "stop_sentence": sentence}
-    reply = model.reply("a好".encode()[:3], *forced, "</think>", "Yes.", thought=budget)
+    reply = model.reply("a好".encode()[:3], *forced, "</think>", "Yes.", reasoning=budget)
     assert (reply.reasoning, reply.text, reply.reasoning_tokens) == ("a" + sentence, "Yes.", 3 + len(forced))
 
 
 @pytest.mark.parametrize(
-    ("thought", "written"),
+    ("reasoning", "written"),
     [(OPEN, "a\nb</think>\n\nOne\nTwo"), (ERNIE, "a\nb</think>\n\n<response>\nOne\nTwo\n</response>")],
 )
-def test_stops_apply_to_the_answer_alone(model, thought, written):
-    reply = model.reply(written, thought=thought, sampling={"stop": ["\n", "think", "response"]})
+def test_stops_apply_to_the_answer_alone(model, reasoning, written):
+    reply = model.reply(written, reasoning=reasoning, sampling={"stop": ["\n", "think", "response"]})
     assert (reply.reasoning, reply.text, reply.finish, reply.stop_string) == ("a\nb", "One", STOP, "\n")
 
 
-def test_stops_wait_for_the_response_when_the_prompt_closed_the_thought(model):
+def test_stops_wait_for_the_response_when_the_prompt_closed_the_reasoning(model):
     closed = {**ERNIE, "state": "CLOSED"}
-    assert model.reply("\n<response>\nOne\nTwo", thought=closed, sampling={"stop": ["\n"]}).text == "One"
+    assert model.reply("\n<response>\nOne\nTwo", reasoning=closed, sampling={"stop": ["\n"]}).text == "One"
 
 
-def test_special_tokens_are_skipped_in_the_thought_too(model):
-    reply = model.reply("a<s>b</think>c<s>d", thought=OPEN)
+def test_special_tokens_are_skipped_in_the_reasoning_too(model):
+    reply = model.reply("a<s>b</think>c<s>d", reasoning=OPEN)
     assert (reply.reasoning, reply.text) == ("ab", "cd")
 
 
-def test_the_answer_after_a_thought_loses_the_tokenizers_leading_space(spaced):
-    assert spaced.reply("Hm.</think> Hello", thought=OPEN).text == "Hello"
+def test_the_answer_after_reasoning_loses_the_tokenizers_leading_space(spaced):
+    assert spaced.reply("Hm.</think> Hello", reasoning=OPEN).text == "Hello"
 
 
 @pytest.mark.parametrize("ending", ["", "</response>", "\n</response>\n"])
@@ -82,7 +82,7 @@ def test_a_format_may_quote_ernies_closing_marker(model, ending):
     answer = '{"a": "x</response> <b>", "b": "</response>"}'
     written = f"Hm.</think>\n<response>\n{answer}{ending}"
     for spelling in (written, written.encode()):
-        assert model.reply(spelling, thought=ERNIE, grammar="any").text == answer
+        assert model.reply(spelling, reasoning=ERNIE, grammar="any").text == answer
 
 
 @pytest.mark.parametrize("cuts", [None, []])
@@ -97,10 +97,10 @@ def test_a_format_may_quote_ernies_closing_marker(model, ending):
         (2, b"<think>a</think>bc", b"<think>a</think>bc", "bc"),
     ],
 )
-def test_tokens_past_the_answers_limit_are_kept_only_if_they_open_a_thought(model, cuts, limit, written, kept, text):
+def test_tokens_past_the_answers_limit_are_kept_only_if_they_open_reasoning(model, cuts, limit, written, kept, text):
     token_ids = model.encode(written)
     for replayed in range(min(limit + 1, len(written))):
-        deltas = model.deltas(token_ids, cuts=cuts, replayed=replayed, thought=THINK, response_max_tokens=limit)
+        deltas = model.deltas(token_ids, cuts=cuts, replayed=replayed, reasoning=THINK, response_max_tokens=limit)
         reply = add_up(deltas)
         assert (token_ids[:replayed] + reply.token_ids, reply.finish) == (model.encode(kept), LENGTH)
         if not replayed:

@@ -1,9 +1,9 @@
-"""Where a prompt leaves the model's thought, and the limit that a request puts on it."""
+"""Where a prompt leaves the model's reasoning, and the limit that a request puts on it."""
 
 from cleave.errors import InvalidRequest
 from cleave.text.forms import THINK_CLOSE, THINK_OPEN
 from cleave.v1.inference_pb2 import Reasoning
-from cleave.v1.job_pb2 import Thought
+from cleave.v1.job_pb2 import JobReasoning
 
 # Thinking tokens for each `reasoning_effort`; -1 is no limit.
 EFFORT_LIMITS = {"none": 0, "minimal": 128, "low": 1024, "medium": 4096, "high": 16384, "xhigh": -1, "max": -1}
@@ -30,7 +30,7 @@ def thinking_variables(reasoning: Reasoning) -> dict[str, bool | str]:
     return variables
 
 
-def make_thought(parser: str, reasoning: Reasoning, turn: str) -> Thought:
+def job_reasoning(parser: str, reasoning: Reasoning, turn: str) -> JobReasoning:
     """`turn` is the end of the prompt in which markers count: the last of them decides."""
     opened, closed = turn.rfind(THINK_OPEN), turn.rfind(THINK_CLOSE)
     limits = (
@@ -38,9 +38,13 @@ def make_thought(parser: str, reasoning: Reasoning, turn: str) -> Thought:
         reasoning.reasoning_max_tokens if reasoning.HasField("reasoning_max_tokens") else -1,
         EFFORT_LIMITS.get(reasoning.reasoning_effort, -1),
     )
-    return Thought(
+    return JobReasoning(
         parser=parser,
-        state=Thought.OPEN if opened > closed else Thought.CLOSED if closed > opened else Thought.UNOPENED,
+        state=JobReasoning.OPEN
+        if opened > closed
+        else JobReasoning.CLOSED
+        if closed > opened
+        else JobReasoning.UNOPENED,
         limit=min((limit for limit in limits if limit >= 0), default=None),
         stop_sentence=reasoning.think_stop_sentence,
     )

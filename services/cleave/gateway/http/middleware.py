@@ -27,7 +27,7 @@ _POLLED_PATHS = (*OPEN_PATHS, "/metrics", "/internal/overview")
 _CLIENT_LEFT = 499  # as in nginx's logs
 
 
-class Door:
+class RequestMiddleware:
     """`request.state` holds the call, its id, its body, and the body's spellings of fields once a route has read it."""
 
     def __init__(self, app: ASGIApp, access: Access, sites: Sites, intake: Intake, leaving: Callable[[], bool]) -> None:
