@@ -24,7 +24,7 @@ from cleave.settings import Settings
 from tests.ops.maths import batch_of, normal
 
 LAYERS, WIDTH, INNER, HEADS, KV_HEADS, HEAD_SIZE, VOCABULARY = 30, 576, 1536, 9, 3, 64, 49152
-LAYOUT = KVLayout(LAYERS, KV_HEADS, HEAD_SIZE, 16)
+LAYOUT = KVLayout.uniform(LAYERS, KV_HEADS, HEAD_SIZE, 16)
 BLOCKS = 320
 VARIANTS = {
     "reference": {"ops": "reference"},

@@ -97,7 +97,7 @@ def test_a_shard_of_the_heads_gives_the_bits_of_all(gpu_ops):
     norm, rotary = ops.tensors.from_numpy(normal(1, 128)), Rotary(np.geomspace(1, 1e-4, 64, dtype=np.float32))
 
     def attend(heads, kv_heads, taken):
-        cache, x = dirty_cache(ops, KVLayout(1, kv_heads, 128, 16), 19), qkv[:, taken].reshape(300, -1)
+        cache, x = dirty_cache(ops, KVLayout.uniform(1, kv_heads, 128, 16), 19), qkv[:, taken].reshape(300, -1)
         attention = Attention(heads, kv_heads, 128, 0.1, rotary, norm, norm)
         steps = [(x[start:end], batch_of((TOKENS, range(19), start, end))) for start, end in ((0, 299), (299, 300))]
         ys = (ops.paged_attention(ops.tensors.from_numpy(rows), attention, cache, 0, batch) for rows, batch in steps)

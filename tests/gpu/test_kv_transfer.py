@@ -102,7 +102,7 @@ def test_only_the_pool_that_a_lease_names_is_opened(group, fields, cause):
 
 
 def test_blocks_beyond_the_reach_of_32_bits_are_found(real_gpu, device, group):
-    layout = KVLayout(32, 8, 128, 16)
+    layout = KVLayout.uniform(32, 8, 128, 16)
     memory = allocate_memory(layout, 4200, device, shared=True)
     whole = np.random.default_rng(0).integers(0, 256, (2, layout.block_bytes), np.uint8)
     memory.write([4199, 3], whole)
@@ -112,7 +112,7 @@ def test_blocks_beyond_the_reach_of_32_bits_are_found(real_gpu, device, group):
 
 def test_a_pool_that_the_gpu_cannot_hold_ends_start_up(real_gpu, device):
     with pytest.raises(StartupError, match="Lower --gpu-memory-utilization"):
-        allocate_memory(KVLayout(32, 8, 128, 16), 1 << 20, device, shared=False)
+        allocate_memory(KVLayout.uniform(32, 8, 128, 16), 1 << 20, device, shared=False)
 
 
 async def pulls_directly(decode):

@@ -13,7 +13,7 @@ SPLITS = {1: [(0, 4)], 2: [(0, 2), (2, 2)], 4: [(0, 1), (1, 1), (2, 1), (3, 1)],
 
 
 def layout_of(heads):
-    return KVLayout(LAYERS, heads, head_size=6, block_size=16)
+    return KVLayout.uniform(LAYERS, heads, head_size=6, block_size=16)
 
 
 def random_blocks(count, seed=0):

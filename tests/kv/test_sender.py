@@ -20,7 +20,7 @@ from cleave.settings import Settings
 from cleave.v1.prefill_pb2 import Acknowledgement
 
 SECRET = "the secret of these tests"
-LAYOUT = KVLayout(16, 8, 128, 16)  # 1 MiB a block: well past the size below which pyzmq always copies
+LAYOUT = KVLayout.uniform(16, 8, 128, 16)  # 1 MiB a block: well past the size below which pyzmq always copies
 
 
 @pytest.fixture

@@ -141,7 +141,7 @@ class Model:
         self.norm = ops.tensors.from_numpy(1 + normal(1, width, scale=0.1))
         rotary = Rotary((1e4 ** -np.linspace(0, 1, size // 2)).astype(np.float32))
         self.attention = Attention(self.HEADS, self.KV_HEADS, size, 0.4, rotary)
-        layout = KVLayout(2, self.KV_HEADS, size, block_size)
+        layout = KVLayout.uniform(2, self.KV_HEADS, size, block_size)
         self.cache = dirty_cache(ops, layout, blocks)
         self.forward = ops.capture(self._forward) if captured else self._forward
 

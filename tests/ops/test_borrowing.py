@@ -18,7 +18,7 @@ from cleave.ops.base import KVLayout
 from cleave.ops.paddle_tensors import PaddleTensors
 from cleave.ops.cpu.weights import WeightStore
 
-store, layout = WeightStore(pathlib.Path(sys.argv[1]), "key", None), KVLayout(1, 1, 32, 16)
+store, layout = WeightStore(pathlib.Path(sys.argv[1]), "key", None), KVLayout.uniform(1, 1, 32, 16)
 
 def load_and_drop(_):
     store.load("w", 1, lambda _: np.ones((64, 64), np.float32))

@@ -147,7 +147,7 @@ def test_paged_attention_over_chunks_and_dirty_blocks(
         queries, keys = (maths.rotate(x, angles, 1.1, rotary.interleaved) for x in (queries, keys))
     expected = maths.attend(queries, *(x.astype(precision.kv_dtype) for x in (keys, values)), size**-0.5, causal=True)
 
-    cache = dirty_cache(ops, KVLayout(2, kv_heads, size, block_size), count)
+    cache = dirty_cache(ops, KVLayout.uniform(2, kv_heads, size, block_size), count)
     blocks = np.random.default_rng(3).permutation(count)[: -(-length // block_size)]
     for start, end in pairwise(edges):
         more = {"rotary_positions": places[:, start:end]} if kind == "axes" else {}
@@ -158,7 +158,7 @@ def test_paged_attention_over_chunks_and_dirty_blocks(
 
 
 def test_keys_and_values_saturate(ops, precision):
-    cache, qkv = dirty_cache(ops, KVLayout(1, 1, 16, 16), 1), np.zeros((2, 48))
+    cache, qkv = dirty_cache(ops, KVLayout.uniform(1, 1, 16, 16), 1), np.zeros((2, 48))
     qkv[:, 16:] = [1e6, -1e6] * 16
     y = run(ops, "paged_attention", qkv, Attention(1, 1, 16, 1.0), cache, 0, batch_of(([0, 0], [0], 0, 2)))
     precision.saturated(y, [[65504, -65504] * 8] * 2)

@@ -28,7 +28,7 @@ def blocks(tmp_path_factory):
         gpu = SimpleNamespace(
             name="GPU", architecture="sm_90", allocated=weights, memory=lambda: (free * GIB, 80 * GIB)
         )
-        return pool_blocks(settings, checkpoint, KVLayout(32, heads, 128, 16), gpu)
+        return pool_blocks(settings, checkpoint, KVLayout.uniform(32, heads, 128, 16), gpu)
 
     return size
 

@@ -14,7 +14,7 @@ from cleave.settings import Settings
 from tests.checkpoints import decoder_tensors, save_tensors, tiny_checkpoint, tiny_config
 
 GIB = 1 << 30
-BLOCK = KVLayout(layers=32, kv_heads=8, head_size=128, block_size=16).block_bytes  # 2 MiB
+BLOCK = KVLayout.uniform(layers=32, kv_heads=8, head_size=128, block_size=16).block_bytes  # 2 MiB
 
 
 @pytest.fixture

@@ -65,7 +65,7 @@ class PagedEngine(Engine):
 
         chunks = self.scheduler.schedule()
         step = self._launch(chunks)
-        ran += [chunk for chunk in chunks if not chunk.sequence.admitted]
+        ran += [chunk for chunk in chunks if not chunk.sequence.admitted]  # failed in the launch
         ran += self._collect()  # the last step, which the device has run meanwhile
         if step is not None:
             self._in_flight = step

@@ -31,7 +31,7 @@ def allocate_memory(
 
 
 def transports_for(memory: Any) -> list[Transport[Any]]:
-    """Best first."""
+    """Best first. The last must reach any sender."""
     if isinstance(memory, HostMemory):
         return [SharedMemory(memory), Frames(memory)]
     from cleave.kv.transports.cuda_ipc import CudaIpc

@@ -1,4 +1,4 @@
-"""The one owner of a worker's KV blocks. No tensor is touched here.
+"""The one owner of a worker's KV blocks, in a memory laid out by its layers' cache specs. No tensor is touched here.
 
 A block is held once for each sequence that has it, and once for each fetch into it. A sequence lets go in `free`, or
 trades a block for its cached twin. A fetch lets go in `unpin`. A block that nobody holds is free, or if it is full

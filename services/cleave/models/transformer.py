@@ -12,7 +12,7 @@ from cleave.models.base import Decoder
 from cleave.models.layers import DecoderLayer, rms_norm
 from cleave.models.rope import make_rotary
 from cleave.models.weights import Linear, Weights
-from cleave.ops.base import Batch, Forward, KVLayout, Rotary, Tensor, Weight
+from cleave.ops.base import Batch, CacheSpec, Forward, KVLayout, Rotary, Tensor, Weight
 from cleave.settings import Settings
 
 
@@ -23,8 +23,7 @@ class Transformer(Decoder):
 
     def __init__(self, checkpoint: Checkpoint, weights: Weights, settings: Settings) -> None:
         self.config = config = checkpoint.config
-        kv_heads = len(weights.sharding.heads(config.kv_heads))
-        self.layout = KVLayout(config.layers, kv_heads, config.head_size, settings.block_size)
+        self.layout = KVLayout([self.cache_spec(weights, index) for index in range(config.layers)], settings.block_size)
         self._ops, text = weights.ops, weights.under_any(*self.prefixes)
         # Of two tied tensors, a checkpoint may keep either.
         only_head = config.tied is not False and TABLE not in text and HEAD in weights
@@ -38,6 +37,10 @@ class Transformer(Decoder):
     @abstractmethod
     def make_layer(self, weights: Weights, index: int) -> DecoderLayer:
         """`weights` are the layer's own."""
+
+    def cache_spec(self, weights: Weights, index: int) -> CacheSpec:
+        """Of this rank's heads in one layer."""
+        return CacheSpec(len(weights.sharding.heads(self.config.kv_heads)), self.config.head_size)
 
     @cached_property
     def rotary(self) -> Rotary:

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,21 +29,25 @@ class Weight(Protocol):
     """Opaque outside `Ops`: a matrix or a stack of experts, in the form that the implementation computes with."""
 
 
-@dataclass(frozen=True)
-class KVLayout:
-    layers: int
+class CacheSpec(NamedTuple):
+    """What one layer keeps of each token. With full attention, a 16-bit key and value for each KV head."""
+
     kv_heads: int
     head_size: int
-    block_size: int
 
-    @property
-    def head_bytes(self) -> int:
-        """One head's 16-bit keys and values in one layer of a block."""
-        return 2 * self.head_size * self.block_size * 2
 
-    @property
-    def block_bytes(self) -> int:
-        return self.shard_bytes(self.kv_heads)
+class KVLayout:
+    """A block is [layers, kv heads, a head's keys and values]; the order inside one head is up to `Ops`."""
+
+    def __init__(self, specs: Sequence[CacheSpec], block_size: int) -> None:
+        ((self.kv_heads, self.head_size),) = set(specs)  # kernels and transports take all layers to be alike
+        self.layers, self.block_size = len(specs), block_size
+        self.head_bytes = 2 * self.head_size * block_size * 2  # in one layer of a block
+        self.block_bytes = self.shard_bytes(self.kv_heads)
+
+    @staticmethod
+    def uniform(layers: int, kv_heads: int, head_size: int, block_size: int) -> "KVLayout":
+        return KVLayout([CacheSpec(kv_heads, head_size)] * layers, block_size)
 
     def shard_bytes(self, heads: int) -> int:
         """Of a block that has only so many heads."""
@@ -90,7 +94,7 @@ class Attention:
 
 def segments(starts: Ints, attention: Attention) -> tuple[Batch, KVLayout, int]:
     """An encoder's segments as sequences in a KV cache of one layer, its layout, and the number of its blocks."""
-    layout, sizes = KVLayout(1, attention.kv_heads, attention.head_size, block_size=16), np.diff(starts)
+    layout, sizes = KVLayout.uniform(1, attention.kv_heads, attention.head_size, block_size=16), np.diff(starts)
     blocks = -(-sizes // layout.block_size)
     positions = np.arange(starts[-1], dtype=np.int32) - np.repeat(starts[:-1], sizes)
     tables = np.minimum((np.cumsum(blocks) - blocks)[:, None] + np.arange(blocks.max(initial=0)), blocks.sum() - 1)

@@ -15,7 +15,7 @@ def pool_blocks(settings: Settings, checkpoint: Checkpoint, layout: KVLayout, de
     """For one rank, whose heads `layout` has. On a GPU, its weights must be loaded."""
     # One more than the longest sequence: a choice has its own copy of the last block of a shared prompt.
     least = -(-checkpoint.max_model_len // layout.block_size) + 1
-    whole_block = layout.block_bytes // layout.kv_heads * checkpoint.config.kv_heads
+    whole_block = layout.shard_bytes(checkpoint.config.kv_heads)
     if device is None or device.architecture == "interpreter":
         return max(kv_pool_bytes(checkpoint, settings) // whole_block, least)
     (free, total), activations = device.memory(), gpu_activation_bytes(checkpoint, settings)

@@ -109,7 +109,7 @@ def _limit_files(root: Path) -> list[Path]:
 
 def _token_bytes(checkpoint: Checkpoint) -> int:
     config = checkpoint.config
-    return KVLayout(config.layers, config.kv_heads, config.head_size, block_size=1).block_bytes
+    return KVLayout.uniform(config.layers, config.kv_heads, config.head_size, block_size=1).block_bytes
 
 
 def _rank_part(checkpoint: Checkpoint, pool: int, size: int) -> int:

@@ -66,7 +66,7 @@ def attention(device):
 def _attend(device, sequences, new, length):
     heads, kv_heads, size = (SHAPES[LLAMA][key] for key in ("num_attention_heads", "num_key_value_heads", "head_dim"))
     layers, blocks = max(2, SPREAD // (4 * sequences * length * kv_heads * size)), sequences * length // 16
-    layout, work = KVLayout(layers, kv_heads, size, 16), Noted(device)
+    layout, work = KVLayout.uniform(layers, kv_heads, size, 16), Noted(device)
     cache = KVCache(normal(device, 0, blocks * layout.block_bytes // 2, "fp16").buffer, layout)
     tables = np.random.default_rng(0).permutation(blocks).reshape(sequences, -1)
     batch = batch_of(*((np.zeros(length), table, length - new, length) for table in tables))
