@@ -2,13 +2,13 @@
 
 from unittest.mock import MagicMock
 
-from cleave.gateway.generation import Generation, _Progress, _Run
+from cleave.gateway.generation import Generation, _ChoiceProgress, _Run
 from cleave.v1.postprocessor_pb2 import Reply
 
 
 def test_a_prompt_is_reported_once_when_an_attempt_ends_before_its_first_token():
     generation = Generation(MagicMock(model="m"), *(MagicMock() for _ in range(4)))
-    choice = _Progress(generation, prompt=0, index=0)
+    choice = _ChoiceProgress(generation, prompt=0, index=0)
     generation._choices, generation._unfinished, choice.run = [[choice]], 1, _Run(MagicMock(), [choice])
 
     choice.receive(Reply(delta={"prompt": {"text": "Hello"}}))
