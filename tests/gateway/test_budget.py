@@ -49,6 +49,13 @@ async def test_a_caller_with_nothing_is_not_overtaken_and_does_not_wait_for_ever
         await Reservation(room, "greedy", 7000).grow(7000)
 
 
+def test_one_callers_small_bodies_leave_room_for_another():
+    room = Room(10_000, 2, patience=0)
+    while Reservation(room, "greedy", 30).take(30):
+        pass
+    assert Reservation(room, "other", 3000).take(3000)
+
+
 def test_strings_and_keys_are_limited_and_colons_in_text_are_not():
     assert decode_json(b'{"a": "\\\\\\"%s"}' % (b":" * 600_000))
     with pytest.raises(InvalidRequest, match="500000 JSON keys"):

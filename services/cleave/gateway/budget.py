@@ -1,7 +1,7 @@
 """The memory that all requests' bodies may take together, and who gets it next."""
 
 import asyncio
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import asynccontextmanager
@@ -33,6 +33,7 @@ class Room:
         self._capacity = self._free = capacity
         self._share = capacity // 2 if callers > 1 else capacity
         self._held: Counter[str] = Counter()
+        self._extra: defaultdict[str, dict[Reservation, int]] = defaultdict(dict)  # by caller, with their sizes
         self._waiting: dict[Reservation, tuple[int, asyncio.Future[None]]] = {}
 
     def fits(self, reservation: "Reservation") -> bool:
@@ -40,7 +41,7 @@ class Room:
         spare = min(16 * reservation.most, self._capacity // 8)
         if reservation.most - reservation.held + spare > self._free:
             return False
-        if reservation.most <= self._capacity // 256 or self._held[reservation.caller] == reservation.held:
+        if self._held[reservation.caller] == reservation.held or self._is_extra(reservation):
             return True
         overtakes = not reservation.held and any(not self._held[other.caller] for other in self._waiting)
         return not overtakes and self._held[reservation.caller] - reservation.held + reservation.most <= self._share
@@ -64,6 +65,10 @@ class Room:
         self._free -= size - reservation.held
         self._held[reservation.caller] += size - reservation.held
         reservation.held = size
+        if not size:
+            self._extra[reservation.caller].pop(reservation, None)
+        elif self._is_extra(reservation):
+            self._extra[reservation.caller][reservation] = reservation.most
 
     def wake(self) -> None:
         for reservation in sorted(self._waiting, key=lambda reservation: self._held[reservation.caller]):
@@ -72,6 +77,12 @@ class Room:
                 del self._waiting[reservation]
                 self.set(reservation, size)
                 turn.set_result(None)
+
+    def _is_extra(self, reservation: "Reservation") -> bool:
+        """A caller's small bodies do not wait for its large ones, up to an eighth of the room."""
+        extra = self._extra[reservation.caller]
+        small = reservation.most <= self._capacity // 256
+        return reservation in extra or (small and sum(extra.values()) + reservation.most <= self._capacity // 8)
 
 
 class Reservation:
