@@ -17,7 +17,7 @@ from ml_dtypes import bfloat16
 
 from cleave.ops.base import Attention, KVLayout, Rotary
 from cleave.ops.cpu.cores import usable_cores
-from cleave.ops.cpu.ops import CpuOps as TunedOps
+from cleave.ops.cpu.ops import CpuOps
 from cleave.ops.cpu.targets import host_targets
 from cleave.ops.reference.ops import ReferenceOps
 from cleave.settings import Settings
@@ -107,7 +107,7 @@ def main():
             settings = Settings(cache_dir=folder, threads=flags.threads, **VARIANTS[variant])
             tuned = settings.ops == "tuned"
             step = make_step(
-                TunedOps(settings, "bench", targets[flags.target], decodes=True) if tuned else ReferenceOps()
+                CpuOps(settings, "bench", targets[flags.target], decodes=True) if tuned else ReferenceOps()
             )
             print(f"{variant:10}", end="")
             for case in flags.cases:

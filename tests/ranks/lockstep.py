@@ -9,7 +9,7 @@ from pathlib import Path
 from subprocess import PIPE, Popen
 
 from cleave.ops.group_paddle import PaddleGroup
-from cleave.ops.rendezvous import Rendezvous as Store
+from cleave.ops.rendezvous import Rendezvous
 
 _NUMBERS = count(1)
 
@@ -21,7 +21,7 @@ class Lockstep:
     def __enter__(self):
         size, number = self._size, next(_NUMBERS)
         with ExitStack() as held:
-            port = held.enter_context(Store(size)).port
+            port = held.enter_context(Rendezvous(size)).port
             self._others = []
             for rank in range(1, size):
                 command = [sys.executable, "-Wignore", "-m", __name__, *map(str, (rank, size, port, number))]

@@ -68,7 +68,7 @@ def _head(config: ModelConfig, weights: Weights, table: str, embedding: Weight) 
     if not config.generates:
         return None
     shape = config.vocab_size, config.hidden_size
-    if (HEAD in weights or config.tied is not False) and head_is_table(weights.stored):
+    if config.tied is not False and head_is_table(weights.stored):
         return Linear(weights.ops, embedding) if weights.sharding.size == 1 else weights.tied_head(table, shape[0])
     if config.tied and weights.stored[HEAD].shape == shape:  # a tied head may lie as the table does, in Paddle too
         weights = replace(weights, transposed=False)

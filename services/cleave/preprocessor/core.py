@@ -258,7 +258,7 @@ class Preprocessor:
             job.tool_use.CopyFrom(ToolUse(parser=parser, names=names, parallel=tools.parallel))
         answer = self._grammars.answer_rule(reasoning, turn)
         key = answer, _tools_key(prompt.chat) if tools and tools.callable else None
-        return preparation.grammar(key, lambda: self._grammars.build(request.format, tools, answer))
+        return preparation.grammar(key, lambda: self._grammars.build(request.format, tools, answer, request.cache_salt))
 
 
 def _tools_key(chat: Chat) -> bytes:

@@ -31,10 +31,10 @@ class GrammarBuilder:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._special = {token: tokenizer.spelling(token) for token in tokenizer.special_ids}
-        self._fault = lru_cache(maxsize=32)(self._compile)
+        self._fault = lru_cache(maxsize=32)(lambda salt, grammar: self._compile(grammar))
 
-    def build(self, output: OutputFormat, tools: Tools | None, answer_rule: str) -> str:
-        """Empty when the reply is free."""
+    def build(self, output: OutputFormat, tools: Tools | None, answer_rule: str, salt: str) -> str:
+        """Empty when the reply is free. Only requests of one `salt` share what is cached, which shows in timing."""
         parts: dict[str, Part] = {}  # by the request field that each comes from
         kind = output.WhichOneof("kind")
         if kind and (kind != "json_object" or output.json_object):
@@ -63,15 +63,15 @@ class GrammarBuilder:
             raise _too_large(whole)
         # Alone, a format that nothing satisfies is found out at its first token; behind a marker it is not.
         if answers:
-            self._check(_FORMAT, _serialized(parts[_FORMAT]))
-        if self._fault(grammar):
+            self._check(salt, _FORMAT, _serialized(parts[_FORMAT]))
+        if self._fault(salt, grammar):
             for param, part in islice(parts.items(), _MOST_SUSPECTS):
-                self._check(param, _serialized(part))
-            self._check(whole, grammar)
+                self._check(salt, param, _serialized(part))
+            self._check(salt, whole, grammar)
         return grammar
 
-    def _check(self, param: str, grammar: str) -> None:
-        if fault := self._fault(grammar):
+    def _check(self, salt: str, param: str, grammar: str) -> None:
+        if fault := self._fault(salt, grammar):
             raise _unenforceable(param, fault)
 
     def _compile(self, grammar: str) -> str:

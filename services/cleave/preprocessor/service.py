@@ -5,7 +5,7 @@ import gc
 import math
 import sys
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, contextmanager
@@ -54,26 +54,32 @@ class HeldPixels:
 
     def __init__(self, most_bytes: int) -> None:
         self.by_digest: dict[bytes, Pixels] = {}
-        self._room = most_bytes
-        self._holders: Counter[bytes] = Counter()
+        self._most_bytes = most_bytes
+        # Callers are counted apart, or a refusal would tell one what another has sent.
+        self._holders: defaultdict[str, Counter[bytes]] = defaultdict(Counter)
+        self._bytes: Counter[str] = Counter()
 
     @contextmanager
-    def holding(self, pixels: Mapping[bytes, Pixels]) -> Iterator[None]:
-        new = {digest: each for digest, each in pixels.items() if digest not in self.by_digest}
-        size = sum(math.prod(each.shape) for each in new.values())
-        if size > max(self._room, 0) and self.by_digest:
+    def holding(self, caller: str, pixels: Mapping[bytes, Pixels]) -> Iterator[None]:
+        """Past the budget, a caller is refused what is over its even share."""
+        holders, own = self._holders[caller], self._bytes[caller]
+        size = sum(math.prod(each.shape) for digest, each in pixels.items() if digest not in holders)
+        over = self._bytes.total() + size > self._most_bytes
+        if size and own and over and (own + size) * len(+self._bytes) > self._most_bytes:
             raise Overloaded("Too many images are waiting. Try again shortly.")
-        self._room -= size
-        self.by_digest.update(new)
-        self._holders.update(pixels.keys())
+        self._bytes[caller] += size
+        self.by_digest.update({digest: each for digest, each in pixels.items() if digest not in self.by_digest})
+        holders.update(pixels.keys())
         try:
             yield
         finally:
-            for digest in pixels:
-                self._holders[digest] -= 1
-                if not self._holders[digest]:
-                    del self._holders[digest]
-                    self._room += math.prod(self.by_digest.pop(digest).shape)
+            for digest, each in pixels.items():
+                holders[digest] -= 1
+                if not holders[digest]:
+                    del holders[digest]
+                    self._bytes[caller] -= math.prod(each.shape)
+                    if not any(digest in others for others in self._holders.values()):
+                        del self.by_digest[digest]
 
 
 class Servicer(PreprocessorServicer):
@@ -95,7 +101,7 @@ class Servicer(PreprocessorServicer):
             for job in prepared.jobs:
                 if job.media:
                     job.media_source.CopyFrom(self._member.peer)
-            with self._held.holding(preparation.pixels):
+            with self._held.holding(request.caller, preparation.pixels):
                 await context.write(prepared)
                 if preparation.pixels:
                     await asyncio.Event().wait()  # until the caller ends the call

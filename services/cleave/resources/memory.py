@@ -141,7 +141,7 @@ def _tying(checkpoint: Checkpoint) -> tuple[bool, int]:
     if not config.generates or not all(shard.exists() for shard in checkpoint.shards):  # not downloaded yet
         return config.generates and bool(config.tied), 1
     stored = list_tensors(checkpoint.shards)
-    if not head_is_table(stored):
+    if config.tied is False or not head_is_table(stored):
         return False, 1
     return True, sum(name.endswith((HEAD, TABLE)) for name in stored)
 

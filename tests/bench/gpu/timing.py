@@ -4,12 +4,12 @@ import statistics
 import time
 from functools import partial
 
-from cleave.ops.gpu.queue import LaunchQueue as Work
+from cleave.ops.gpu.queue import LaunchQueue
 
 _ROUNDS, _ROUND_SECONDS = 7, 0.03
 
 
-class Noted(Work):
+class Noted(LaunchQueue):
     """Keeps the launches, to be timed."""
 
     def __init__(self, device):

@@ -17,7 +17,7 @@ from cleave.engine.ranks.pulse import LOADING_TICKS, SERVING_TICKS, TICK_SECONDS
 from cleave.errors import CleaveError, StartupError
 from cleave.kv.memory import KVMemory
 from cleave.ops.group import Group
-from cleave.ops.rendezvous import Rendezvous as Store
+from cleave.ops.rendezvous import Rendezvous
 from cleave.settings import Settings
 from cleave.v1.prefill_pb2 import SharedPool
 from cleave.v1.ranks_pb2 import RankLoaded, RankOrder, RankStart
@@ -52,7 +52,7 @@ class Followers:
     def __init__(self, settings: Settings, role: str) -> None:
         self._settings, self._role = settings, role
         self._followers: list[_Follower] = []
-        self._store = Store(settings.tensor_parallel_size)
+        self._store = Rendezvous(settings.tensor_parallel_size)
         self._serving = False
         self._fatal = False  # whether a loss ends this process
         self._closing, self._ended = Event(), Event()

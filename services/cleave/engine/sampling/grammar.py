@@ -1,6 +1,6 @@
 """Output grammars: compiling them in the background, and holding a choice's answer to one."""
 
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -58,19 +58,20 @@ class GrammarCompiler:
         # Built now, because building it holds the GIL for long enough to stall every stream.
         self._tokenizer = tokenizer.grammar_tokenizer()
         self._on_ready = on_ready
-        self._threads = ThreadPoolExecutor(max_workers=4, thread_name_prefix="grammar")
-        self._compiled: OrderedDict[str, Future[LLMatcher]] = OrderedDict()
+        # Callers have threads and entries of their own, so that none waits for another's grammars or can time them.
+        self._threads: defaultdict[str, ThreadPoolExecutor] = defaultdict(lambda: ThreadPoolExecutor(4, "grammar"))
+        self._compiled: OrderedDict[tuple[str, str], Future[LLMatcher]] = OrderedDict()
         self._markers: dict[tuple[bytes, bytes], MarkerTokens] = {}
 
-    def compile(self, grammar: str) -> Future[LLMatcher]:
-        """A matcher at the grammar's start, shared by all who ask: copy it."""
-        if grammar not in self._compiled:
-            self._compiled[grammar] = self._threads.submit(self._compile, grammar)
-            self._compiled[grammar].add_done_callback(lambda _: self._on_ready())
+    def compile(self, caller: str, grammar: str) -> Future[LLMatcher]:
+        """A matcher at the grammar's start, shared by all of the caller's choices: copy it."""
+        if (key := (caller, grammar)) not in self._compiled:
+            self._compiled[key] = self._threads[caller].submit(self._compile, grammar)
+            self._compiled[key].add_done_callback(lambda _: self._on_ready())
             if len(self._compiled) > _CACHED_GRAMMARS:
                 self._compiled.popitem(last=False)
-        self._compiled.move_to_end(grammar)
-        return self._compiled[grammar]
+        self._compiled.move_to_end(key)
+        return self._compiled[key]
 
     def marker_tokens(self, plan: Plan) -> MarkerTokens:
         markers = (plan.open_marker, plan.close_marker)
@@ -79,7 +80,8 @@ class GrammarCompiler:
         return self._markers[markers]
 
     def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
+        for threads in self._threads.values():
+            threads.shutdown(wait=False, cancel_futures=True)
 
     def _compile(self, grammar: str) -> LLMatcher:
         matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))

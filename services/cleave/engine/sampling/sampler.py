@@ -70,7 +70,9 @@ class SamplerState:
         self._ignores_end = sampling.ignore_eos and not job.grammar
         self._answer_must_follow = plan is not None and (plan.HasField("free_tokens") or plan.constrained)
         self._tracker = ThoughtTracker(plan, sampler.token_bytes) if plan is not None else None
-        self._grammar: Future[LLMatcher] | None = sampler.grammars.compile(job.grammar) if job.grammar else None
+        self._grammar: Future[LLMatcher] | None = (
+            sampler.grammars.compile(job.caller, job.grammar) if job.grammar else None
+        )
         self._adjustments: list[Adjustment] = []
         self._closing: deque[int] = deque()  # the rest of a marker that stands for an end token
         self._rules = Rules(
