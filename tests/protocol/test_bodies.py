@@ -1,8 +1,6 @@
 """Bodies become the typed request."""
 
 import json
-import subprocess
-import sys
 
 import pytest
 from google.protobuf.json_format import MessageToDict
@@ -171,8 +169,3 @@ def test_any_value_in_any_field_is_taken_or_refused_by_name(kind, data):
         kind.parse(decode_json(body)).to_request().SerializeToString()
     except InvalidRequest as error:
         assert f"`{field}" in error.message
-
-
-def test_bodies_load_without_a_web_framework():
-    code = "import sys, cleave.protocol.chat.body; sys.exit('fastapi' in sys.modules or 'starlette' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

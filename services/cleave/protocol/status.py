@@ -1,9 +1,54 @@
-"""Replies that describe the cluster: its models, its tokenizer and its members."""
+"""Replies that describe the cluster: its models, its members and its health."""
 
-from cleave.protocol.replies.shapes import ClusterMember, ModelCard, TokenizerFacts
+from typing import Literal, NotRequired
+
+from typing_extensions import TypedDict
+
 from cleave.settings import WORKERS
 from cleave.v1.cluster_pb2 import Member
-from cleave.v1.inference_pb2 import Model, TokenizerInfo
+from cleave.v1.inference_pb2 import Model
+
+
+class ModelCard(TypedDict):
+    id: str
+    object: Literal["model"]
+    created: int
+    owned_by: str
+    max_model_len: int
+
+
+class ModelList(TypedDict):
+    object: Literal["list"]
+    data: list[ModelCard]
+
+
+class ClusterMember(TypedDict):
+    id: str
+    role: str
+    host: str
+    pid: int
+    state: Literal["ready", "draining", "limited", "unusable"]
+    # Why it is limited or unusable.
+    problem: NotRequired[str]
+    started: int
+    requests: int
+    fingerprint: NotRequired[str]
+    slots: NotRequired[int]
+    queued_tokens: NotRequired[int]
+    preemptions: NotRequired[int]
+    blocks_held: NotRequired[int]
+    blocks_cached: NotRequired[int]
+    blocks_total: NotRequired[int]
+    blocks_sent: NotRequired[int]
+    blocks_received: NotRequired[int]
+
+
+class ClusterView(TypedDict):
+    members: list[ClusterMember]
+
+
+class Health(TypedDict):
+    status: Literal["ok"]
 
 
 def model_card(model: Model) -> ModelCard:
@@ -13,16 +58,6 @@ def model_card(model: Model) -> ModelCard:
         "created": model.created,
         "owned_by": "cleave",
         "max_model_len": model.max_model_len,
-    }
-
-
-def tokenizer_facts(info: TokenizerInfo) -> TokenizerFacts:
-    return {
-        **info.special_tokens,
-        "tokenizer_class": info.tokenizer_class,
-        "chat_template": info.chat_template or None,
-        "vocab_size": info.vocab_size,
-        "model_max_length": info.max_model_len,
     }
 
 

@@ -19,30 +19,36 @@ from cleave.gateway.http.sending import error_response, json_response
 from cleave.gateway.http.sites import Sites
 from cleave.gateway.http.views import Views
 from cleave.protocol.chat.body import ChatBody
+from cleave.protocol.chat.reply import ChatCompletion
 from cleave.protocol.completions.body import CompletionBody
+from cleave.protocol.completions.reply import TextCompletion
 from cleave.protocol.pooling.body import EmbeddingBody, PoolingBody
-from cleave.protocol.replies import shapes
+from cleave.protocol.pooling.reply import EmbeddingList, PoolingList
+from cleave.protocol.replies.errors import ErrorDetail, ErrorReply
 from cleave.protocol.responses.body import ResponseBody
+from cleave.protocol.responses.shapes import ModelResponse
+from cleave.protocol.status import ClusterView, Health, ModelCard, ModelList
 from cleave.protocol.tokens.body import DetokenizeBody, TokenizeBody
+from cleave.protocol.tokens.reply import Detokenized, Tokenized, TokenizerFacts
 from cleave.settings import Settings
 
 
 def make_app(settings: Settings, dispatcher: Dispatcher, access: Access, sites: Sites, intake: Intake) -> FastAPI:
     routes = HttpRoutes(settings, dispatcher)
     operations = [
-        Operation("/v1/chat/completions", routes.chat, shapes.ChatCompletion, ChatBody),
-        Operation("/v1/completions", routes.completions, shapes.TextCompletion, CompletionBody),
-        Operation("/v1/responses", routes.responses, shapes.ModelResponse, ResponseBody),
-        Operation("/v1/embeddings", routes.embeddings, shapes.EmbeddingList, EmbeddingBody),
-        Operation("/pooling", routes.pooling, shapes.PoolingList, PoolingBody),
-        Operation("/tokenize", routes.tokenize, shapes.Tokenized, TokenizeBody),
-        Operation("/detokenize", routes.detokenize, shapes.Detokenized, DetokenizeBody),
-        Operation("/tokenizer_info", routes.tokenizer_info, shapes.TokenizerFacts),
-        Operation("/v1/models", routes.models, shapes.ModelList),
-        Operation("/v1/models/{model:path}", routes.model, shapes.ModelCard),
-        Operation("/v1/cluster", routes.cluster, shapes.ClusterView),
-        Operation("/health", routes.health, shapes.Health),
-        Operation("/live", routes.live, shapes.Health),
+        Operation("/v1/chat/completions", routes.chat, ChatCompletion, ChatBody),
+        Operation("/v1/completions", routes.completions, TextCompletion, CompletionBody),
+        Operation("/v1/responses", routes.responses, ModelResponse, ResponseBody),
+        Operation("/v1/embeddings", routes.embeddings, EmbeddingList, EmbeddingBody),
+        Operation("/pooling", routes.pooling, PoolingList, PoolingBody),
+        Operation("/tokenize", routes.tokenize, Tokenized, TokenizeBody),
+        Operation("/detokenize", routes.detokenize, Detokenized, DetokenizeBody),
+        Operation("/tokenizer_info", routes.tokenizer_info, TokenizerFacts),
+        Operation("/v1/models", routes.models, ModelList),
+        Operation("/v1/models/{model:path}", routes.model, ModelCard),
+        Operation("/v1/cluster", routes.cluster, ClusterView),
+        Operation("/health", routes.health, Health),
+        Operation("/live", routes.live, Health),
     ]
     app = FastAPI(
         openapi_url=None,
@@ -88,12 +94,12 @@ async def _bad_request(http: Request, error: InvalidRequest) -> Response:
 async def _no_such_route(http: Request, refusal: HTTPException) -> Response:
     """The router's 404 and 405, in OpenAI's form."""
     code = http.state.call.outcome = "method_not_allowed" if refusal.status_code == 405 else "unknown_url"
-    detail = shapes.ErrorDetail(
+    detail = ErrorDetail(
         message=f"{refusal.detail}: {http.method} {http.scope['path'][:200]}",
         type=InvalidRequest.type,
         param=None,
         code=code,
     )
-    response = json_response(shapes.ErrorReply(error=detail), refusal.status_code)
+    response = json_response(ErrorReply(error=detail), refusal.status_code)
     response.headers.update(refusal.headers or {})
     return response

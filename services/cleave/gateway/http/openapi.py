@@ -12,7 +12,7 @@ from pydantic import TypeAdapter
 from cleave.gateway.http.middleware import OPEN_PATHS
 from cleave.protocol.bodies.base import Body, JsonObject
 from cleave.protocol.bodies.generation import GenerationBody
-from cleave.protocol.replies.shapes import ErrorReply
+from cleave.protocol.replies.errors import ErrorReply
 
 _ERRORS = {
     400: "A field is wrong or over a limit; `param` names it.",

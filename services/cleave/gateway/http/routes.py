@@ -25,13 +25,13 @@ from cleave.protocol.completions.body import CompletionBody
 from cleave.protocol.completions.reply import CompletionStream, text_completion
 from cleave.protocol.pooling.body import EmbeddingBody, PoolingBody
 from cleave.protocol.pooling.reply import embedding_list, pooling_list
-from cleave.protocol.replies import shapes
 from cleave.protocol.replies.reports import in_portions
 from cleave.protocol.replies.whole import WholeReply
 from cleave.protocol.responses.body import ResponseBody
 from cleave.protocol.responses.reply import ResponseBuilder, ResponseStream
-from cleave.protocol.status import cluster_member, model_card, tokenizer_facts
+from cleave.protocol.status import ClusterView, Health, ModelList, cluster_member, model_card
 from cleave.protocol.tokens.body import DetokenizeBody, TokenizeBody
+from cleave.protocol.tokens.reply import Detokenized, Tokenized, tokenizer_facts
 from cleave.settings import Settings
 from cleave.v1 import inference_pb2 as api
 
@@ -99,7 +99,7 @@ class HttpRoutes:
         tokens = response.prompts[0]
         await self._own_ids.remember(tokens.ids[:], http.state.call)
         return json_response(
-            shapes.Tokenized(
+            Tokenized(
                 count=len(tokens.ids),
                 max_model_len=response.max_model_len,
                 tokens=tokens.ids[:],
@@ -111,9 +111,7 @@ class HttpRoutes:
         """Gives the text of token ids."""
         data = http.state.body
         request = await _aside(len(data), lambda: DetokenizeBody.parse(decode_json(data)).to_request())
-        return json_response(
-            shapes.Detokenized(prompt=(await self._dispatcher.detokenize(request, http.state.call)).text)
-        )
+        return json_response(Detokenized(prompt=(await self._dispatcher.detokenize(request, http.state.call)).text))
 
     async def tokenizer_info(self, http: Request) -> Response:
         """Describes the tokenizer: its class, special tokens and chat template."""
@@ -121,7 +119,7 @@ class HttpRoutes:
 
     async def models(self) -> Response:
         """Lists the names that the model answers to."""
-        return json_response(shapes.ModelList(object="list", data=list(map(model_card, self._dispatcher.models()))))
+        return json_response(ModelList(object="list", data=list(map(model_card, self._dispatcher.models()))))
 
     async def model(self, model: str) -> Response:
         """Describes the model of this name."""
@@ -132,17 +130,17 @@ class HttpRoutes:
 
     async def cluster(self) -> Response:
         """Lists the cluster's processes and their load."""
-        return json_response(shapes.ClusterView(members=list(map(cluster_member, await self._dispatcher.members()))))
+        return json_response(ClusterView(members=list(map(cluster_member, await self._dispatcher.members()))))
 
     async def health(self) -> Response:
         """Answers 200 only when a request would be served."""
         if not self._dispatcher.ready():
             raise Unavailable("The cluster is starting, shutting down or missing a service.")
-        return json_response(shapes.Health(status="ok"))
+        return json_response(Health(status="ok"))
 
     async def live(self) -> Response:
         """Answers 200 while this process runs."""
-        return json_response(shapes.Health(status="ok"))
+        return json_response(Health(status="ok"))
 
     async def _complete(
         self,

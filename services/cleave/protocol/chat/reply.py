@@ -3,6 +3,9 @@
 import time
 from collections import defaultdict
 from collections.abc import Iterable
+from typing import Literal, NotRequired
+
+from typing_extensions import TypedDict
 
 from cleave.protocol.chat.body import ChatBody
 from cleave.protocol.replies.choices import (
@@ -16,15 +19,70 @@ from cleave.protocol.replies.choices import (
 from cleave.protocol.replies.logprobs import RenderedPrompt, token_logprobs
 from cleave.protocol.replies.pieces import Runs, long_list, one_by_one
 from cleave.protocol.replies.shapes import (
-    ChatChoice,
-    ChatChunkChoice,
-    ChatCompletion,
-    ChatLogprobs,
-    ReplyMessage,
-    ReplyToolCall,
+    FinishName,
+    PromptLogprobs,
+    ReplyPart,
+    TokenLogprob,
+    TokenUsage,
 )
 from cleave.protocol.replies.whole import WholeChoice, WholeReply
 from cleave.v1.inference_pb2 import Delta, Logprob, PromptReport, ToolCall
+
+
+class ChatLogprobs(TypedDict):
+    content: list[TokenLogprob]
+    refusal: None
+
+
+class FunctionCall(TypedDict):
+    name: NotRequired[str]
+    arguments: str
+
+
+class ReplyToolCall(TypedDict):
+    index: NotRequired[int]
+    id: NotRequired[str]
+    type: NotRequired[Literal["function"]]
+    function: FunctionCall
+
+
+class ReplyMessage(TypedDict, total=False):
+    role: Literal["assistant"]
+    content: str | None
+    refusal: None
+    reasoning_content: str | None
+    tool_calls: list[ReplyToolCall]
+    multimodal_content: list[ReplyPart]
+    prompt_token_ids: list[int]
+    completion_token_ids: list[int]
+
+
+class ChatChoice(TypedDict):
+    index: int
+    message: ReplyMessage
+    logprobs: ChatLogprobs | None
+    finish_reason: FinishName | None
+    stop_reason: str | int | None
+
+
+class ChatCompletion(TypedDict):
+    id: str
+    object: Literal["chat.completion"]
+    created: int
+    model: str
+    system_fingerprint: str
+    choices: list[ChatChoice]
+    usage: TokenUsage
+    prompt_logprobs: NotRequired[PromptLogprobs]
+
+
+class ChatChunkChoice(TypedDict):
+    index: int
+    delta: ReplyMessage
+    logprobs: ChatLogprobs | None
+    finish_reason: FinishName | None
+    stop_reason: NotRequired[str | int | None]
+    prompt_logprobs: NotRequired[PromptLogprobs]
 
 
 def chat_completion(body: ChatBody, request_id: str, whole: WholeReply) -> ChatCompletion:

@@ -3,6 +3,9 @@
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from typing import Literal, NotRequired
+
+from typing_extensions import TypedDict
 
 from cleave.protocol.completions.body import CompletionBody
 from cleave.protocol.replies.choices import (
@@ -15,9 +18,38 @@ from cleave.protocol.replies.choices import (
 )
 from cleave.protocol.replies.logprobs import RenderedPrompt, TextScores
 from cleave.protocol.replies.pieces import one_by_one
-from cleave.protocol.replies.shapes import ReplyPart, TextChoice, TextCompletion
+from cleave.protocol.replies.shapes import (
+    FinishName,
+    PromptLogprobs,
+    ReplyPart,
+    TextLogprobs,
+    TokenUsage,
+)
 from cleave.protocol.replies.whole import WholeReply
 from cleave.v1.inference_pb2 import Delta, Logprob, PromptReport
+
+
+class TextChoice(TypedDict):
+    index: int
+    text: str
+    logprobs: TextLogprobs | None
+    finish_reason: FinishName | None
+    stop_reason: NotRequired[str | int | None]
+    reasoning_content: NotRequired[str]
+    multimodal_content: NotRequired[list[ReplyPart]]
+    prompt_logprobs: NotRequired[PromptLogprobs]
+    prompt_token_ids: NotRequired[list[int]]
+    completion_token_ids: NotRequired[list[int]]
+
+
+class TextCompletion(TypedDict):
+    id: str
+    object: Literal["text_completion"]
+    created: int
+    model: str
+    system_fingerprint: str
+    choices: list[TextChoice]
+    usage: TokenUsage
 
 
 def text_completion(body: CompletionBody, request_id: str, whole: WholeReply) -> TextCompletion:

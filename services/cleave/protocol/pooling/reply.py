@@ -4,14 +4,53 @@ import base64
 import struct
 import time
 from collections.abc import Iterator
+from typing import Literal
+
+from typing_extensions import TypedDict
 
 from cleave.protocol.pooling.body import EmbeddingBody, PoolingBody
 from cleave.protocol.replies.pieces import Runs, long_list, long_string, one_by_one
-from cleave.protocol.replies.shapes import EmbeddingList, PoolingList, PoolingUsage
 from cleave.v1.inference_pb2 import Embedding, EmbedResponse
 
 # Values in one piece of base64: a multiple of 3, so that no piece but the last is padded.
 _RUN = 3 << 12
+
+
+class PoolingUsage(TypedDict):
+    prompt_tokens: int
+    total_tokens: int
+
+
+class EmbeddingItem(TypedDict):
+    object: Literal["embedding"]
+    index: int
+    embedding: list[float] | str
+
+
+class EmbeddingList(TypedDict):
+    id: str
+    object: Literal["list"]
+    created: int
+    model: str
+    system_fingerprint: str
+    data: list[EmbeddingItem]
+    usage: PoolingUsage
+
+
+class PoolingItem(TypedDict):
+    object: Literal["pooling"]
+    index: int
+    data: list[float] | list[list[float]] | str
+
+
+class PoolingList(TypedDict):
+    id: str
+    object: Literal["list"]
+    created: int
+    model: str
+    system_fingerprint: str
+    data: list[PoolingItem]
+    usage: PoolingUsage
 
 
 def embedding_list(body: EmbeddingBody, response: EmbedResponse) -> EmbeddingList:

@@ -1,7 +1,19 @@
 """An error in OpenAI's form."""
 
+from typing_extensions import TypedDict
+
 from cleave.errors import CleaveError
-from cleave.protocol.replies.shapes import ErrorReply
+
+
+class ErrorDetail(TypedDict):
+    message: str
+    type: str
+    param: str | None
+    code: str
+
+
+class ErrorReply(TypedDict):
+    error: ErrorDetail
 
 
 def error_reply(error: CleaveError) -> ErrorReply:

@@ -4,7 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from cleave.protocol.replies.pieces import Runs, long_list
-from cleave.protocol.replies.shapes import (
+from cleave.protocol.replies.shapes import TokenLogprob
+from cleave.protocol.responses.shapes import (
     ItemStatus,
     OutputFunctionCall,
     OutputItem,
@@ -12,7 +13,6 @@ from cleave.protocol.replies.shapes import (
     OutputReasoning,
     OutputText,
     ReasoningText,
-    TokenLogprob,
 )
 from cleave.v1.inference_pb2 import ToolCall
 

@@ -7,9 +7,10 @@ from cleave.errors import CleaveError, Overloaded
 from cleave.protocol.replies.errors import error_reply
 from cleave.protocol.replies.logprobs import token_logprobs
 from cleave.protocol.replies.pieces import Runs, pieces
-from cleave.protocol.replies.shapes import ItemStatus, ModelResponse, ResponseUsage, TokenLogprob
+from cleave.protocol.replies.shapes import TokenLogprob
 from cleave.protocol.responses.body import ResponseBody
 from cleave.protocol.responses.items import Event, GrowingAnswer, GrowingCall, GrowingReasoning, Item
+from cleave.protocol.responses.shapes import ItemStatus, ModelResponse, ResponseUsage
 from cleave.v1.inference_pb2 import LENGTH, Delta, GenerateResponse, Usage
 
 
