@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -25,34 +26,23 @@ class Flag:
     help: str
     roles: tuple[str, ...] = ()
     only_on: Literal["cpu", "gpu"] | None = None  # on the other device it has no effect
+    ignored: str = ""  # why it has none on any
 
 
 def declared(field: FieldInfo) -> Flag:
     return next(note for note in field.metadata if isinstance(note, Flag))
 
 
-def _all(text: str) -> Flag:
-    return Flag(text, SERVICES)
+_all = partial(Flag, roles=SERVICES)
+_model = partial(Flag, roles=MODEL_SERVICES)
+_workers = partial(Flag, roles=WORKERS)
+_decode = partial(Flag, roles=("decode",))
+_preprocessor = partial(Flag, roles=("preprocessor",))
+_gateway = partial(Flag, roles=("gateway",))
 
 
-def _model(text: str) -> Flag:
-    return Flag(text, MODEL_SERVICES)
-
-
-def _workers(text: str, only_on: Literal["cpu", "gpu"] | None = None) -> Flag:
-    return Flag(text, WORKERS, only_on)
-
-
-def _decode(text: str) -> Flag:
-    return Flag(text, ("decode",))
-
-
-def _preprocessor(text: str) -> Flag:
-    return Flag(text, ("preprocessor",))
-
-
-def _gateway(text: str) -> Flag:
-    return Flag(text, ("gateway",))
+def _ignored(reason: str) -> Flag:
+    return Flag(f"No effect: {reason}", WORKERS, ignored=reason)
 
 
 def _origin(text: str) -> str:
@@ -126,16 +116,18 @@ class Settings(BaseModel):
     ] = "auto"
     tensor_library: Annotated[
         Literal["auto", "paddle", "torch"],
-        _workers("What holds GPU memory. auto takes Paddle, or torch if that alone is built for CUDA.", "gpu"),
+        _workers("What holds GPU memory. auto takes Paddle, or torch if that alone is built for CUDA.", only_on="gpu"),
     ] = "auto"
     gpu_ids: Annotated[
         tuple[Count, ...],
-        _workers("A GPU to use, counted among those in CUDA_VISIBLE_DEVICES; repeatable. Default: any.", "gpu"),
+        _workers("A GPU to use, counted among those in CUDA_VISIBLE_DEVICES; repeatable. Default: any.", only_on="gpu"),
     ] = ()
     gpu_memory_utilization: Annotated[
         Fraction,
         Field(json_schema_extra={"type": ["number", "null"]}),  # None stands for the default
-        _workers("The share of a GPU's memory for weights and KV. `serve` divides it among a GPU's workers.", "gpu"),
+        _workers(
+            "The share of a GPU's memory for weights and KV. `serve` divides it among its workers.", only_on="gpu"
+        ),
     ] = 0.9
     tensor_parallel_size: Annotated[
         Positive, _workers("Ranks per worker: processes that each hold a part of every layer, on a GPU of their own.")
@@ -151,7 +143,8 @@ class Settings(BaseModel):
         Literal["wint8", "wint4"] | None, _workers("Store the weights in 8 bits, or on CPUs in 4.")
     ] = None
     threads: Annotated[
-        Positive | None, _workers("Threads per worker, or per rank of a group. Default: the cores it may use.", "cpu")
+        Positive | None,
+        _workers("Threads per worker, or per rank of a group. Default: the cores it may use.", only_on="cpu"),
     ] = None
     max_num_seqs: Annotated[Positive, _workers("The most sequences that one worker runs at once.")] = 64
     max_num_batched_tokens: Annotated[
@@ -178,12 +171,13 @@ class Settings(BaseModel):
         Path | None, _workers("Where compiled kernels and packed weights are kept. Default: ~/.cache/cleave.")
     ] = None
     max_cache_dir_bytes: Annotated[
-        ByteSize, _workers("Past this size, the packed weights that were used longest ago leave --cache-dir.", "cpu")
+        ByteSize,
+        _workers("Past this size, the packed weights that were used longest ago leave --cache-dir.", only_on="cpu"),
     ] = ByteSize(32 << 30)
 
     # Taken so that FastDeploy's and vLLM's command lines run; the start-up log says what each one does here.
-    kv_cache_ratio: Annotated[Fraction | None, _workers("No effect: blocks are paged on demand.")] = None
-    enable_logprob: Annotated[bool, _workers("No effect: logprobs are always available.")] = False
+    kv_cache_ratio: Annotated[Fraction | None, _ignored("blocks are paged on demand.")] = None
+    enable_logprob: Annotated[bool, _ignored("logprobs are always available.")] = False
 
     # The HTTP and gRPC APIs
     host: Annotated[str, _gateway("The address that the HTTP and gRPC APIs listen on.")] = "127.0.0.1"
@@ -290,8 +284,8 @@ class Settings(BaseModel):
         reasons = {}
         for name in sorted(self.model_fields_set):
             flag = declared(type(self).model_fields[name])
-            if flag.help.startswith("No effect"):
-                reasons[name] = f"n{flag.help[1:]}"
+            if flag.ignored:
+                reasons[name] = f"no effect: {flag.ignored}"
             elif flag.only_on and flag.only_on != worker.device:
                 reasons[name] = f"no effect on a {worker.device.upper()}."
             elif (

@@ -1,5 +1,6 @@
 """The controller's settings, declared once: its flags, its variables and the chart's schema come from here."""
 
+from functools import partial
 from typing import Annotated
 
 from pydantic import Field
@@ -12,9 +13,7 @@ SHARED = ("redis_url", "cluster_name", "bind_host", "metrics_port", "log_format"
 Name = Annotated[str, Field(pattern=r"^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$")]
 Duration = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
-
-def _flag(text: str) -> Flag:
-    return Flag(text, ("controller",))
+_flag = partial(Flag, roles=("controller",))
 
 
 class ControllerSettings(Settings):
