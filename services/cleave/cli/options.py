@@ -11,6 +11,7 @@ import click
 from pydantic import ByteSize, ValidationError
 from pydantic.fields import FieldInfo
 
+from cleave.errors import StartupError
 from cleave.settings import GPU_DEFAULTS, Settings, declared
 
 _JSON_LIST = re.compile(r'\s*\[\s*["\]]')
@@ -93,7 +94,10 @@ class SettingsCommand(click.Command):
         except ValidationError as error:
             first = error.errors()[0]
             raise _refusal(str(first["loc"][0]), first["msg"].removeprefix("Value error, ")) from None
-        self._run(settings, **values)
+        try:
+            self._run(settings, **values)
+        except StartupError as error:
+            raise click.ClickException(error.message) from None
 
 
 def _split(text: str) -> list[str]:

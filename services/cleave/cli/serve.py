@@ -33,21 +33,18 @@ log = logging.getLogger(__name__)
 def _serve(settings: Settings) -> None:
     began = time.monotonic()
     start_logging("serve", settings)
-    try:
-        with many_files(), _private_folder() as folder:
-            _check(settings)
-            if settings.redis_url is not None:
-                asyncio.run(check_redis(settings, wait=REDIS_WAIT))
-            elif settings.cluster_secret is None:  # with a Redis of the user's, services started by hand may join
-                settings = settings.model_copy(update={"cluster_secret": secrets.token_urlsafe(32)})
-            checkpoint = open_checkpoint(settings, weights=False, progress=True)
-            services = _plan(settings, checkpoint)
-            pin = Pin(settings, Path(folder))
-            with closing(Version(settings.model, pin, partial(_plan, settings))) as version:
-                launcher = Launcher(settings, version, version.pinned(services), Path(folder))
-                asyncio.run(launcher.run(partial(_greet, settings, checkpoint, began)))
-    except StartupError as error:
-        raise click.ClickException(error.message) from None
+    with many_files(), _private_folder() as folder:
+        _check(settings)
+        if settings.redis_url is not None:
+            asyncio.run(check_redis(settings, wait=REDIS_WAIT))
+        elif settings.cluster_secret is None:  # with a Redis of the user's, services started by hand may join
+            settings = settings.model_copy(update={"cluster_secret": secrets.token_urlsafe(32)})
+        checkpoint = open_checkpoint(settings, weights=False, progress=True)
+        services = _plan(settings, checkpoint)
+        pin = Pin(settings, Path(folder))
+        with closing(Version(settings.model, pin, partial(_plan, settings))) as version:
+            launcher = Launcher(settings, version, version.pinned(services), Path(folder))
+            asyncio.run(launcher.run(partial(_greet, settings, checkpoint, began)))
 
 
 def _private_folder() -> tempfile.TemporaryDirectory[str]:

@@ -10,7 +10,7 @@ from fakeredis import FakeAsyncRedis, FakeServer
 
 from cleave.cluster.account import Account
 from cleave.cluster.roster import Roster
-from cleave.cluster.service import BEAT_INTERVAL
+from cleave.cluster.service import BEAT_INTERVAL, wait_at_most
 from cleave.cluster.store import Store, StoreUnreachable
 from cleave.rpc.secret import secret_tag
 from cleave.settings import Settings
@@ -114,9 +114,7 @@ class Admission:
 
     async def _keep_beating(self) -> None:
         while True:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(BEAT_INTERVAL):
-                    await self._beat_now.wait()
+            await wait_at_most(self._beat_now, BEAT_INTERVAL)
             self._beat_now.clear()
             await self._beat()
 

@@ -34,8 +34,10 @@ _SCHEMES = {
 }
 
 
-def connect(url: str) -> Redis:
+def connect(url: str | None) -> Redis:
     """Takes redis-py's URLs, and redis[s]+sentinel://[user:password@]host:port[,host:port]/master[/db]."""
+    if url is None:
+        raise StartupError("--redis-url is needed: services find one another in Redis.")
     # Callers set the deadlines: on Python 3.11, redis-py's own timeout can swallow a task's cancellation.
     # The one retry is for a connection that Redis closed while it was idle.
     options: dict[str, Any] = {

@@ -25,9 +25,7 @@ class _Away(Exception):
 
 async def check_redis(settings: Settings, *, wait: float | None = None) -> None:
     """Refuses a Redis that will not do. One that is away passes, unless it is to answer within `wait` seconds."""
-    if (url := settings.redis_url) is None:
-        raise StartupError("--redis-url is needed: services find one another in Redis.")
-    began, client = time.monotonic(), connect(url)
+    began, client = time.monotonic(), connect(settings.redis_url)
     try:
         while True:
             try:
@@ -37,7 +35,7 @@ async def check_redis(settings: Settings, *, wait: float | None = None) -> None:
             except StartupError:
                 raise
             except Exception as error:  # redis-py raises whatever a bad option or a foreign reply leads to
-                fault = _diagnose(error, url)
+                fault = _diagnose(error, settings.redis_url or "")
             if not isinstance(fault, _Away):
                 raise fault from None
             if wait is None:

@@ -34,6 +34,18 @@ def new_member(role: str) -> Member:
     return Member(peer=peer, role=role, host=socket.gethostname(), pid=os.getpid(), started=int(time.time()))
 
 
+def set_on_signal(stop: asyncio.Event) -> asyncio.Event:
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    return stop
+
+
+async def wait_at_most(event: asyncio.Event, seconds: float) -> None:
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()
+
+
 async def run_service(
     settings: Settings,
     member: Member,
@@ -42,9 +54,7 @@ async def run_service(
     drain: asyncio.Event | None = None,
 ) -> None:
     """Serves until SIGTERM, SIGINT or `drain`; then until no request is left or the grace period is over."""
-    drain = drain or asyncio.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, drain.set)
+    drain = set_on_signal(drain or asyncio.Event())
     server = grpc.aio.server(options=options.SERVER)
     checks = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
@@ -62,9 +72,7 @@ async def run_service(
         stack.enter_context(VITALS.serving(lambda: not heart.gated and not drain.is_set()))
         while not drain.is_set():
             await heart.beat()
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(BEAT_INTERVAL):
-                    await drain.wait()
+            await wait_at_most(drain, BEAT_INTERVAL)
 
         member.draining = True
         await checks.enter_graceful_shutdown()

@@ -14,7 +14,6 @@ from redis.exceptions import NoScriptError
 from cleave.cluster.changes import fleet_name, word
 from cleave.cluster.connection import TIMEOUT, connect
 from cleave.cluster.ticket import Placement
-from cleave.errors import StartupError
 from cleave.settings import Settings
 from cleave.v1.cluster_pb2 import Member
 
@@ -51,8 +50,6 @@ def key_prefix(settings: Settings) -> str:
 
 class Store:
     def __init__(self, settings: Settings, redis: Redis | None = None) -> None:
-        if settings.redis_url is None:
-            raise StartupError("--redis-url is needed: services find one another in Redis.")
         self._redis = redis or connect(settings.redis_url)
         self._max_queued = settings.max_queued_requests
         self._prefix = key_prefix(settings)

@@ -4,10 +4,10 @@ import asyncio
 import contextlib
 import logging
 import secrets
-import signal
 import socket
 
 from cleave.cluster.preflight import check_redis
+from cleave.cluster.service import set_on_signal, wait_at_most
 from cleave.cluster.store import Store, StoreUnreachable
 from cleave.controller.api import ApiFailed, Kubernetes
 from cleave.controller.election import Election
@@ -24,9 +24,7 @@ _ROUNDS_PER_LEASE = 4
 
 
 async def run(settings: ControllerSettings) -> None:
-    policy, stop = Policy(settings), asyncio.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    policy, stop = Policy(settings), set_on_signal(asyncio.Event())
     async with contextlib.AsyncExitStack() as stack:
         stack.enter_context(serve_probes("controller", settings.bind_host, settings.metrics_port))
         await check_redis(settings)
@@ -46,8 +44,6 @@ async def run(settings: ControllerSettings) -> None:
             with contextlib.suppress(StoreUnreachable):
                 members = await store.members()
             await asyncio.to_thread(scaler.step, members)
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(settings.interval):
-                    await stop.wait()
+            await wait_at_most(stop, settings.interval)
         with contextlib.suppress(ApiFailed):  # the Lease then runs out by itself
             election.resign()

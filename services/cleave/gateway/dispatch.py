@@ -3,23 +3,25 @@
 import asyncio
 import contextlib
 from collections import Counter
-from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import grpc
 
 from cleave.cluster.admission import Admission
-from cleave.cluster.service import new_member
+from cleave.cluster.service import new_member, wait_at_most
 from cleave.errors import CleaveError, DeadlineExceeded, Overloaded, Unavailable
 from cleave.gateway.call import Call
 from cleave.gateway.embedding import Embeddings
 from cleave.gateway.generation import Generation, ReplyStreams
 from cleave.gateway.history import History
+from cleave.gateway.images import with_images
 from cleave.gateway.pacing import give_way_on_loop
 from cleave.gateway.preparation import Preparation
 from cleave.gateway.recovery import Recovery
 from cleave.gateway.timeline import Timeline
+from cleave.protocol.replies.reports import Responses, in_portions
 from cleave.rpc.channels import Channels
 from cleave.rpc.status import from_rpc
 from cleave.rpc.streams import Streams
@@ -100,21 +102,19 @@ class Dispatcher:
         self.leaving = self._member.draining = True
         self._admission.announce()
         self._idle.clear()
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(self._settings.grace_period if self.requests else 0):
-                await self._idle.wait()
+        await wait_at_most(self._idle, self._settings.grace_period if self.requests else 0)
         self._grace_over = True
         for deadline in self._deadlines:
             if not deadline.expired():
                 deadline.reschedule(0)
 
-    async def generate(self, request: api.Request, call: Call) -> AsyncGenerator[api.GenerateResponse, None]:
+    def generate(self, request: api.Request, call: Call, *, repeat_reports: bool = False) -> Responses:
+        responses = in_portions(request, self._generate(request, call), repeat_reports=repeat_reports)
+        return with_images(self._settings, responses) if self._settings.enable_mm_output else responses
+
+    async def _generate(self, request: api.Request, call: Call) -> Responses:
         await give_way_on_loop(call.size)
-        with (
-            self._begin(request, call, "generate") as timeline,
-            self._enter(call) as recovery,
-            self._prepare(request, timeline, pooling=False) as preparation,
-        ):
+        with self._begin(request, call, "generate") as (timeline, recovery, preparation):
             generation = Generation(preparation, recovery, self._admission, self._streams, timeline)
             work = asyncio.create_task(self._in_time(call, generation.run))
             work.add_done_callback(lambda _: generation.readable.set())
@@ -135,11 +135,7 @@ class Dispatcher:
 
     async def embed(self, request: api.Request, call: Call) -> api.EmbedResponse:
         await give_way_on_loop(call.size)
-        with (
-            self._begin(request, call, "embed") as timeline,
-            self._enter(call) as recovery,
-            self._prepare(request, timeline, pooling=True) as preparation,
-        ):
+        with self._begin(request, call, "embed") as (timeline, recovery, preparation):
             work = Embeddings(preparation, recovery, self._admission, self._channels, timeline)
             return await self._in_time(call, work.run)
 
@@ -166,10 +162,17 @@ class Dispatcher:
         with self._enter(call) as recovery:
             return await self._in_time(call, lambda: recovery.persist(attempt))
 
-    def _begin(self, request: api.Request, call: Call, kind: str) -> Timeline:
+    @contextlib.contextmanager
+    def _begin(self, request: api.Request, call: Call, kind: str) -> Iterator[tuple[Timeline, Recovery, Preparation]]:
         request.cache_salt = call.caller.salted(request.cache_salt)
-        call.timeline = self.history.begin(call.id, kind, call.caller.name)
-        return call.timeline
+        call.timeline = timeline = self.history.begin(call.id, kind, call.caller.name)
+        with timeline, self._enter(call) as recovery:
+            prepare = PrepareRequest(
+                request_id=call.id, pooling=kind == "embed", traceparent=timeline.traceparent, caller=timeline.caller
+            )
+            prepare.request.CopyFrom(request)
+            with Preparation(prepare, self._roster, self._channels) as preparation:
+                yield timeline, recovery, preparation
 
     @contextlib.contextmanager
     def _enter(self, call: Call) -> Iterator[Recovery]:
@@ -188,16 +191,6 @@ class Dispatcher:
             self._member.load.requests -= 1
             if not self.requests:
                 self._idle.set()
-
-    def _prepare(self, request: api.Request, timeline: Timeline, *, pooling: bool) -> Preparation:
-        prepare = PrepareRequest(
-            request_id=timeline.id,
-            pooling=pooling,
-            traceparent=timeline.traceparent,
-            caller=timeline.caller,
-        )
-        prepare.request.CopyFrom(request)
-        return Preparation(prepare, self._roster, self._channels)
 
     async def _in_time(self, call: Call, work: Callable[[], Coroutine[Any, Any, Result]]) -> Result:
         try:

@@ -15,7 +15,6 @@ from cleave.gateway.call import Call
 from cleave.gateway.dispatch import Dispatcher
 from cleave.gateway.grpc_calls import SERVICE, Calls
 from cleave.gateway.grpc_receiver import Context
-from cleave.gateway.grpc_replies import public_responses
 from cleave.protocol import limits
 from cleave.settings import Settings
 from cleave.v1 import inference_pb2 as api
@@ -29,7 +28,7 @@ def make_server(
     settings: Settings, dispatcher: Dispatcher, access: Access, budget: Budget, connections: int
 ) -> grpc.aio.Server:
     server = grpc.aio.server(
-        interceptors=[_Guard(Calls(settings, access, budget), _Inference(settings, dispatcher))],
+        interceptors=[_Guard(Calls(settings, access, budget), _Inference(dispatcher))],
         options=(
             ("grpc.so_reuseport", 0),
             ("grpc.max_receive_message_length", min(settings.max_body_bytes, 2**31 - 1)),
@@ -57,13 +56,12 @@ def _milliseconds(seconds: float) -> int:
 class _Inference:
     """Each method yields the messages of its reply."""
 
-    def __init__(self, settings: Settings, dispatcher: Dispatcher) -> None:
-        self._settings = settings
+    def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher = dispatcher
 
     def Generate(self, request: api.Request, call: Call) -> AsyncGenerator[api.GenerateResponse, None]:
         limits.check_request(request)
-        return public_responses(self._settings, request, self._dispatcher.generate(request, call))
+        return self._dispatcher.generate(request, call, repeat_reports=True)
 
     async def Embed(self, request: api.Request, call: Call) -> AsyncGenerator[api.EmbedResponse, None]:
         limits.check_request(request)

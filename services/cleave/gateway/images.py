@@ -1,8 +1,7 @@
-"""Has the operator's decoder service turn each run of image tokens in a reply into an image's URL."""
+"""Has the operator's decoder service turn each run of image tokens in a reply into a URL."""
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from functools import cache
 from ssl import SSLContext
@@ -11,6 +10,7 @@ import httpx
 from pydantic import BaseModel, Field, ValidationError
 
 from cleave.errors import ImageDecoderFailed, StartupError
+from cleave.protocol.replies.reports import Responses
 from cleave.settings import Settings
 from cleave.v1.inference_pb2 import GenerateResponse, Image
 
@@ -35,9 +35,7 @@ def check_image_decoder(settings: Settings) -> None:
         raise StartupError("--image-decoder-url must begin with http:// or https:// and name a host.")
 
 
-async def with_images(
-    settings: Settings, responses: AsyncGenerator[GenerateResponse, None]
-) -> AsyncGenerator[GenerateResponse, None]:
+async def with_images(settings: Settings, responses: Responses) -> Responses:
     """Fills in every image's `url`. A response waits for its images, so the parts keep their order."""
     async with aclosing(responses):
         async for response in responses:

@@ -4,8 +4,8 @@ import asyncio
 import gc
 import ipaddress
 import logging
-import signal
 
+from cleave.cluster.service import set_on_signal
 from cleave.gateway import grpc_api
 from cleave.gateway.access import Access
 from cleave.gateway.budget import Budget, Threads
@@ -31,9 +31,7 @@ async def run(settings: Settings) -> None:
     access, tls, dispatcher = Access(settings), load_tls(settings), Dispatcher(settings)
     budget, cap = Budget(settings, access.callers), connection_cap(settings)
     asyncio.get_running_loop().set_default_executor(Threads())
-    stop = asyncio.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    stop = set_on_signal(asyncio.Event())
 
     with bind_http(settings) as listener:
         rpc = grpc_api.make_server(settings, dispatcher, access, budget, cap)

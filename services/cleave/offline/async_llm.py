@@ -21,6 +21,7 @@ from cleave.offline.requests import (
     embedding_request,
 )
 from cleave.offline.results import EmbeddingOutput, RequestOutput, request_output
+from cleave.protocol.replies.reports import ReportsFirst
 from cleave.v1.inference_pb2 import Delta, PromptReport, Request
 
 
@@ -102,21 +103,13 @@ class AsyncLLM:
                 loop.call_soon_threadsafe(events.put_nowait, event)
 
         unfinished = batch.tasks[0].n
-        # The first output has the prompt's report, which comes with choice 0. Until then the other choices wait.
-        early: list[Delta] | None = []
+        order = ReportsFirst(unfinished)
         with self._pipeline.running(batch.tasks, listen):
             while unfinished:
                 event = await events.get()
                 if isinstance(event, CleaveError):
                     raise event
-                if early is None:
-                    due = [event]
-                elif event.index:
-                    early.append(event)
-                    continue
-                else:
-                    due, early = [event, *early], None
-                for delta in due:
+                for delta in order.admit([event]):
                     unfinished -= bool(delta.finish_reason)
                     prompt = PromptReport() if delta.index else delta.prompt
                     output = partial(request_output, given, prompt, [delta], finished=not unfinished)

@@ -2,12 +2,10 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal
 
+from cleave.protocol.replies.choices import FINISH_NAMES, stop_reason
+from cleave.protocol.replies.shapes import FinishName
 from cleave.v1 import inference_pb2 as api
-
-FinishReason = Literal["stop", "length", "tool_calls"]
-_FINISH_REASONS: dict[int, FinishReason] = {api.STOP: "stop", api.LENGTH: "length", api.TOOL_CALLS: "tool_calls"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +44,7 @@ class CompletionOutput:
     # One per token, when asked for.
     logprobs: list[Logprob]
     # In a stream, the last three are set on the choice's last output.
-    finish_reason: FinishReason | None
+    finish_reason: FinishName | None
     # The stop string or the id from `stop_token_ids` that ended it.
     stop_reason: str | int | None
     reasoning_tokens: int
@@ -92,8 +90,8 @@ def _completion(delta: api.Delta) -> CompletionOutput:
         tool_calls=[ToolCall(call.index, call.id, call.name, call.arguments) for call in delta.tool_calls],
         token_ids=list(delta.token_ids),
         logprobs=[_logprob(entry) for entry in delta.logprobs],
-        finish_reason=_FINISH_REASONS.get(delta.finish_reason),
-        stop_reason=delta.stop_token_id if delta.HasField("stop_token_id") else delta.stop_string or None,
+        finish_reason=FINISH_NAMES.get(delta.finish_reason),
+        stop_reason=stop_reason(delta),
         reasoning_tokens=delta.reasoning_tokens,
     )
 

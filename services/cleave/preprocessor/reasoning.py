@@ -7,15 +7,11 @@ from cleave.v1.job_pb2 import JobReasoning
 
 # Thinking tokens for each `reasoning_effort`; -1 is no limit.
 EFFORT_LIMITS = {"none": 0, "minimal": 128, "low": 1024, "medium": 4096, "high": 16384, "xhigh": -1, "max": -1}
-MAX_SENTENCE_CHARACTERS = 4096
 
 
 def check_reasoning(reasoning: Reasoning) -> None:
     if reasoning.reasoning_effort not in ("", *EFFORT_LIMITS):
         raise InvalidRequest(f"`reasoning_effort` must be one of {', '.join(EFFORT_LIMITS)}.", param="reasoning_effort")
-    if len(reasoning.think_stop_sentence) > MAX_SENTENCE_CHARACTERS:
-        param = "logits_processors_args.think_stop_sentence"
-        raise InvalidRequest(f"{param} may have at most {MAX_SENTENCE_CHARACTERS} characters.", param=param)
 
 
 def thinking_variables(reasoning: Reasoning) -> dict[str, bool | str]:

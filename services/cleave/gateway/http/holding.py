@@ -1,10 +1,11 @@
 """Bounds the logprobs that the gateway holds for replies that are not streamed, for each and for all together."""
 
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing, asynccontextmanager
 
 from cleave.errors import InvalidRequest, Overloaded
 from cleave.protocol.limits import WHOLE_LOGPROBS
+from cleave.protocol.replies.reports import Responses
 from cleave.v1.inference_pb2 import GenerateResponse, Request
 
 # A logprob is held in about 30 bytes.
@@ -21,10 +22,7 @@ class Holding:
 
     @asynccontextmanager
     async def gathered(
-        self,
-        request: Request,
-        responses: AsyncGenerator[GenerateResponse, None],
-        add: Callable[[GenerateResponse], object],
+        self, request: Request, responses: Responses, add: Callable[[GenerateResponse], object]
     ) -> AsyncIterator[None]:
         """Adds all the responses up, and counts their logprobs as held until the block is left."""
         reporting, generated = request.reporting, 0

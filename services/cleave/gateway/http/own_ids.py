@@ -30,7 +30,6 @@ class OwnIds:
     """Digests of what /tokenize gave each caller are in Redis, where every gateway finds them."""
 
     def __init__(self, settings: Settings, dispatcher: Dispatcher) -> None:
-        assert settings.redis_url is not None  # the dispatcher has needed it
         self._redis = connect(settings.redis_url)
         self._prefix = f"{key_prefix(settings)}tokenized:"
         self._dispatcher = dispatcher

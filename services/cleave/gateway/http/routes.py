@@ -1,7 +1,7 @@
 """What each HTTP route does: read a body, ask the dispatcher, write the reply."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, nullcontext
 from typing import TypeVar
@@ -9,13 +9,11 @@ from typing import TypeVar
 from fastapi import Request, Response
 
 from cleave.errors import ModelNotFound, Unavailable
-from cleave.gateway.call import Call
 from cleave.gateway.dispatch import Dispatcher
 from cleave.gateway.http.decoding import decode_json
 from cleave.gateway.http.holding import Holding
 from cleave.gateway.http.own_ids import OwnIds
 from cleave.gateway.http.sending import Events, EventStream, LongJson, json_response
-from cleave.gateway.images import with_images
 from cleave.gateway.pacing import BULKY, give_way
 from cleave.protocol import limits
 from cleave.protocol.bodies.prompts import PromptedBody
@@ -25,7 +23,6 @@ from cleave.protocol.completions.body import CompletionBody
 from cleave.protocol.completions.reply import CompletionStream, text_completion
 from cleave.protocol.pooling.body import EmbeddingBody, PoolingBody
 from cleave.protocol.pooling.reply import embedding_list, pooling_list
-from cleave.protocol.replies.reports import in_portions
 from cleave.protocol.replies.whole import WholeReply
 from cleave.protocol.responses.body import ResponseBody
 from cleave.protocol.responses.reply import ResponseBuilder, ResponseStream
@@ -49,7 +46,6 @@ class HttpRoutes:
     """Each method's docstring is its description in the OpenAPI document."""
 
     def __init__(self, settings: Settings, dispatcher: Dispatcher) -> None:
-        self._settings = settings
         self._dispatcher = dispatcher
         self._holding = Holding()
         self._own_ids = OwnIds(settings, dispatcher)
@@ -65,7 +61,7 @@ class HttpRoutes:
     async def responses(self, http: Request) -> Response:
         """Answers a conversation in the form of the Responses API. Nothing is stored."""
         body, request = await _read(http, ResponseBody)
-        responses = self._generate(request, http.state.call)
+        responses = self._dispatcher.generate(request, http.state.call)
         if body.stream:
             return EventStream(responses, ResponseStream(body, http.state.id), http.state.id)
 
@@ -150,7 +146,7 @@ class HttpRoutes:
         render: Callable[[Completing, str, WholeReply], object],
     ) -> Response:
         body, request = await _read(http, kind)
-        responses = self._generate(request, http.state.call)
+        responses = self._dispatcher.generate(request, http.state.call)
         if body.stream:
             return EventStream(responses, events(body, http.state.id), http.state.id)
 
@@ -161,10 +157,6 @@ class HttpRoutes:
                 yield render(body, http.state.id, whole)
 
         return LongJson(reply())
-
-    def _generate(self, request: api.Request, call: Call) -> AsyncGenerator[api.GenerateResponse, None]:
-        responses = in_portions(request, self._dispatcher.generate(request, call))
-        return with_images(self._settings, responses) if self._settings.enable_mm_output else responses
 
 
 async def _read(http: Request, kind: type[Prompted]) -> tuple[Prompted, api.Request]:

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractAsyncContextManager, aclosing
 from typing import Protocol
 
@@ -14,6 +14,7 @@ from cleave.errors import CleaveError, Overloaded, Unauthenticated
 from cleave.gateway.faults import fit_to_show
 from cleave.protocol.replies.errors import error_reply
 from cleave.protocol.replies.pieces import pieces
+from cleave.protocol.replies.reports import Responses
 from cleave.v1.inference_pb2 import GenerateResponse
 
 # A long reply is rendered for this long, or up to this size, and then sent while other requests have their turn.
@@ -45,7 +46,7 @@ class Events(Protocol):
 class EventStream(Response):
     """Sends nothing before the first token, so that an early error still gets its own status."""
 
-    def __init__(self, responses: AsyncGenerator[GenerateResponse, None], events: Events, request_id: str) -> None:
+    def __init__(self, responses: Responses, events: Events, request_id: str) -> None:
         self.background = None
         self._responses = responses
         self._events = events

@@ -1,21 +1,13 @@
 """Replies to POST /v1/chat/completions."""
 
 import time
-from collections import defaultdict
 from collections.abc import Iterable
 from typing import Literal, NotRequired
 
 from typing_extensions import TypedDict
 
 from cleave.protocol.chat.body import ChatBody
-from cleave.protocol.replies.choices import (
-    FINISH_NAMES,
-    ChoiceStream,
-    PartNumbering,
-    reply_part,
-    stop_reason,
-    token_usage,
-)
+from cleave.protocol.replies.choices import FINISH_NAMES, ChoiceStream, reply_part, stop_reason, token_usage
 from cleave.protocol.replies.logprobs import RenderedPrompt, token_logprobs
 from cleave.protocol.replies.pieces import Runs, long_list, one_by_one
 from cleave.protocol.replies.shapes import (
@@ -26,7 +18,7 @@ from cleave.protocol.replies.shapes import (
     TokenUsage,
 )
 from cleave.protocol.replies.whole import WholeChoice, WholeReply
-from cleave.v1.inference_pb2 import Delta, Logprob, PromptReport, ToolCall
+from cleave.v1.inference_pb2 import Delta, Logprob, ToolCall
 
 
 class ChatLogprobs(TypedDict):
@@ -86,7 +78,7 @@ class ChatChunkChoice(TypedDict):
 
 
 def chat_completion(body: ChatBody, request_id: str, whole: WholeReply) -> ChatCompletion:
-    prompt = _rendered(body, whole.report(0))
+    prompt = RenderedPrompt(body, None, whole.report(0))
     reply: ChatCompletion = {
         "id": f"chatcmpl-{request_id}",
         "object": "chat.completion",
@@ -99,10 +91,6 @@ def chat_completion(body: ChatBody, request_id: str, whole: WholeReply) -> ChatC
     if body.prompt_logprobs is not None:
         reply["prompt_logprobs"] = prompt.logprobs()
     return reply
-
-
-def _rendered(body: ChatBody, report: PromptReport) -> RenderedPrompt:
-    return RenderedPrompt(report, body.prompt_logprobs, None, shared=(body.n or 1) > 1)
 
 
 def _whole_choice(body: ChatBody, whole: WholeChoice, prompt: RenderedPrompt) -> ChatChoice:
@@ -149,13 +137,9 @@ class ChatStream(ChoiceStream):
     def __init__(self, body: ChatBody, request_id: str) -> None:
         super().__init__(body, f"chatcmpl-{request_id}", logprobs=bool(body.logprobs))
         self._body = body
-        self._parts: defaultdict[int, PartNumbering] = defaultdict(PartNumbering)
 
     def opening(self, index: int, *, silent: bool) -> ChatChunkChoice:
         return {"index": index, "delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
-
-    def rendered(self, report: PromptReport) -> RenderedPrompt:
-        return _rendered(self._body, report)
 
     def choice(self, delta: Delta, prompt: RenderedPrompt | None) -> ChatChunkChoice:
         choice: ChatChunkChoice = {

@@ -8,14 +8,7 @@ from typing import Literal, NotRequired
 from typing_extensions import TypedDict
 
 from cleave.protocol.completions.body import CompletionBody
-from cleave.protocol.replies.choices import (
-    FINISH_NAMES,
-    ChoiceStream,
-    PartNumbering,
-    reply_part,
-    stop_reason,
-    token_usage,
-)
+from cleave.protocol.replies.choices import FINISH_NAMES, ChoiceStream, reply_part, stop_reason, token_usage
 from cleave.protocol.replies.logprobs import RenderedPrompt, TextScores
 from cleave.protocol.replies.pieces import one_by_one
 from cleave.protocol.replies.shapes import (
@@ -26,7 +19,7 @@ from cleave.protocol.replies.shapes import (
     TokenUsage,
 )
 from cleave.protocol.replies.whole import WholeReply
-from cleave.v1.inference_pb2 import Delta, Logprob, PromptReport
+from cleave.v1.inference_pb2 import Delta, Logprob
 
 
 class TextChoice(TypedDict):
@@ -69,13 +62,9 @@ def _whole_choices(body: CompletionBody, whole: WholeReply) -> Iterator[TextChoi
     for choice in whole.choices():
         total = choice.total()
         if body.reports_prompt and not total.index % (body.n or 1):
-            prompt = _rendered(body, whole.report(total.index))
+            prompt = RenderedPrompt(body, body.logprobs, whole.report(total.index))
         parts = [reply_part(part) for part in total.parts]
         yield _choice(body, total, choice.logprobs, prompt, TextScores(body.logprobs or 0), parts)
-
-
-def _rendered(body: CompletionBody, report: PromptReport) -> RenderedPrompt:
-    return RenderedPrompt(report, body.prompt_logprobs, body.logprobs, shared=(body.n or 1) > 1)
 
 
 def _choice(
@@ -113,16 +102,12 @@ class CompletionStream(ChoiceStream):
     text_frame = b'{"index":%d,"text":', b',"logprobs":null,"finish_reason":null}'
 
     def __init__(self, body: CompletionBody, request_id: str) -> None:
-        super().__init__(body, f"cmpl-{request_id}", logprobs=body.logprobs is not None)
+        super().__init__(body, f"cmpl-{request_id}", logprobs=body.logprobs is not None, scored=body.logprobs)
         self._body = body
         self._scores: defaultdict[int, TextScores] = defaultdict(lambda: TextScores(body.logprobs or 0))
-        self._parts: defaultdict[int, PartNumbering] = defaultdict(PartNumbering)
 
     def opening(self, index: int, *, silent: bool) -> TextChoice | None:
         return {"index": index, "text": "", "logprobs": None, "finish_reason": None} if silent else None
-
-    def rendered(self, report: PromptReport) -> RenderedPrompt:
-        return _rendered(self._body, report)
 
     def choice(self, delta: Delta, prompt: RenderedPrompt | None) -> TextChoice:
         parts = self._parts[delta.index].render(delta.parts)

@@ -2,7 +2,9 @@
 
 import time
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from functools import partial
 
 import orjson
 
@@ -63,13 +65,15 @@ class ChoiceStream(ABC):
     # A choice that holds only text: what stands before the text (given the choice's index) and after it.
     text_frame: tuple[bytes, bytes]
 
-    def __init__(self, body: ChoicesBody, reply_id: str, *, logprobs: bool) -> None:
+    def __init__(self, body: ChoicesBody, reply_id: str, *, logprobs: bool, scored: int | None = None) -> None:
         self._id = reply_id
         self._n = body.n or 1
         self._reported = body.reports_prompt
         self._final_usage = body.running_usage or bool(body.stream_options and body.stream_options.include_usage)
         self._running_usage = body.running_usage
         self._every_token = bool(logprobs or body.return_token_ids or body.running_usage)
+        self._rendered = partial(RenderedPrompt, body, scored)
+        self._parts: defaultdict[int, PartNumbering] = defaultdict(PartNumbering)
         self._usage = Usage()
         self._reports = Reports(self._n)
         self._prompt: tuple[int, RenderedPrompt] | None = None  # the last that a choice began with, and its index
@@ -85,9 +89,6 @@ class ChoiceStream(ABC):
     @abstractmethod
     def choice(self, delta: Delta, prompt: RenderedPrompt | None) -> object:
         """`prompt` comes with a choice's first delta."""
-
-    @abstractmethod
-    def rendered(self, report: PromptReport) -> RenderedPrompt: ...
 
     def feed(self, response: GenerateResponse) -> Iterator[bytes]:
         """No choice may come before its prompt's report."""
@@ -127,11 +128,11 @@ class ChoiceStream(ABC):
         prompt, choice = divmod(delta.index, self._n)
         if not choice:
             self._reports.keep(delta)
-            self._prompt = prompt, self.rendered(delta.prompt)
+            self._prompt = prompt, self._rendered(delta.prompt)
         else:
             report = self._reports.take(delta.index)
             if self._prompt is None or self._prompt[0] != prompt:
-                self._prompt = prompt, self.rendered(PromptReport.FromString(report))
+                self._prompt = prompt, self._rendered(PromptReport.FromString(report))
         return self._prompt[1]
 
     def _open_through(self, last: int) -> Iterator[bytes]:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import NamedTuple
 
+from cleave.protocol.bodies.generation import ChoicesBody
 from cleave.protocol.replies.pieces import Runs, long_list
 from cleave.protocol.replies.shapes import PromptLogprobs, RankedLogprob, TextLogprobs, TokenLogprob
 from cleave.v1.inference_pb2 import Logprob, PromptReport
@@ -33,16 +34,16 @@ class _Columns(NamedTuple):
 
 
 class RenderedPrompt:
-    """A prompt's report as JSON. When it is `shared` by several choices, each part is rendered only once."""
+    """A prompt's report as JSON. When several choices share it, each part is rendered only once."""
 
-    def __init__(self, report: PromptReport, ranked: int | None, scored: int | None, *, shared: bool) -> None:
-        """`ranked` and `scored` are the alternatives in `prompt_logprobs`, and in an echo's `logprobs`."""
+    def __init__(self, body: ChoicesBody, scored: int | None, report: PromptReport) -> None:
+        """`scored` is the number of alternatives in an echo's `logprobs`."""
         self.text = report.text
         self._report = report
         self._scored = scored or 0
-        self._shared = shared
+        self._shared = shared = (body.n or 1) > 1
         self._token_ids = Runs(report.token_ids, 16 * _PLAIN_RUN, kept=shared)
-        self._ranked = Runs((_ranked(entry, ranked or 0) for entry in report.logprobs), kept=shared)
+        self._ranked = Runs((_ranked(entry, body.prompt_logprobs or 0) for entry in report.logprobs), kept=shared)
 
     def token_ids(self) -> list[int]:
         return long_list(self._token_ids)

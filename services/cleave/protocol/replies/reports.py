@@ -53,7 +53,7 @@ def in_portions(request: Request, responses: Responses, *, repeat_reports: bool 
 
 
 async def _in_portions(responses: Responses, n: int, repeat_reports: bool) -> Responses:
-    order, reports = _ReportsFirst(n), Reports(n)
+    order, reports = ReportsFirst(n), Reports(n)
     async with aclosing(responses):
         async for response in responses:
             if n == 1 and len(response.deltas) == 1:
@@ -102,7 +102,9 @@ def _cut(response: GenerateResponse, deltas: Iterable[Delta], reports: Reports |
         yield portion
 
 
-class _ReportsFirst:
+class ReportsFirst:
+    """Holds a prompt's other choices back until choice 0 has come with the report."""
+
     def __init__(self, n: int) -> None:
         self._n = n
         self._reported: set[int] = set()
