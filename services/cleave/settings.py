@@ -125,9 +125,7 @@ class Settings(BaseModel):
     gpu_memory_utilization: Annotated[
         Fraction,
         Field(json_schema_extra={"type": ["number", "null"]}),  # None stands for the default
-        _workers(
-            "The share of a GPU's memory for weights and KV. `serve` divides it among its workers.", only_on="gpu"
-        ),
+        _workers("The share of a GPU's memory for weights and KV. Its workers under `serve` divide it.", only_on="gpu"),
     ] = 0.9
     tensor_parallel_size: Annotated[
         Positive, _workers("Ranks per worker: processes that each hold a part of every layer, on a GPU of their own.")
@@ -172,7 +170,7 @@ class Settings(BaseModel):
     ] = None
     max_cache_dir_bytes: Annotated[
         ByteSize,
-        _workers("Past this size, the packed weights that were used longest ago leave --cache-dir.", only_on="cpu"),
+        _workers("Past this size, the least recently used packed weights leave --cache-dir.", only_on="cpu"),
     ] = ByteSize(32 << 30)
 
     # Taken so that FastDeploy's and vLLM's command lines run; the start-up log says what each one does here.
