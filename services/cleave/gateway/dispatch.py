@@ -53,7 +53,7 @@ class Dispatcher:
         self._roster = self._admission.roster
         self._channels = Channels(settings)
         self._streams: ReplyStreams = Streams(
-            lambda peer: PostprocessorStub(self._channels.get(peer)).Link(), ReplyOrders, lambda step: step.replies
+            self._channels, lambda channel: PostprocessorStub(channel).Link(), ReplyOrders, lambda step: step.replies
         )
         self._probation = asyncio.Lock()
         self._deadlines: set[asyncio.Timeout] = set()
@@ -154,8 +154,9 @@ class Dispatcher:
     ) -> Result:
         async def attempt() -> Result:
             peer = self._roster.preprocessor(self._roster.resolve(model)).peer
+            stub = PreprocessorStub(await self._channels.connected(peer))
             try:
-                return await ask(PreprocessorStub(self._channels.get(peer)))(metadata=[("caller", call.caller.name)])
+                return await ask(stub)(metadata=[("caller", call.caller.name)])
             except grpc.aio.AioRpcError as error:
                 raise from_rpc(error, peer) from error
 

@@ -7,6 +7,7 @@ import grpc
 
 from cleave.cluster.admission import Admission
 from cleave.cluster.ticket import Need, Ticket
+from cleave.errors import PeerUnavailable
 from cleave.gateway.preparation import Preparation
 from cleave.gateway.recovery import Recovery
 from cleave.gateway.timeline import Timeline
@@ -91,9 +92,9 @@ class Embeddings(Work):
         for job in request.jobs:
             job.traceparent = self._timeline.attempt_traceparent
         try:
-            pooled = await PrefillStub(self._channels.get(peer)).Embed(request)
-        except grpc.aio.AioRpcError as error:
-            self.fail(from_rpc(error, peer))
+            pooled = await PrefillStub(await self._channels.connected(peer)).Embed(request)
+        except (grpc.aio.AioRpcError, PeerUnavailable) as error:
+            self.fail(error if isinstance(error, PeerUnavailable) else from_rpc(error, peer))
             return
         del self._calls[ticket]
         for index, embedding in zip(inputs, pooled.embeddings, strict=True):

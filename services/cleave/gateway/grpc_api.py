@@ -14,8 +14,8 @@ from cleave.gateway.budget import Budget
 from cleave.gateway.call import Call
 from cleave.gateway.dispatch import Dispatcher
 from cleave.gateway.grpc_calls import SERVICE, Calls
-from cleave.gateway.grpc_receiver import Context
 from cleave.protocol import limits
+from cleave.rpc.status import Context
 from cleave.settings import Settings
 from cleave.v1 import inference_pb2 as api
 

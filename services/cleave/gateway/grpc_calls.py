@@ -17,8 +17,9 @@ from cleave.gateway.access import Access, Caller
 from cleave.gateway.budget import SMALL_BODY, Budget, Reservation, no_room
 from cleave.gateway.call import Call
 from cleave.gateway.faults import fit_to_show
-from cleave.gateway.grpc_receiver import Context, MessageReceiver
+from cleave.gateway.grpc_receiver import MessageReceiver
 from cleave.gateway.weights import malformed, weigh_message
+from cleave.rpc.status import Context
 from cleave.settings import Settings
 from cleave.telemetry.tracing import CALLER
 from cleave.v1 import inference_pb2 as api

@@ -2,16 +2,13 @@
 
 import asyncio
 from collections import defaultdict
-from typing import Any
 
-import grpc
 import psutil
 
 from cleave.errors import InvalidRequest, UploadTimedOut
 from cleave.gateway.budget import Reservation, no_room
+from cleave.rpc.status import Context
 from cleave.settings import Settings
-
-Context = grpc.aio.ServicerContext[Any, Any]
 
 _TIMEOUTS_PER_MESSAGE = 3  # no progress shows, so one deadline covers it all
 # A small message is whole within these ticks. They are counted, so that a busy event loop does not use them up.

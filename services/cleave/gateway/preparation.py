@@ -88,7 +88,7 @@ class Preparation:
 
     async def _prepare(self, member: Member) -> Prepared:
         self._hang_up()
-        self._call = PreprocessorStub(self._channels.get(member.peer)).Prepare(self._request)
+        self._call = PreprocessorStub(await self._channels.connected(member.peer)).Prepare(self._request)
         try:
             prepared = await self._call.read()
         except grpc.aio.AioRpcError as error:

@@ -202,7 +202,7 @@ async def run(settings: Settings) -> None:
     member.model_key = checkpoint.key
     channels = Channels(settings)
     outputs: OutputStreams = Streams(
-        lambda peer: DecodeStub(channels.get(peer)).Link(), DecodeOrders, lambda step: step.outputs
+        channels, lambda channel: DecodeStub(channel).Link(), DecodeOrders, lambda step: step.outputs
     )
     servicer = _ReplyServicer(Postprocessor(settings, checkpoint), outputs, member)
     try:

@@ -10,9 +10,7 @@ from collections.abc import AsyncIterator, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, contextmanager
 from functools import partial
-from typing import Any
 
-import grpc
 from google.protobuf.message import Message
 
 from cleave.checkpoint.source import open_checkpoint
@@ -23,7 +21,7 @@ from cleave.preprocessor.core import Preprocessor
 from cleave.preprocessor.lanes import Lanes, request_lane, sized_lane
 from cleave.preprocessor.preparation import PreparedJobs
 from cleave.resources.memory import memory_limit
-from cleave.rpc.status import reporting
+from cleave.rpc.status import Context, reporting
 from cleave.settings import Settings
 from cleave.telemetry.metrics import PREPARE_TIME
 from cleave.telemetry.tracing import Span
@@ -45,8 +43,6 @@ _TURN_SECONDS = 0.05  # after which a request of many prompts goes to the back o
 # The event loop waits this long for the GIL each time that it wakes beside a busy thread.
 _SWITCH_SECONDS = 0.0005
 _PIXELS_SHARE = 8  # held pixels take at most this fraction of the memory
-
-Context = grpc.aio.ServicerContext[Any, Any]
 
 
 class HeldPixels:

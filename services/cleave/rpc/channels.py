@@ -5,6 +5,7 @@ import time
 
 import grpc
 
+from cleave.errors import PeerUnavailable
 from cleave.rpc import options
 from cleave.rpc.secret import MEMBER_NAME, tls_identity
 from cleave.settings import Settings
@@ -26,6 +27,15 @@ class Channels:
             self._channels[peer.id] = self._dial(peer.address)
         self._last_used[peer.id] = time.monotonic()
         return self._channels[peer.id]
+
+    async def connected(self, peer: Peer) -> grpc.aio.Channel:
+        """A call that fails after this may have reached the peer. gRPC's status alone does not tell."""
+        channel = self.get(peer)
+        while (state := channel.get_state(try_to_connect=True)) != grpc.ChannelConnectivity.READY:
+            if state in (grpc.ChannelConnectivity.TRANSIENT_FAILURE, grpc.ChannelConnectivity.SHUTDOWN):
+                raise PeerUnavailable(f"{peer.id} cannot be reached.", member=peer.id)
+            await channel.wait_for_state_change(state)
+        return channel
 
     async def close(self) -> None:
         await asyncio.gather(*self._closing, *(channel.close(None) for channel in self._channels.values()))

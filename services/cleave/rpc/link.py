@@ -8,7 +8,8 @@ from typing import Any, Generic, Protocol, TypeVar
 
 import grpc
 
-from cleave.errors import CleaveError
+from cleave.errors import CleaveError, PeerUnavailable
+from cleave.rpc.channels import Channels
 from cleave.rpc.status import from_rpc, lost
 from cleave.v1.cluster_pb2 import Peer
 
@@ -17,6 +18,7 @@ log = logging.getLogger(__name__)
 Start = TypeVar("Start")
 Start_contra = TypeVar("Start_contra", contravariant=True)
 Message = TypeVar("Message")
+Dial = Callable[[grpc.aio.Channel], grpc.aio.StreamStreamCall[Any, Message]]
 
 
 class Orders(Protocol[Start_contra]):
@@ -29,18 +31,19 @@ class ClientLink(Generic[Start, Message]):
     def __init__(
         self,
         peer: Peer,
-        call: grpc.aio.StreamStreamCall[Any, Message],
+        channels: Channels,
+        dial: Dial[Message],
         orders: Orders[Start],
         receive: Callable[[Message], None],
         broken: Callable[[CleaveError], None],
     ) -> None:
-        self._call = call
+        self._receive = receive
+        self._broken = broken
         self._orders = orders
         self._starts: list[Start] = []
         self._cancels: list[int] = []
         self._pending = asyncio.Event()
-        self._writer = asyncio.create_task(self._write())
-        self._reader = asyncio.create_task(self._read(peer, receive, broken))
+        self._reader = asyncio.create_task(self._read(peer, channels, dial))
 
     def start(self, start: Start) -> None:
         self._starts.append(start)
@@ -52,29 +55,29 @@ class ClientLink(Generic[Start, Message]):
 
     def close(self) -> None:
         self._reader.cancel()
-        self._writer.cancel()
-        self._call.cancel()
 
-    async def _write(self) -> None:
+    async def _write(self, call: grpc.aio.StreamStreamCall[Any, Message]) -> None:
         with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):  # the reader reports it
             while True:
                 await self._pending.wait()
                 self._pending.clear()
                 orders = self._orders(starts=self._starts, cancels=self._cancels)
                 self._starts, self._cancels = [], []
-                await self._call.write(orders)
+                await call.write(orders)
 
-    async def _read(
-        self, peer: Peer, receive: Callable[[Message], None], broken: Callable[[CleaveError], None]
-    ) -> None:
+    async def _read(self, peer: Peer, channels: Channels, dial: Dial[Message]) -> None:
         error: CleaveError = lost(peer)
         try:
-            async for message in self._call:
-                receive(message)
+            with contextlib.ExitStack() as opened:
+                call = dial(await channels.connected(peer))
+                opened.callback(call.cancel)
+                opened.callback(asyncio.create_task(self._write(call)).cancel)
+                async for message in call:
+                    self._receive(message)
+        except PeerUnavailable as unreachable:
+            error = unreachable
         except grpc.aio.AioRpcError as failure:
             error = from_rpc(failure, peer)
         except Exception:
             log.exception("The link to %s failed", peer.id)
-        self._writer.cancel()
-        self._call.cancel()
-        broken(error)
+        self._broken(error)

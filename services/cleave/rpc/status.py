@@ -9,13 +9,15 @@ import grpc
 from cleave.errors import CleaveError, PeerLost, PeerUnavailable
 from cleave.v1.cluster_pb2 import Failure, Peer
 
+Context = grpc.aio.ServicerContext[Any, Any]
+
 _FAILURE = "cleave-failure-bin"
 # Trailers past 8 KiB are refused, and a message may quote what a user sent.
 _MESSAGE_CHARACTERS = 800
 _PARAM_CHARACTERS = 200
 
 
-async def abort(context: grpc.aio.ServicerContext[Any, Any], error: CleaveError) -> NoReturn:
+async def abort(context: Context, error: CleaveError) -> NoReturn:
     failure = error.to_failure()
     failure.message = failure.message[:_MESSAGE_CHARACTERS]
     failure.param = failure.param[:_PARAM_CHARACTERS]
@@ -23,7 +25,7 @@ async def abort(context: grpc.aio.ServicerContext[Any, Any], error: CleaveError)
 
 
 @asynccontextmanager
-async def reporting(context: grpc.aio.ServicerContext[Any, Any]) -> AsyncIterator[None]:
+async def reporting(context: Context) -> AsyncIterator[None]:
     try:
         yield
     except CleaveError as error:
@@ -37,10 +39,9 @@ def from_rpc(error: grpc.aio.AioRpcError, peer: Peer) -> CleaveError:
         raised = CleaveError.from_failure(Failure.FromString(failure))
         raised.member = raised.member or peer.id
         return raised
-    details = error.details() or ""
-    if details.startswith("Unexpected <class"):  # gRPC's words for an exception in a handler
+    if error.code() == grpc.StatusCode.UNKNOWN:  # an exception in a handler; a broken connection is UNAVAILABLE
         return CleaveError(f"An internal error occurred in {peer.id}; see its log.", member=peer.id)
-    if details.startswith("failed to connect"):
+    if (error.details() or "").startswith("failed to connect"):
         return PeerUnavailable(f"{peer.id} cannot be reached.", member=peer.id)
     return lost(peer)
 

@@ -2,12 +2,12 @@
 
 import itertools
 from collections.abc import Callable, Iterable
-from typing import Any, Generic, Protocol, TypeVar
-
-import grpc
+from functools import partial
+from typing import Generic, Protocol, TypeVar
 
 from cleave.errors import CleaveError
-from cleave.rpc.link import ClientLink, Orders
+from cleave.rpc.channels import Channels
+from cleave.rpc.link import ClientLink, Dial, Message, Orders, Start
 from cleave.v1.cluster_pb2 import Peer
 
 
@@ -16,8 +16,6 @@ class Numbered(Protocol):
     def stream(self) -> int: ...
 
 
-Start = TypeVar("Start")
-Message = TypeVar("Message")
 Item = TypeVar("Item", bound=Numbered)
 Item_contra = TypeVar("Item_contra", contravariant=True)
 
@@ -33,11 +31,9 @@ class Streams(Generic[Start, Message, Item]):
     """Numbers are never used twice, so whatever still comes for a closed stream is dropped."""
 
     def __init__(
-        self,
-        dial: Callable[[Peer], grpc.aio.StreamStreamCall[Any, Message]],
-        orders: Orders[Start],
-        items: Callable[[Message], Iterable[Item]],
+        self, channels: Channels, dial: Dial[Message], orders: Orders[Start], items: Callable[[Message], Iterable[Item]]
     ) -> None:
+        self._channels = channels
         self._dial = dial
         self._orders = orders
         self._items = items
@@ -66,7 +62,7 @@ class Streams(Generic[Start, Message, Item]):
         if (member := peer.id) not in self._links:
             own = Peer(id=member, address=peer.address)  # a view would keep alive the whole message that it came in
             self._links[member] = ClientLink(
-                own, self._dial(peer), self._orders, self._receive, lambda error: self._break(member, error)
+                own, self._channels, self._dial, self._orders, self._receive, partial(self._break, member)
             )
         return self._links[member]
 
