@@ -3,11 +3,12 @@
 from unittest.mock import MagicMock
 
 from cleave.gateway.generation import Generation, _ChoiceProgress, _Run
+from cleave.v1.cluster_pb2 import Member
 from cleave.v1.postprocessor_pb2 import Reply
 
 
 def test_a_prompt_is_reported_once_when_an_attempt_ends_before_its_first_token():
-    generation = Generation(MagicMock(model="m"), *(MagicMock() for _ in range(4)))
+    generation = Generation(MagicMock(model="m", preparer=Member()), *(MagicMock() for _ in range(4)))
     choice = _ChoiceProgress(generation, prompt=0, index=0)
     generation._choices, generation._unfinished, choice.run = [[choice]], 1, _Run(MagicMock(), [choice])
 

@@ -54,7 +54,8 @@ def test_leaving_during_decode(cluster, path, body):
 @pytest.mark.parametrize("path", ["/v1/completions", "/v1/embeddings"])
 def test_leaving_during_prefill_when_nothing_has_been_sent(cluster, path):
     prompts = [list(range(start, start + 7000)) for start in range(100, 104)]
-    with send(cluster, path, {"prompt": prompts, "input": prompts, "stream": True}) as connection:
+    body = {"prompt": prompts, "input": prompts, "stream": True, "add_special_tokens": False}
+    with send(cluster, path, body) as connection:
         until(lambda: holding(cluster, "prefill"))
         with pytest.raises(BlockingIOError):
             connection.recv(1, socket.MSG_DONTWAIT)
