@@ -9,6 +9,7 @@ import httpx
 import pytest
 import redis
 
+from cleave.cluster.store import PROTOCOL
 from cleave.v1 import inference_pb2 as api
 from cleave.v1.cluster_pb2 import Member
 from cleave.v1.inference_pb2_grpc import InferenceStub
@@ -112,7 +113,8 @@ def test_a_running_stream_shows_in_kv_use_and_heartbeats_and_its_leaving_as_canc
     until(lambda: decode.scrape()("cleave_kv_blocks_held") == 0)
 
     def reported():
-        loads = {member.role: member.load for member in map(Member.FromString, rig.redis.hvals("cleave:members"))}
+        records = rig.redis.hvals(f"cleave:{PROTOCOL}:members")
+        loads = {member.role: member.load for member in map(Member.FromString, records)}
         return loads["gateway"].ttft_seconds > 0 and loads["decode"].itl_seconds > 0
 
     until(reported)
