@@ -32,7 +32,7 @@ groups:
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: "A tenth of the first tokens of {{ $labels.job }} take over {{ $value | humanizeDuration }}."
+          summary: "A tenth of the TTFTs of {{ $labels.job }} are over {{ $value | humanizeDuration }}."
       - alert: CleaveTokensSlow
         expr: histogram_quantile(0.9, sum by (job, le) (rate(cleave_token_gap_seconds_bucket[5m]))) > 0.1
         for: 15m

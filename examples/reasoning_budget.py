@@ -1,4 +1,4 @@
-"""Limits reasoning to 16 tokens. Needs a thinking model: cleave serve --model HuggingFaceTB/SmolLM3-3B"""
+"""Limits reasoning to 16 tokens. Needs a reasoning model: cleave serve --model HuggingFaceTB/SmolLM3-3B"""
 
 import os
 
