@@ -9,10 +9,9 @@ from torch.nn.functional import linear, scaled_dot_product_attention
 
 from cleave.ops.base import Attention, KVLayout
 from cleave.ops.gpu.attention import paged_attention
-from cleave.ops.gpu.matmul import LazyMatmul as Product
-from cleave.ops.gpu.queue import GridRows as Count
-from cleave.ops.gpu.tensors import GpuKVCache as KVCache
-from cleave.ops.gpu.tensors import GpuTensor as Rows
+from cleave.ops.gpu.matmul import LazyMatmul
+from cleave.ops.gpu.queue import GridRows
+from cleave.ops.gpu.tensors import GpuKVCache, GpuTensor
 from tests.bench.gpu.shapes import LLAMA, SHAPES, normal, random_matrix
 from tests.bench.gpu.timing import Noted, in_turns, of_launches, of_torch
 from tests.bench.measure import table
@@ -37,7 +36,7 @@ def products(device):
     ratios, sums = times[..., 0] / times[..., 1], times.sum(axis=0)
     lines = zip(ROWS, *ratios, sums[:, 0] / sums[:, 1], *(sums.T * 1e6).round().astype(int), strict=True)
     print(f"Time of the products of a layer of {LLAMA} over cuBLAS's, bfloat16 in and out:")
-    table(("Rows", *layer, "All four", "Cleave (µs)", "cuBLAS (µs)"), *lines)
+    table(("GpuTensor", *layer, "All four", "Cleave (µs)", "cuBLAS (µs)"), *lines)
 
 
 def _product(device, outputs, inputs):
@@ -47,10 +46,10 @@ def _product(device, outputs, inputs):
 
     def seconds(rows):
         work, given = Noted(device), random(rows, inputs)
-        x = Rows.holding(work, Count(rows), inputs, normal(device, 0, rows * inputs, "bf16"))
+        x = GpuTensor.holding(work, GridRows(rows), inputs, normal(device, 0, rows * inputs, "bf16"))
         y = work.allocate(rows, outputs, "bf16")
         for matrix in ours:
-            Product(work, x, matrix, None)(y)
+            LazyMatmul(work, x, matrix, None)(y)
         both = in_turns(of_launches(device, work.launches), of_torch(lambda: [linear(given, each) for each in theirs]))
         return [each / copies for each in both]
 
@@ -67,11 +66,11 @@ def _attend(device, sequences, new, length):
     heads, kv_heads, size = (SHAPES[LLAMA][key] for key in ("num_attention_heads", "num_key_value_heads", "head_dim"))
     layers, blocks = max(2, SPREAD // (4 * sequences * length * kv_heads * size)), sequences * length // 16
     layout, work = KVLayout.uniform(layers, kv_heads, size, 16), Noted(device)
-    cache = KVCache(normal(device, 0, blocks * layout.block_bytes // 2, "fp16").buffer, layout)
+    cache = GpuKVCache(normal(device, 0, blocks * layout.block_bytes // 2, "fp16").buffer, layout)
     tables = np.random.default_rng(0).permutation(blocks).reshape(sequences, -1)
     batch = batch_of(*((np.zeros(length), table, length - new, length) for table in tables))
     rows, width = sequences * new, (heads + 2 * kv_heads) * size
-    qkv, launches = Rows.holding(work, Count(rows), width, normal(device, 1, rows * width, "bf16")), []
+    qkv, launches = GpuTensor.holding(work, GridRows(rows), width, normal(device, 1, rows * width, "bf16")), []
     for layer in range(layers):
         y = paged_attention(work, qkv, Attention(heads, kv_heads, size, size**-0.5), cache, layer, batch)
         device.main.launch(work.launches.pop())  # the write to the cache, which torch is not asked for either
