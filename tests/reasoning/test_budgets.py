@@ -12,7 +12,7 @@ from click.testing import CliRunner
 from cleave import LLM, AsyncLLM
 from cleave.cli.main import main
 from tests.cluster.launch import SMOL, Cluster
-from tests.reasoning import doors
+from tests.reasoning import apis
 from tests.reasoning.cases import THINKING_TEMPLATE, Vocabulary, check_cases
 from tests.test_examples import run_example
 
@@ -35,7 +35,7 @@ def thinker():
 def offline_apis():
     with LLM(SMOL, **SETTINGS) as llm:
         async_llm = AsyncLLM(SMOL, **SETTINGS)
-        yield partial(doors.offline_whole, llm), partial(doors.offline_streamed, async_llm)
+        yield partial(apis.offline_whole, llm), partial(apis.offline_streamed, async_llm)
         asyncio.run(async_llm.close())
 
 
@@ -49,7 +49,7 @@ def ask(thinker):
     """One request, which must come out the same whole and streamed."""
 
     def both_ways(**fields):
-        (whole,), (streamed,) = (api(thinker, [STORY | fields]) for api in doors.ONLINE[:2])
+        (whole,), (streamed,) = (api(thinker, [STORY | fields]) for api in apis.ONLINE[:2])
         assert whole == streamed
         return whole
 
@@ -61,7 +61,7 @@ def test_every_case_comes_out_the_same_through_every_api(thinker, offline_apis, 
     opening = vocabulary.encode("<think>") if opener == "model" else []
     body = STORY | (UNOPENED if opening else {}) | {"logits_processors_args": {"say": opening}} | STEADY
 
-    every_api = [*(partial(api, thinker) for api in doors.ONLINE), *offline_apis]
+    every_api = [*(partial(api, thinker) for api in apis.ONLINE), *offline_apis]
     first, *others = [check_cases(api, vocabulary, body, opening) for api in every_api]
 
     assert others == [first] * 4
@@ -213,7 +213,7 @@ def test_parallel_calls_follow_reasoning_whole_and_streamed(thinker, vocabulary,
 def test_a_processor_that_raises_fails_only_its_request(thinker):
     broken = thinker.http.post("/v1/chat/completions", json=STORY | {"logits_processors_args": {"say": [10**9]}})
     assert (broken.status_code, broken.json()["error"]["message"][:31]) == (500, "The logits processor Say failed")
-    assert len(doors.http_whole(thinker, [STORY | {"max_tokens": 2}])[0].ids) == 2
+    assert len(apis.http_whole(thinker, [STORY | {"max_tokens": 2}])[0].ids) == 2
 
 
 def test_the_example_runs(thinker):
@@ -226,7 +226,7 @@ def test_cleave_chat_dims_the_reasoning_on_a_terminal_and_keeps_it_out_of_a_pipe
     command = ["chat", "--url", thinker.url, "--temperature", "0", "--max-tokens", "16", "--thinking-budget", "0"]
     command += ["--think-stop-sentence", sentence, "Tell a long story."]
     arguments = {"thinking_budget": 0, "think_stop_sentence": sentence}
-    (reply,) = doors.http_whole(thinker, [STORY | {"logits_processors_args": arguments}])
+    (reply,) = apis.http_whole(thinker, [STORY | {"logits_processors_args": arguments}])
 
     piped = CliRunner().invoke(main, command)
     shown = CliRunner().invoke(main, command, env={"FORCE_COLOR": "1", "TERM": "xterm"}).stdout

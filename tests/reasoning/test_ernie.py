@@ -13,7 +13,7 @@ import sentencepiece
 from cleave import LLM, AsyncLLM
 from tests.checkpoints import tiny_checkpoint
 from tests.cluster.launch import Cluster, free_port
-from tests.reasoning import doors
+from tests.reasoning import apis
 from tests.reasoning.cases import THINKING_TEMPLATE, check_cases
 from tests.tokenizers import write_sentencepiece_model
 
@@ -87,11 +87,11 @@ def test_the_documented_command_and_request_work_as_typed(ernie, pieces):
 
 
 def test_every_case_comes_out_the_same_through_every_api(ernie, folder, pieces, plain):
-    first, *others = [check_cases(partial(api, ernie), pieces, plain) for api in doors.ONLINE]
+    first, *others = [check_cases(partial(api, ernie), pieces, plain) for api in apis.ONLINE]
     with LLM(folder, reasoning_parser="ernie-x1", max_model_len=256) as llm:
-        others.append(check_cases(partial(doors.offline_whole, llm), pieces, plain))
+        others.append(check_cases(partial(apis.offline_whole, llm), pieces, plain))
     async_llm = AsyncLLM(folder, reasoning_parser="ernie-x1", max_model_len=256)
-    others.append(check_cases(partial(doors.offline_streamed, async_llm), pieces, plain))
+    others.append(check_cases(partial(apis.offline_streamed, async_llm), pieces, plain))
     asyncio.run(async_llm.close())
 
     assert others == [first] * 4
@@ -101,13 +101,13 @@ def test_reasoning_that_the_model_opens_again_closes_at_once(ernie, pieces):
     opening, closing = pieces.added["<think>"], pieces.added["</think>"]
     body = HELLO | {"chat_template_kwargs": {"opens": False}, "logit_bias": {opening: 100}, "max_tokens": 7}
 
-    (reply,) = doors.http_whole(ernie, [body | {"reasoning_max_tokens": 3}])
+    (reply,) = apis.http_whole(ernie, [body | {"reasoning_max_tokens": 3}])
 
     assert (reply.ids, reply.reasoning_tokens) == ([opening] * 4 + [closing, opening, closing], 3)
 
 
 def test_a_format_holds_what_stands_inside_the_response_markers(ernie, plain):
     body = plain | {"reasoning_max_tokens": 2, "max_tokens": 60, "structured_outputs": {"choice": ["是", "否"]}}
-    (reply,) = doors.http_streamed(ernie, [body])
+    (reply,) = apis.http_streamed(ernie, [body])
     assert reply.content in ("是", "否")
     assert (reply.reasoning_tokens, reply.finish_reason) == (2, "stop")

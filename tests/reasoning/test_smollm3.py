@@ -10,7 +10,7 @@ from cleave import LLM, AsyncLLM
 from cleave.checkpoint.source import open_checkpoint
 from cleave.settings import Settings
 from tests.cluster.launch import Cluster
-from tests.reasoning import doors
+from tests.reasoning import apis
 from tests.reasoning.cases import Vocabulary, check_cases
 
 pytestmark = [pytest.mark.models, pytest.mark.timeout(3600)]
@@ -31,10 +31,10 @@ def test_every_case_comes_out_the_same_through_every_api():
     vocabulary = Vocabulary(open_checkpoint(Settings(model=MODEL), weights=False).folder)
     flags = [part for name, value in SETTINGS.items() for part in (f"--{name.replace('_', '-')}", value)]
     with Cluster(*flags, model=MODEL) as cluster:
-        first, *others = [check_both_openers(partial(api, cluster), vocabulary) for api in doors.ONLINE]
+        first, *others = [check_both_openers(partial(api, cluster), vocabulary) for api in apis.ONLINE]
         schema = {"type": "object", "properties": {"product": {"type": "integer"}}, "required": ["product"]}
         body = {"messages": MESSAGES, "temperature": 0, "max_tokens": 40, "reasoning_max_tokens": 5}
-        held, off = doors.http_whole(
+        held, off = apis.http_whole(
             cluster,
             [
                 body | {"structured_outputs": {"json": schema | {"additionalProperties": False}}},
@@ -42,9 +42,9 @@ def test_every_case_comes_out_the_same_through_every_api():
             ],
         )
     with LLM(MODEL, **SETTINGS) as llm:
-        others.append(check_both_openers(partial(doors.offline_whole, llm), vocabulary))
+        others.append(check_both_openers(partial(apis.offline_whole, llm), vocabulary))
     async_llm = AsyncLLM(MODEL, **SETTINGS)
-    others.append(check_both_openers(partial(doors.offline_streamed, async_llm), vocabulary))
+    others.append(check_both_openers(partial(apis.offline_streamed, async_llm), vocabulary))
     asyncio.run(async_llm.close())
 
     assert others == [first] * 4

@@ -6,13 +6,13 @@ from itertools import groupby, pairwise
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cleave.reasoning.tracker import Kind, Piece, ThoughtTracker
+from cleave.reasoning.tracker import Kind, Piece, ReasoningTracker
 from cleave.v1.plan_pb2 import Plan
 
 
 def tracker_over(tokens, **fields):
     plan = Plan(open_marker=b"<think>", close_marker=b"</think>", closings=[{"ids": [99]}] * 8, **fields)
-    return ThoughtTracker(plan, tokens)
+    return ReasoningTracker(plan, tokens)
 
 
 def follow(tokens, **fields):

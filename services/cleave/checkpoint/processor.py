@@ -28,7 +28,7 @@ class ProcessorConfig(Section):
     image_std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] | None = None
 
 
-def picture_config(checkpoint: Checkpoint) -> ProcessorConfig:
+def image_config(checkpoint: Checkpoint) -> ProcessorConfig:
     return _read(checkpoint, "image_processor", "preprocessor_config.json") or ProcessorConfig()
 
 

@@ -26,7 +26,7 @@ from cleave.kv.sources.prefill import PrefillSource
 from cleave.rpc.channels import Channels
 from cleave.settings import Settings
 from cleave.telemetry.latency import Window, percentile
-from cleave.telemetry.metrics import DECODE_GAP
+from cleave.telemetry.metrics import DECODE_ITL
 from cleave.telemetry.tracing import LinkSpans
 from cleave.v1.cluster_pb2 import Load, Member
 from cleave.v1.decode_pb2 import DecodeOrders, DecodeStart, Output, Step
@@ -51,7 +51,7 @@ class _Link:
             elif (last := streams.get(stream := output.stream)) is not None:
                 streams[stream] = now
                 if last:
-                    DECODE_GAP.observe(now - last)
+                    DECODE_ITL.observe(now - last)
                 if output.finish_reason:
                     self.forget([stream], "ok")
 
@@ -71,7 +71,7 @@ class DecodeService(DecodeServicer):
         self._streams = DecodeStreams(settings, engine, self.fetcher, self.thread.wake)
         self._links: dict[int, _Link] = {}
         self._link_ids = count()
-        self._gaps = Window(DECODE_GAP)
+        self._itls = Window(DECODE_ITL)
         member.model_key, member.max_model_len = engine.checkpoint.key, engine.checkpoint.max_model_len
         member.fingerprint = engine.fingerprint + self._streams.sampler.fingerprint_suffix
         member.slots = settings.max_num_seqs
@@ -81,7 +81,7 @@ class DecodeService(DecodeServicer):
         # A stream is on a link before the engine has it, and in the engine a moment after it is cancelled.
         load.requests = max(len(self._streams), sum(len(link.streams) for link in self._links.values()))
         load.blocks_received = self.fetcher.blocks_received
-        load.itl_seconds = percentile(self._gaps.recent(), 90)
+        load.itl_seconds = percentile(self._itls.recent(), 90)
         return load
 
     async def Link(  # type: ignore[override]  # the stubs do not know of context.write

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import xxhash
 
-from cleave.checkpoint.processor import picture_config
+from cleave.checkpoint.processor import image_config
 from cleave.checkpoint.source import Checkpoint
 from cleave.ops.sources import source_digest
 from cleave.settings import Settings
@@ -25,7 +25,7 @@ _SOFTWARE = [source_digest("**/*.py", without=CARRIERS), *map(version, LIBRARIES
 def worker_fingerprint(settings: Settings, checkpoint: Checkpoint, variant: str) -> str:
     """Without the group's size, since every size gives the same bits."""
     config = checkpoint.config
-    rest = _digest([_SOFTWARE, picture_config(checkpoint) if config.vision else None])
+    rest = _digest([_SOFTWARE, image_config(checkpoint) if config.vision else None])
     fingerprint = f"{checkpoint.key}/{settings.quantization or 'unquantized'}/{variant}/{rest}"
     if config.causal:
         fingerprint += f"/kv{config.layers}x{config.kv_heads}x{config.head_size}x{settings.block_size}"

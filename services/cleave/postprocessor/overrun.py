@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from cleave.reasoning.tracker import ThoughtTracker
+from cleave.reasoning.tracker import ReasoningTracker
 from cleave.v1.decode_pb2 import Output
 from cleave.v1.inference_pb2 import LENGTH, UNFINISHED
 from cleave.v1.job_pb2 import Choice, Job, JobReasoning
@@ -19,7 +19,7 @@ class Overrun:
 
     def __init__(self, job: Job, plan: Plan, choice: Choice, token_bytes: Sequence[bytes]) -> None:
         self._limit = job.response_max_tokens
-        self._tracker = ThoughtTracker(plan, token_bytes)
+        self._tracker = ReasoningTracker(plan, token_bytes)
         self._opened = False
         self._count = 0
         self._held = Output()

@@ -10,7 +10,7 @@ from cleave.postprocessor.logprobs import LogprobWriter
 from cleave.postprocessor.overrun import Overrun, may_overrun
 from cleave.postprocessor.stops import StopMatcher, Stops
 from cleave.reasoning.plan import make_plan
-from cleave.reasoning.tracker import Kind, Piece, ThoughtTracker
+from cleave.reasoning.tracker import Kind, Piece, ReasoningTracker
 from cleave.text.forms import THINK_CLOSE, THINK_OPEN
 from cleave.v1.decode_pb2 import Output, PromptOutput
 from cleave.v1.inference_pb2 import STOP, TOOL_CALLS, Delta, FinishReason
@@ -65,7 +65,7 @@ class ReplyStream:
         strip = self._strips_space and not job.continues_text
         self._reasoning_text = Detokenizer(strip_leading_space=strip)
         self._answer_text = Detokenizer(strip_leading_space=strip)
-        self._tracker = ThoughtTracker(plan, tokenizer.token_bytes) if plan else None
+        self._tracker = ReasoningTracker(plan, tokenizer.token_bytes) if plan else None
         self._overrun = Overrun(job, plan, choice, self._token_bytes) if plan and may_overrun(job, plan) else None
         self._stops = StopMatcher(rules.stops, include=reporting.include_stop_str_in_output)
         self._marked = None

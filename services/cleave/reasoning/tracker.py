@@ -31,7 +31,7 @@ def _marker_pattern(opening: bytes, closing: bytes) -> re.Pattern[bytes]:
     return re.compile(b"%s|%s|(?:%s)\\Z" % (re.escape(opening), re.escape(closing), b"|".join(beginnings)))
 
 
-class ThoughtTracker:
+class ReasoningTracker:
     """Its state is a function of the plan and the tokens fed, so feeding them again rebuilds it."""
 
     def __init__(self, plan: Plan, token_bytes: Sequence[bytes]) -> None:

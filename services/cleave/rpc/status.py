@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 import grpc
 
-from cleave.errors import CleaveError, PeerLost, PeerUnavailable
+from cleave.errors import CleaveError, PeerLost
 from cleave.v1.cluster_pb2 import Failure, Peer
 
 Context = grpc.aio.ServicerContext[Any, Any]
@@ -33,7 +33,7 @@ async def reporting(context: Context) -> AsyncIterator[None]:
 
 
 def from_rpc(error: grpc.aio.AioRpcError, peer: Peer) -> CleaveError:
-    """The error that the peer raised, or else the news that it is gone."""
+    """The error that the peer raised, or else its loss. The call must have been on a `connected` channel."""
     failure = (error.trailing_metadata() or grpc.aio.Metadata()).get(_FAILURE)
     if isinstance(failure, bytes):
         raised = CleaveError.from_failure(Failure.FromString(failure))
@@ -41,8 +41,6 @@ def from_rpc(error: grpc.aio.AioRpcError, peer: Peer) -> CleaveError:
         return raised
     if error.code() == grpc.StatusCode.UNKNOWN:  # an exception in a handler; a broken connection is UNAVAILABLE
         return CleaveError(f"An internal error occurred in {peer.id}; see its log.", member=peer.id)
-    if (error.details() or "").startswith("failed to connect"):
-        return PeerUnavailable(f"{peer.id} cannot be reached.", member=peer.id)
     return lost(peer)
 
 

@@ -84,7 +84,7 @@ QUEUE_LENGTH = Gauge("cleave_queue_length", "Requests that wait for a slot.", re
 PREPARE_TIME = _latency("preprocessor", "cleave_prepare_seconds", "From a request to its token ids and pixels.")
 REPLIES = _counter("postprocessor", "cleave_replies_total", "Choices that have finished.", "finish_reason")
 PREFILL_TOKENS = _counter("prefill", "cleave_prefill_tokens_total", "Prompt tokens computed for decode workers.")
-DECODE_GAP = _latency(
+DECODE_ITL = _latency(
     "decode", "cleave_decode_gap_seconds", "Inter-token latency: between two steps that give a stream tokens."
 )
 

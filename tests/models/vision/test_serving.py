@@ -13,7 +13,7 @@ from cleave import LLM, SamplingParams
 from tests.cluster.launch import Cluster, until
 from tests.drawings import data_url, pattern
 from tests.models.vision.gate import HELD_AT
-from tests.reasoning import doors
+from tests.reasoning import apis
 from tests.reasoning.cases import check_cases
 from tests.reasoning.test_ernie import END, Pieces
 from tests.vision_cases import chat, clip, expected, openai_messages
@@ -96,8 +96,8 @@ def test_reasoning_budgets_hold_with_an_image(served, offline, folder):
         # Random weights write markers and end tokens as readily as any other.
         "logit_bias": dict.fromkeys([END, *pieces.added.values()], -100),
     }
-    first, *others = [check_cases(partial(door, served), pieces, body) for door in doors.ONLINE]
-    assert [*others, check_cases(partial(doors.offline_whole, offline), pieces, body)] == [first] * 3
+    first, *others = [check_cases(partial(door, served), pieces, body) for door in apis.ONLINE]
+    assert [*others, check_cases(partial(apis.offline_whole, offline), pieces, body)] == [first] * 3
 
 
 @pytest.mark.parametrize(

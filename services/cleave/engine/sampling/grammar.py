@@ -11,7 +11,7 @@ from llguidance import LLMatcher, LLParserLimits
 
 from cleave.errors import InvalidRequest
 from cleave.ops.sampling import Mask, Rules
-from cleave.reasoning.tracker import ThoughtTracker
+from cleave.reasoning.tracker import ReasoningTracker
 from cleave.v1.plan_pb2 import Plan
 
 if TYPE_CHECKING:
@@ -124,7 +124,7 @@ class AnswerAfterReasoning(AnswerGrammar):
         self,
         start: LLMatcher,
         end_ids: Sequence[int],
-        tracker: ThoughtTracker,
+        tracker: ReasoningTracker,
         marker_tokens: MarkerTokens,
         vocab_size: int,
     ) -> None:

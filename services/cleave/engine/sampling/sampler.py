@@ -14,7 +14,7 @@ from cleave.engine.sampling.grammar import AnswerAfterReasoning, AnswerGrammar, 
 from cleave.engine.sampling.processors import GuardedProcessor, load_processors
 from cleave.engine.sampling.shared import SharedJobs, detached
 from cleave.ops.sampling import Drawn, Rules
-from cleave.reasoning.tracker import ThoughtTracker
+from cleave.reasoning.tracker import ReasoningTracker
 from cleave.settings import Settings
 from cleave.v1.decode_pb2 import Scores
 from cleave.v1.inference_pb2 import LENGTH, STOP, UNFINISHED, FinishReason
@@ -69,7 +69,7 @@ class SamplerState:
         # A finished grammar allows nothing but an end token, which must then end the reply.
         self._ignores_end = sampling.ignore_eos and not job.grammar
         self._answer_must_follow = plan is not None and (plan.HasField("free_tokens") or plan.constrained)
-        self._tracker = ThoughtTracker(plan, sampler.token_bytes) if plan is not None else None
+        self._tracker = ReasoningTracker(plan, sampler.token_bytes) if plan is not None else None
         self._grammar: Future[LLMatcher] | None = (
             sampler.grammars.compile(job.caller, job.grammar) if job.grammar else None
         )

@@ -37,7 +37,7 @@ class PrefillSource(BlockSource):
             first_block=pinned.first_block,
             score=missing.scored,
         )
-        call = PrefillStub(self._channels.get(peer)).Prefill(request)
+        call = PrefillStub(await self._channels.connected(peer)).Prefill(request)
         try:
             lease = (await _reply(call, "lease")).lease
             # The sender ends the call when the transfer stalls, and keepalive ends it when the sender does.

@@ -6,7 +6,7 @@ import numpy as np
 from pydantic import NonNegativeInt, PositiveInt
 
 from cleave.checkpoint.files import parse
-from cleave.checkpoint.processor import picture_config
+from cleave.checkpoint.processor import image_config
 from cleave.checkpoint.source import Checkpoint
 from cleave.checkpoint.vision import VisionConfig, vision_config
 from cleave.errors import StartupError
@@ -57,7 +57,7 @@ class ErnieVLModel(Ernie):
             return
         tower, width, side = weights.under_any("vision_model", "model.vision_model"), vision.width, vision.patch_size
         self._vision, joined = vision, width * vision.merge**2
-        self.patcher = Patcher(side, vision.merge, picture_config(checkpoint), CLIP_MEAN, CLIP_STD)
+        self.patcher = Patcher(side, vision.merge, image_config(checkpoint), CLIP_MEAN, CLIP_STD)
         self._embed_patches = tower.linear("patch_embed.proj", width, 3 * side**2)
         self._tower = [_layer(tower.under(f"blocks.{index}"), vision) for index in range(vision.layers)]
         self._tower_norm = layer_norm(tower.under("ln"), width, vision.norm_eps)

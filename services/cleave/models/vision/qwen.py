@@ -4,7 +4,7 @@ from functools import cached_property
 
 import numpy as np
 
-from cleave.checkpoint.processor import picture_config
+from cleave.checkpoint.processor import image_config
 from cleave.checkpoint.source import Checkpoint
 from cleave.checkpoint.vision import VisionConfig, vision_config
 from cleave.errors import StartupError
@@ -38,7 +38,7 @@ class QwenVLModel(Qwen2):
             return
         tower, width, side = weights.replicated().under_any("visual", "model.visual"), vision.width, vision.patch_size
         self._vision, joined = vision, width * vision.merge**2
-        self.patcher = Patcher(side, vision.merge, picture_config(checkpoint), CLIP_MEAN, CLIP_STD)
+        self.patcher = Patcher(side, vision.merge, image_config(checkpoint), CLIP_MEAN, CLIP_STD)
         self._embed_patches = convolution(tower, "patch_embed.proj", width, 3, 2, side, side)
         self._tower = [_layer(tower.under(f"blocks.{index}"), vision) for index in range(vision.layers)]
         self._tower_norm = rms_norm(tower.under("merger.ln_q"), width, vision.norm_eps)

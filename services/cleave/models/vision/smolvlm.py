@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from cleave.checkpoint.processor import picture_config
+from cleave.checkpoint.processor import image_config
 from cleave.checkpoint.source import Checkpoint
 from cleave.checkpoint.vision import VisionConfig, vision_config
 from cleave.models.layers import layer_norm
@@ -25,7 +25,7 @@ class SmolVLMModel(Llama):
             return
         tower, width, side = weights.under("model.vision_model"), vision.width, vision.patch_size
         self._group = vision.merge**2
-        self.patcher = Patcher(side, vision.merge, picture_config(checkpoint), (0.5, 0.5, 0.5), (0.5, 0.5, 0.5))
+        self.patcher = Patcher(side, vision.merge, image_config(checkpoint), (0.5, 0.5, 0.5), (0.5, 0.5, 0.5))
 
         self._embed_patches = convolution(tower, "embeddings.patch_embedding", width, 3, side, side)
         across = vision.image_size // side

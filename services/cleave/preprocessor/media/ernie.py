@@ -6,7 +6,7 @@ from fractions import Fraction
 
 from PIL import Image, ImageDraw, ImageFont
 
-from cleave.checkpoint.processor import ProcessorConfig, picture_config, video_config
+from cleave.checkpoint.processor import ProcessorConfig, image_config, video_config
 from cleave.checkpoint.source import Checkpoint
 from cleave.checkpoint.vision import vision_config
 from cleave.preprocessor.media.family import Layout, MediaProcessor, Placeholder, marker_id
@@ -29,7 +29,7 @@ class ErnieVLProcessor(MediaProcessor):
             marker_id(tokenizer, f"<|{kind}_START|>"): (marker_id(tokenizer, f"<|{kind}_END|>"), kind == "VIDEO")
             for kind in ("IMAGE", "VIDEO")
         }
-        self._images = Grid(cell, 4 * cell**2, 6177 * cell**2).configured(picture_config(checkpoint))
+        self._images = Grid(cell, 4 * cell**2, 6177 * cell**2).configured(image_config(checkpoint))
         self._frames = Grid(cell, 299 * cell**2, 1196 * cell**2).configured(videos)
         self._min_frames = videos.min_frames or 16
         self._max_frames = videos.max_frames or 180

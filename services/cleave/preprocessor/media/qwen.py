@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 from PIL import Image
 
-from cleave.checkpoint.processor import picture_config, video_config
+from cleave.checkpoint.processor import image_config, video_config
 from cleave.checkpoint.source import Checkpoint
 from cleave.checkpoint.vision import vision_config
 from cleave.preprocessor.media.family import Layout, MediaProcessor, Placeholder, marker_id
@@ -21,7 +21,7 @@ class QwenVLProcessor(MediaProcessor):
     takes_video = True
 
     def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
-        vision, images = vision_config(checkpoint.config), picture_config(checkpoint)
+        vision, images = vision_config(checkpoint.config), image_config(checkpoint)
         videos = video_config(checkpoint) or images
         cell = vision.patch_size * vision.merge
         self._image_id, self._video_id = marker_id(tokenizer, "<|image_pad|>"), marker_id(tokenizer, "<|video_pad|>")

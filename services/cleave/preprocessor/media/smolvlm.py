@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from PIL import Image
 
-from cleave.checkpoint.processor import picture_config
+from cleave.checkpoint.processor import image_config
 from cleave.checkpoint.source import Checkpoint
 from cleave.checkpoint.vision import vision_config
 from cleave.preprocessor.media.family import Layout, MediaProcessor, Placeholder, marker_id
@@ -16,7 +16,7 @@ _LONGEST_EDGE = 4096
 
 class SmolVLMProcessor(MediaProcessor):
     def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
-        config, vision = picture_config(checkpoint), vision_config(checkpoint.config)
+        config, vision = image_config(checkpoint), vision_config(checkpoint.config)
         self._tokenizer = tokenizer
         self._image_id = marker_id(tokenizer, _IMAGE)
         self._tile = vision.image_size
