@@ -98,13 +98,17 @@ def test_a_reply_that_is_sure_to_have_too_many_logprobs_is_refused_at_once(clust
 async def test_replies_share_a_budget_that_only_large_ones_are_refused_for():
     holding = Holding(budget=200_000)
 
-    def hold(tokens):
+    def hold(tokens, caller="a"):
         response = GenerateResponse(deltas=[Delta(logprobs=[Logprob()] * tokens)])
-        return holding.gathered(Request(reporting={"logprobs": 19}), from_the_cluster(response), WholeReply().add)
+        return holding.gathered(
+            caller, Request(reporting={"logprobs": 19}), from_the_cluster(response), WholeReply().add
+        )
 
     async with hold(10_000), hold(100):
         with pytest.raises(Overloaded, match="200000 logprobs"):
             async with hold(10_000):
                 pass
+    async with hold(3_000), hold(3_000), hold(3_000), hold(4_500, "b"):
+        pass
     async with hold(5_000), hold(5_000):
         pass

@@ -49,9 +49,9 @@ class Admission:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        for task in self._tasks.values():
-            task.cancel()
-        await asyncio.gather(*self._tasks.values(), return_exceptions=True)
+        # More than once: on Python 3.11, a call to Redis can swallow a cancellation.
+        while running := [task for task in self._tasks.values() if task.cancel()]:
+            await asyncio.wait(running, timeout=0.1)
         with contextlib.suppress(StoreUnreachable):
             await self._redis.leave(self._member.peer.id)
         await self._redis.close()

@@ -1,5 +1,6 @@
 """Bounds the logprobs that the gateway holds for replies that are not streamed, for each and for all together."""
 
+from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing, asynccontextmanager
 
@@ -17,12 +18,12 @@ _FEW_LOGPROBS = 1 << 16
 class Holding:
     def __init__(self, budget: int = _ALL_LOGPROBS) -> None:
         self._budget = budget
-        self._held: dict[object, int] = {}  # by reply
+        self._held: defaultdict[str, dict[object, int]] = defaultdict(dict)  # by caller and reply
         self._total = 0
 
     @asynccontextmanager
     async def gathered(
-        self, request: Request, responses: Responses, add: Callable[[GenerateResponse], object]
+        self, caller: str, request: Request, responses: Responses, add: Callable[[GenerateResponse], object]
     ) -> AsyncIterator[None]:
         """Adds all the responses up, and counts their logprobs as held until the block is left."""
         reporting, generated = request.reporting, 0
@@ -37,17 +38,17 @@ class Holding:
                         new = sum(len(delta.logprobs) for delta in deltas) * (reporting.logprobs + 1)
                         _check(generated := generated + new)
                         new += sum(len(delta.prompt.logprobs) for delta in deltas) * (reporting.prompt_logprobs + 1)
-                        self._hold(responses, new)
+                        self._hold(self._held[caller], responses, new)
                     add(response)
             yield
         finally:
-            self._total -= self._held.pop(responses, 0)
+            self._total -= self._held[caller].pop(responses, 0)
 
-    def _hold(self, reply: object, count: int) -> None:
-        """Past the budget, a reply that has more than an even share of it cannot grow beside others."""
+    def _hold(self, own: dict[object, int], reply: object, count: int) -> None:
+        """Past the budget, a reply that has more than an even part of its caller's share cannot grow beside others."""
         self._total += count
-        held = self._held[reply] = self._held.get(reply, 0) + count
-        share = max(self._budget // len(self._held), _FEW_LOGPROBS)
+        held = own[reply] = own.get(reply, 0) + count
+        share = max(self._budget // sum(map(bool, self._held.values())) // len(own), _FEW_LOGPROBS)
         if self._total > self._budget and held > share and self._total - held > _FEW_LOGPROBS:
             raise Overloaded(
                 f"The server is over its limit of {self._budget} logprobs held for replies that are not streamed. "

@@ -68,7 +68,7 @@ class HttpRoutes:
         @asynccontextmanager
         async def reply() -> AsyncIterator[object]:
             builder = ResponseBuilder(body, http.state.id)
-            async with self._holding.gathered(request, responses, builder.add):
+            async with self._holding.gathered(http.state.call.caller.name, request, responses, builder.add):
                 builder.finish()
                 yield builder.render()
 
@@ -153,7 +153,7 @@ class HttpRoutes:
         @asynccontextmanager
         async def reply() -> AsyncIterator[object]:
             whole = WholeReply()
-            async with self._holding.gathered(request, responses, whole.add):
+            async with self._holding.gathered(http.state.call.caller.name, request, responses, whole.add):
                 yield render(body, http.state.id, whole)
 
         return LongJson(reply())
