@@ -86,18 +86,18 @@ def assert_hands_off(cluster, alone, sizes):
     assert member(cluster, "decode")["blocks_received"] == 5 + 19
 
 
-def test_prefill_of_two_ranks_hands_off_to_decode_of_one(wide_prefill, alone):
+def test_prefill_of_two_ranks_transfers_to_decode_of_one(wide_prefill, alone):
     assert_hands_off(wide_prefill, alone, [2, 1])
 
 
 @pytest.mark.chaos
-def test_prefill_of_one_rank_hands_off_to_decode_of_two(wide_decode, alone):
+def test_prefill_of_one_rank_transfers_to_decode_of_two(wide_decode, alone):
     assert_hands_off(wide_decode, alone, [1, 2])
 
 
 @pytest.mark.chaos
 @pytest.mark.parametrize(("prefill", "decode", "transport"), [(2, 4, "auto"), (4, 2, "frames")])
-def test_hand_off_regroups_replicated_heads_and_a_stop_leaves_no_rank(folder, alone, prefill, decode, transport):
+def test_kv_transfer_regroups_replicated_heads_and_a_stop_leaves_no_rank(folder, alone, prefill, decode, transport):
     flags = "--tensor-parallel-size", prefill, "--decode-tensor-parallel-size", decode, "--kv-transport", transport
     with serve(folder, *flags) as cluster:
         assert_hands_off(cluster, alone, [prefill, decode])

@@ -7,7 +7,6 @@ import grpc
 
 from cleave.cluster.admission import Admission
 from cleave.cluster.ticket import Need, Ticket
-from cleave.errors import PeerUnavailable
 from cleave.gateway.preparation import Preparation
 from cleave.gateway.recovery import Recovery
 from cleave.gateway.timeline import Timeline
@@ -93,12 +92,12 @@ class Embeddings(Work):
             job.traceparent = self._timeline.attempt_traceparent
         try:
             pooled = await PrefillStub(await self._channels.connected(peer)).Embed(request)
-        except (grpc.aio.AioRpcError, PeerUnavailable) as error:
-            self.fail(error if isinstance(error, PeerUnavailable) else from_rpc(error, peer))
+            for index, embedding in zip(inputs, pooled.embeddings, strict=True):
+                self._response.embeddings[index].CopyFrom(embedding)
+        except Exception as error:  # nobody awaits this task
+            self.fail(from_rpc(error, peer) if isinstance(error, grpc.aio.AioRpcError) else error)
             return
         del self._calls[ticket]
-        for index, embedding in zip(inputs, pooled.embeddings, strict=True):
-            self._response.embeddings[index].CopyFrom(embedding)
         self._done.update(inputs)
         self._begun = True
         self._worked(ticket.placement)

@@ -8,17 +8,17 @@ from tests.engine.sampling.scripted import END
 OPEN = {"state": "OPEN"}
 
 
-def test_a_thought_closed_in_time_is_left_alone(rig):
+def test_a_reasoning_closed_in_time_is_left_alone(rig):
     model = rig.saying("a", "b", "</think>", "c", "d", "e", "f")
     assert rig.text(model, reasoning=OPEN | {"limit": 5, "stop_sentence": "X"}) == "ab</think>cdef<|im_end|>"
 
 
-def test_nothing_is_counted_before_the_model_opens_its_thought(rig):
+def test_nothing_is_counted_before_the_model_opens_its_reasoning(rig):
     model = rig.saying("a", "b", "c", "<think>", "d", "e", "f", "g")
     assert rig.text(model, reasoning={"limit": 2}) == "abc<think>de</think>g<|im_end|>"
 
 
-def test_the_limit_covers_every_thought_and_the_sentence_is_said_once(rig):
+def test_the_limit_covers_every_reasoning_and_the_sentence_is_said_once(rig):
     model = rig.saying("a", "</think>", "<think>", "b", "c", "c", "c", "<think>", "c", "d")
     text = rig.text(model, reasoning=OPEN | {"limit": 4, "stop_sentence": "XY"})
     assert text == "a</think><think>bXY</think><think></think>d<|im_end|>"
@@ -29,7 +29,7 @@ def test_repeating_the_opening_marker_does_not_get_around_the_limit(rig):
     assert rig.text(model, reasoning={"limit": 2}, max_tokens=6) == "<think>" * 3 + "</think><think></think>"
 
 
-def test_an_end_token_in_a_thought_closes_it_only_under_a_limit(either):
+def test_an_end_token_in_a_reasoning_closes_it_only_under_a_limit(either):
     model = either.saying("a")
     assert either.text(model, reasoning=OPEN | {"limit": 9, "stop_sentence": "X"}) == "a</think><|im_end|>"
     assert either.text(model, reasoning=OPEN) == "a<|im_end|>"
@@ -61,7 +61,7 @@ def test_a_sentence_stays_text(rig):
     assert ids.count(END) == 1
 
 
-def test_a_sentence_that_closes_the_thought_itself_is_not_closed_twice(either):
+def test_a_sentence_that_closes_the_reasoning_itself_is_not_closed_twice(either):
     thought = OPEN | {"limit": 0, "stop_sentence": "So.</think>"}
     assert either.text(either.saying(), reasoning=thought) == "So.</think><|im_end|>"
 
@@ -72,7 +72,7 @@ def test_a_cut_inside_a_marker_forces_its_rest_and_no_sentence(spelled, begun):
     assert spelled.text(spelled.saying("a", *begun), reasoning=thought) == "a</think><|im_end|>"
 
 
-def test_what_only_looked_like_a_marker_counts_as_thought(spelled):
+def test_what_only_looked_like_a_marker_counts_as_reasoning(spelled):
     model = spelled.saying("</", "b", ">", "c", "d")
     assert spelled.text(model, reasoning=OPEN | {"limit": 4}) == "</b>c</think><|im_end|>"
 
@@ -97,7 +97,7 @@ def test_a_stop_token_may_be_the_closing_marker(rig):
 
 
 @pytest.mark.parametrize("quoted", ["<think>", '\\"<think>', "</tool_call><think>"])
-def test_a_marker_in_a_calls_string_opens_no_thought_but_one_after_the_call_does(either, quoted):
+def test_a_marker_in_a_calls_string_opens_no_reasoning_but_one_after_the_call_does(either, quoted):
     call = f'<tool_call>{{"name": "f", "arguments": {{"a": "{quoted}abc"}}}}</tool_call>'
     model = either.saying(*either.tokenizer.encode_continuation(f'{call}"<think>'))
     text = either.text(model, reasoning={"state": "CLOSED", "limit": 0}, tool_use={"names": ["f"]}, max_tokens=200)

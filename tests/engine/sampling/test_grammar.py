@@ -39,17 +39,17 @@ def test_ending_is_put_off_until_the_grammar_runs_out(rig, fields):
     assert ([step.token_id for step in steps], steps[-1].finish_reason) == ([rig.token("7")] * 3 + [END], STOP)
 
 
-def test_an_open_thought_is_free_and_the_answer_is_not(either):
+def test_an_open_reasoning_is_free_and_the_answer_is_not(either):
     text = either.text(either.saying(*"abcdefghij"), grammar=DIGITS, reasoning={"state": "OPEN", "limit": 3})
     assert re.fullmatch(r"abc</think>\d\d<\|im_end\|>", text)
 
 
-def test_a_thought_cannot_end_the_reply_before_its_answer(either):
+def test_a_reasoning_cannot_end_the_reply_before_its_answer(either):
     text = either.text(either.saying("a"), grammar=DIGITS, reasoning={"state": "OPEN"})
     assert re.fullmatch(r"a</think>\d\d<\|im_end\|>", text)
 
 
-def test_a_model_may_open_its_thought_first_or_not_at_all(rig):
+def test_a_model_may_open_its_reasoning_first_or_not_at_all(rig):
     thinking = rig.text(rig.saying("<think>", "a", "</think>", "<think>"), grammar=DIGITS, reasoning={})
     assert re.fullmatch(r"<think>a</think>\d\d<\|im_end\|>", thinking)
     late = rig.text(rig.saying("1", "<think>", "<think>"), grammar=DIGITS, reasoning={})
