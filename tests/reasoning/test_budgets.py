@@ -218,7 +218,7 @@ def test_a_processor_that_raises_fails_only_its_request(thinker):
 
 def test_the_example_runs(thinker):
     printed = run_example("reasoning_budget.py", thinker)
-    assert re.match(r"JobReasoning \(16 tokens\): .* Time to answer\.\nAnswer: ", printed, re.DOTALL)
+    assert re.match(r"Reasoning \(16 tokens\): .* Time to answer\.\nAnswer: ", printed, re.DOTALL)
 
 
 def test_cleave_chat_dims_the_reasoning_on_a_terminal_and_keeps_it_out_of_a_pipe(thinker):

@@ -35,7 +35,7 @@ def photograph(browser, url):
     browser.type("#budget", "24")
     browser.type("#limit", "70")
     browser.type("#question", "Why is the sky blue?", enter=True)
-    browser.wait_for(".turn summary", "JobReasoning for")
+    browser.wait_for(".turn summary", "Reasoned for")
     browser.wait_for(".request[aria-pressed=true]", "ok")
     browser.evaluate("document.activeElement.blur()")
     browser.resize(1280, browser.evaluate("document.body.scrollHeight"))

@@ -82,7 +82,7 @@ def test_a_chat_keeps_its_budget_and_its_text_and_gets_a_timeline_and_plots(page
     add_to_requests(page, guided_choice=[MARKUP], temperature=0)
     page.type("#budget", "5")
     page.type("#question", MARKUP, enter=True)
-    page.wait_for(".turn summary", "JobReasoning for 5 tokens")
+    page.wait_for(".turn summary", "Reasoned for 5 tokens")
     assert page.texts(".turn.user") == page.texts("#model") == [MARKUP]
     assert [text.strip() for text in page.texts(".answer")] == [MARKUP]
     assert page.evaluate("[document.querySelectorAll('img, b').length, window.ran ?? 0]") == [0, 0]
