@@ -12,7 +12,7 @@ from tests.engine.sampling.test_processors import *  # noqa: F403
 from tests.engine.sampling.test_sampler import *  # noqa: F403
 
 # Many draws for the interpreter, and nothing of the kernels that the others leave out.
-del test_a_marker_in_a_calls_string_opens_no_thought_but_one_after_the_call_does  # noqa: F821
+del test_a_marker_in_a_calls_string_opens_no_reasoning_but_one_after_the_call_does  # noqa: F821
 del test_a_replay_carries_on_as_the_first_attempt_did  # noqa: F821
 
 
