@@ -75,5 +75,9 @@ def test_arm_gives_the_same_bits(cpu_ops, cache_dir, tmp_path, monkeypatch, targ
         result = model.forward(batch_of((tokens, range(32), start, end)))
         expected, (*call, image) = model.ops.tensors.to_numpy(result), calls.pop()
         asked = struct.pack("5q", *call, result.memory.address, expected.nbytes)
-        emulated = subprocess.run([EMULATOR, tmp_path / "host"], input=asked + image, capture_output=True, check=True)
+        for _ in range(5):  # status 1: a page's address was taken in the emulator, whose own layout is random
+            emulated = subprocess.run([EMULATOR, tmp_path / "host"], input=asked + image, capture_output=True)
+            if emulated.returncode != 1:
+                break
+        emulated.check_returncode()
         assert_array_equal(np.frombuffer(emulated.stdout, np.float32).reshape(expected.shape), expected)
