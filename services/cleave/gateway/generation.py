@@ -88,7 +88,7 @@ class Generation(Work):
 
     async def run(self) -> None:
         await self._prepare()
-        prompts, n = len(self._preparation.jobs), self._preparation.job(0).sampling.n
+        prompts, n = len(self._preparation.jobs), self._preparation.n
         self._choices = [[_ChoiceProgress(self, prompt, index) for index in range(n)] for prompt in range(prompts)]
         self._unfinished = prompts * n
         while self._unfinished:
@@ -148,7 +148,7 @@ class Generation(Work):
         if not self._line:
             return None
         prompt = self._line[0]
-        choices, job = self._unplaced(prompt), self._preparation.job(prompt)
+        choices, job = self._unplaced(prompt), self._preparation.jobs[prompt]
         return Need(
             self._preparation.workers,
             self._preparation.preparer.model_key,

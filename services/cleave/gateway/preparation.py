@@ -52,7 +52,12 @@ class Preparation:
     def workers(self) -> Workers:
         return "prefill" if self._request.pooling else "both" if self.has_media else "decode"
 
+    @property
+    def n(self) -> int:
+        return self._shared.sampling.n
+
     def job(self, prompt: int) -> Job:
+        """A copy of all the request's options, which may be megabytes."""
         job = Job(caller=self._request.caller)
         job.MergeFrom(self._shared)
         job.MergeFrom(self.jobs[prompt])
