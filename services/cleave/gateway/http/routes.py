@@ -1,8 +1,6 @@
 """What each HTTP route does: read a body, ask the dispatcher, write the reply."""
 
-import asyncio
 from collections.abc import AsyncIterator, Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, nullcontext
 from typing import TypeVar
 
@@ -10,13 +8,10 @@ from fastapi import Request, Response
 
 from cleave.errors import ModelNotFound, Unavailable
 from cleave.gateway.dispatch import Dispatcher
-from cleave.gateway.http.decoding import decode_json
 from cleave.gateway.http.holding import Holding
 from cleave.gateway.http.own_ids import OwnIds
+from cleave.gateway.http.reading import read_body, read_request
 from cleave.gateway.http.sending import Events, EventStream, LongJson, json_response
-from cleave.gateway.pacing import BULKY, give_way
-from cleave.protocol import limits
-from cleave.protocol.bodies.prompts import PromptedBody
 from cleave.protocol.chat.body import ChatBody
 from cleave.protocol.chat.reply import ChatStream, chat_completion
 from cleave.protocol.completions.body import CompletionBody
@@ -30,16 +25,8 @@ from cleave.protocol.status import ClusterView, Health, ModelList, cluster_membe
 from cleave.protocol.tokens.body import DetokenizeBody, TokenizeBody
 from cleave.protocol.tokens.reply import Detokenized, Tokenized, tokenizer_facts
 from cleave.settings import Settings
-from cleave.v1 import inference_pb2 as api
 
-Prompted = TypeVar("Prompted", bound=PromptedBody)
 Completing = TypeVar("Completing", bound=ChatBody | CompletionBody)
-Result = TypeVar("Result")
-
-# Bodies past about this many bytes are worked on in a thread, so that others' streams keep flowing.
-_LARGE = 1 << 16
-# Bodies past this many are read one at a time: parsed, each is many times its size, and holds the GIL.
-_BULK_READER = ThreadPoolExecutor(1, "read")
 
 
 class HttpRoutes:
@@ -60,7 +47,7 @@ class HttpRoutes:
 
     async def responses(self, http: Request) -> Response:
         """Answers a conversation in the form of the Responses API. Nothing is stored."""
-        body, request = await _read(http, ResponseBody)
+        body, request = await read_request(http, ResponseBody)
         responses = self._dispatcher.generate(request, http.state.call)
         if body.stream:
             return EventStream(responses, ResponseStream(body, http.state.id), http.state.id)
@@ -76,7 +63,7 @@ class HttpRoutes:
 
     async def embeddings(self, http: Request) -> Response:
         """Gives one vector for each input."""
-        body, request = await _read(http, EmbeddingBody)
+        body, request = await read_request(http, EmbeddingBody)
         if body.ids_in_doubt:
             await self._own_ids.check(request, http.state.call)
         response = await self._dispatcher.embed(request, http.state.call)
@@ -84,13 +71,13 @@ class HttpRoutes:
 
     async def pooling(self, http: Request) -> Response:
         """Pools each input's hidden states by a chosen method, or gives them all."""
-        body, request = await _read(http, PoolingBody)
+        body, request = await read_request(http, PoolingBody)
         response = await self._dispatcher.embed(request, http.state.call)
         return LongJson(nullcontext(pooling_list(body, response)))
 
     async def tokenize(self, http: Request) -> Response:
         """Gives the token ids of a text, or of a conversation after the chat template."""
-        body, request = await _read(http, TokenizeBody)
+        body, request = await read_request(http, TokenizeBody)
         response = await self._dispatcher.tokenize(request, http.state.call)
         tokens = response.prompts[0]
         await self._own_ids.remember(tokens.ids[:], http.state.call)
@@ -105,8 +92,7 @@ class HttpRoutes:
 
     async def detokenize(self, http: Request) -> Response:
         """Gives the text of token ids."""
-        data = http.state.body
-        request = await _aside(len(data), lambda: DetokenizeBody.parse(decode_json(data)).to_request())
+        request = await read_body(http, DetokenizeBody, DetokenizeBody.to_request)
         return json_response(Detokenized(prompt=(await self._dispatcher.detokenize(request, http.state.call)).text))
 
     async def tokenizer_info(self, http: Request) -> Response:
@@ -145,7 +131,7 @@ class HttpRoutes:
         events: Callable[[Completing, str], Events],
         render: Callable[[Completing, str, WholeReply], object],
     ) -> Response:
-        body, request = await _read(http, kind)
+        body, request = await read_request(http, kind)
         responses = self._dispatcher.generate(request, http.state.call)
         if body.stream:
             return EventStream(responses, events(body, http.state.id), http.state.id)
@@ -157,22 +143,3 @@ class HttpRoutes:
                 yield render(body, http.state.id, whole)
 
         return LongJson(reply())
-
-
-async def _read(http: Request, kind: type[Prompted]) -> tuple[Prompted, api.Request]:
-    def convert() -> tuple[Prompted, api.Request]:
-        body = kind.parse(decode_json(data))
-        http.state.spellings = body.spellings()
-        give_way(len(data))
-        request = body.to_request()
-        limits.check_request(request)
-        return body, request
-
-    data, http.state.body = http.state.body, b""  # a long stream should not keep its request's bytes
-    return await _aside(len(data), convert)
-
-
-async def _aside(size: int, work: Callable[[], Result]) -> Result:
-    if size <= _LARGE:
-        return work()
-    return await asyncio.get_running_loop().run_in_executor(_BULK_READER if size > BULKY else None, work)
