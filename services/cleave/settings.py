@@ -153,8 +153,21 @@ class Settings(BaseModel):
         ByteSize | None, _workers("Each worker's KV pool, such as 2GiB. Default: sized from the model and memory.")
     ] = None
     enable_prefix_caching: Annotated[bool, _workers("Reuse the KV of prefixes seen before.")] = True
+    kv_host_bytes: Annotated[
+        ByteSize, _workers("Host memory in which each worker keeps KV below its pool, such as 16GiB.", only_on="gpu")
+    ] = ByteSize(0)
+    kv_disk_dir: Annotated[
+        Path | None, _workers("A folder that keeps KV across restarts. Workers and models may share it. Default: none.")
+    ] = None
+    kv_disk_bytes: Annotated[
+        ByteSize, Field(ge=1 << 20), _workers("The most KV in --kv-disk-dir, of all its workers and models together.")
+    ] = ByteSize(32 << 30)
     kv_transport: Annotated[
-        Literal["auto", "frames"], _decode("auto uses shared memory or CUDA IPC on one host; frames always uses ZMQ.")
+        Literal["auto", "frames", "nixl"],
+        _workers(
+            "auto uses shared memory or CUDA IPC on one host, and else frames over ZMQ; frames always does. "
+            "nixl needs the nixl extra, and is not encrypted."
+        ),
     ] = "auto"
     local_prefill_tokens: Annotated[
         Count, _decode("Decode computes a prompt's uncached rest itself when it is at most this long.")
@@ -246,7 +259,7 @@ class Settings(BaseModel):
     bind_host: Annotated[str, _all("The address that a service listens on for its peers.")] = "127.0.0.1"
     bind_port: Annotated[Port, _model("The port of a service's gRPC server; 0 takes a free one.")] = 0
     advertise_host: Annotated[str | None, _model("The address that peers dial. Default: --bind-host.")] = None
-    kv_port: Annotated[Port, Flag("The ZMQ port for KV transfers; 0 takes a free one.", ("prefill",))] = 0
+    kv_port: Annotated[Port, _workers("The ZMQ port for KV transfers; 0 takes a free one.")] = 0
     metrics_port: Annotated[
         Port | None,
         Flag("A plain HTTP port on --bind-host with /metrics, /health and /live, and no API key.", SERVICES),
