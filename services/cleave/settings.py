@@ -1,12 +1,13 @@
 """Every setting, declared once: its flag, its CLEAVE_* variable and its reference entry come from here."""
 
+import json
 import re
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ByteSize, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, model_validator
 from pydantic.fields import FieldInfo
 
 from cleave.errors import StartupError
@@ -59,6 +60,13 @@ def _host(text: str) -> str:
     return found[1].removesuffix(".")
 
 
+def _json_object(value: Any) -> Any:
+    text = json.dumps(value, default=str) if isinstance(value, dict) else value
+    if isinstance(text, str) and not isinstance(json.loads(text), dict):
+        raise ValueError("this is not a JSON object")
+    return text
+
+
 Count = Annotated[int, Field(ge=0)]
 Positive = Annotated[int, Field(ge=1)]
 Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
@@ -75,6 +83,9 @@ class Settings(BaseModel):
     # The model
     model: Annotated[str, _model("A Hugging Face model id, or a folder of safetensors.")] = ""
     revision: Annotated[str | None, _model("The branch, tag or commit of a hub model.")] = None
+    hf_overrides: Annotated[
+        str | None, BeforeValidator(_json_object), _model("A JSON object whose fields replace those of config.json.")
+    ] = None
     served_model_name: Annotated[
         tuple[str, ...], _preprocessor("A name that requests call the model by; repeatable. Default: --model.")
     ] = ()

@@ -1,4 +1,5 @@
 # The roles that read each setting. Written by helm/schema.py.
+hf-overrides: [preprocessor, postprocessor, prefill, decode]
 served-model-name: [preprocessor]
 max-model-len: [preprocessor, postprocessor, prefill, decode]
 chat-template: [preprocessor]

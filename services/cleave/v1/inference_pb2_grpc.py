@@ -44,6 +44,16 @@ class InferenceStub:
                 request_serializer=cleave_dot_v1_dot_inference__pb2.Request.SerializeToString,
                 response_deserializer=cleave_dot_v1_dot_inference__pb2.EmbedResponse.FromString,
                 _registered_method=True)
+        self.Score = channel.unary_unary(
+                '/cleave.v1.Inference/Score',
+                request_serializer=cleave_dot_v1_dot_inference__pb2.Request.SerializeToString,
+                response_deserializer=cleave_dot_v1_dot_inference__pb2.ScoreResponse.FromString,
+                _registered_method=True)
+        self.Classify = channel.unary_unary(
+                '/cleave.v1.Inference/Classify',
+                request_serializer=cleave_dot_v1_dot_inference__pb2.Request.SerializeToString,
+                response_deserializer=cleave_dot_v1_dot_inference__pb2.ClassifyResponse.FromString,
+                _registered_method=True)
         self.Tokenize = channel.unary_unary(
                 '/cleave.v1.Inference/Tokenize',
                 request_serializer=cleave_dot_v1_dot_inference__pb2.Request.SerializeToString,
@@ -78,6 +88,20 @@ class InferenceServicer:
 
     def Embed(self, request, context):
         """Pools each prompt's hidden states, as `Request.pooling` says.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Score(self, request, context):
+        """Has a reranker score each prompt as a document, against `Request.scoring`'s queries.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Classify(self, request, context):
+        """Gives a classifier's label for each prompt.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -120,6 +144,16 @@ def add_InferenceServicer_to_server(servicer, server):
                     servicer.Embed,
                     request_deserializer=cleave_dot_v1_dot_inference__pb2.Request.FromString,
                     response_serializer=cleave_dot_v1_dot_inference__pb2.EmbedResponse.SerializeToString,
+            ),
+            'Score': grpc.unary_unary_rpc_method_handler(
+                    servicer.Score,
+                    request_deserializer=cleave_dot_v1_dot_inference__pb2.Request.FromString,
+                    response_serializer=cleave_dot_v1_dot_inference__pb2.ScoreResponse.SerializeToString,
+            ),
+            'Classify': grpc.unary_unary_rpc_method_handler(
+                    servicer.Classify,
+                    request_deserializer=cleave_dot_v1_dot_inference__pb2.Request.FromString,
+                    response_serializer=cleave_dot_v1_dot_inference__pb2.ClassifyResponse.SerializeToString,
             ),
             'Tokenize': grpc.unary_unary_rpc_method_handler(
                     servicer.Tokenize,
@@ -196,6 +230,60 @@ class Inference:
             '/cleave.v1.Inference/Embed',
             cleave_dot_v1_dot_inference__pb2.Request.SerializeToString,
             cleave_dot_v1_dot_inference__pb2.EmbedResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Score(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/cleave.v1.Inference/Score',
+            cleave_dot_v1_dot_inference__pb2.Request.SerializeToString,
+            cleave_dot_v1_dot_inference__pb2.ScoreResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Classify(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/cleave.v1.Inference/Classify',
+            cleave_dot_v1_dot_inference__pb2.Request.SerializeToString,
+            cleave_dot_v1_dot_inference__pb2.ClassifyResponse.FromString,
             options,
             channel_credentials,
             insecure,

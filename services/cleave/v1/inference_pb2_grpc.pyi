@@ -39,6 +39,10 @@ class InferenceStub:
     """Streams every choice of every prompt. The last response carries the usage."""
     Embed: _grpc.UnaryUnaryMultiCallable[_inference_pb2.Request, _inference_pb2.EmbedResponse]
     """Pools each prompt's hidden states, as `Request.pooling` says."""
+    Score: _grpc.UnaryUnaryMultiCallable[_inference_pb2.Request, _inference_pb2.ScoreResponse]
+    """Has a reranker score each prompt as a document, against `Request.scoring`'s queries."""
+    Classify: _grpc.UnaryUnaryMultiCallable[_inference_pb2.Request, _inference_pb2.ClassifyResponse]
+    """Gives a classifier's label for each prompt."""
     Tokenize: _grpc.UnaryUnaryMultiCallable[_inference_pb2.Request, _inference_pb2.TokenizeResponse]
     """Gives the token ids that Generate would start from."""
     Detokenize: _grpc.UnaryUnaryMultiCallable[_inference_pb2.DetokenizeRequest, _inference_pb2.DetokenizeResponse]
@@ -52,6 +56,10 @@ class InferenceAsyncStub(InferenceStub):
     """Streams every choice of every prompt. The last response carries the usage."""
     Embed: _aio.UnaryUnaryMultiCallable[_inference_pb2.Request, _inference_pb2.EmbedResponse]  # type: ignore[assignment]
     """Pools each prompt's hidden states, as `Request.pooling` says."""
+    Score: _aio.UnaryUnaryMultiCallable[_inference_pb2.Request, _inference_pb2.ScoreResponse]  # type: ignore[assignment]
+    """Has a reranker score each prompt as a document, against `Request.scoring`'s queries."""
+    Classify: _aio.UnaryUnaryMultiCallable[_inference_pb2.Request, _inference_pb2.ClassifyResponse]  # type: ignore[assignment]
+    """Gives a classifier's label for each prompt."""
     Tokenize: _aio.UnaryUnaryMultiCallable[_inference_pb2.Request, _inference_pb2.TokenizeResponse]  # type: ignore[assignment]
     """Gives the token ids that Generate would start from."""
     Detokenize: _aio.UnaryUnaryMultiCallable[_inference_pb2.DetokenizeRequest, _inference_pb2.DetokenizeResponse]  # type: ignore[assignment]
@@ -74,6 +82,22 @@ class InferenceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_inference_pb2.EmbedResponse, _abc.Awaitable[_inference_pb2.EmbedResponse]]:
         """Pools each prompt's hidden states, as `Request.pooling` says."""
+
+    @_abc_1.abstractmethod
+    def Score(
+        self,
+        request: _inference_pb2.Request,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.ScoreResponse, _abc.Awaitable[_inference_pb2.ScoreResponse]]:
+        """Has a reranker score each prompt as a document, against `Request.scoring`'s queries."""
+
+    @_abc_1.abstractmethod
+    def Classify(
+        self,
+        request: _inference_pb2.Request,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.ClassifyResponse, _abc.Awaitable[_inference_pb2.ClassifyResponse]]:
+        """Gives a classifier's label for each prompt."""
 
     @_abc_1.abstractmethod
     def Tokenize(
