@@ -87,8 +87,11 @@ class Settings(BaseModel):
         str | None, BeforeValidator(_json_object), _model("A JSON object whose fields replace those of config.json.")
     ] = None
     served_model_name: Annotated[
-        tuple[str, ...], _preprocessor("A name that requests call the model by; repeatable. Default: --model.")
+        tuple[str, ...], _model("A name that requests call the model by; repeatable. Default: --model.")
     ] = ()
+    deployment: Annotated[
+        str, _model("Keeps one model's services apart from those of others, even with the same weights.")
+    ] = ""
     max_model_len: Annotated[
         Positive | None, _model("The most tokens in a prompt and its reply. Default: the model's context.")
     ] = None
@@ -204,6 +207,9 @@ class Settings(BaseModel):
     # The HTTP and gRPC APIs
     host: Annotated[str, _gateway("The address that the HTTP and gRPC APIs listen on.")] = "127.0.0.1"
     port: Annotated[Port, _gateway("The HTTP port; 0 takes a free one.")] = 8000
+    default_model: Annotated[
+        str, _gateway("The served name that answers a request with no model. Default: the model that started first.")
+    ] = ""
     grpc_port: Annotated[
         Port | None, _gateway("The port of the public gRPC API; 0 takes a free one. Default: --port plus one.")
     ] = None
@@ -244,7 +250,7 @@ class Settings(BaseModel):
     ] = False
 
     # Overload and failure
-    max_queued_requests: Annotated[Count, _gateway("Requests that may wait for a slot; more get 429.")] = 512
+    max_queued_requests: Annotated[Count, _gateway("Requests that may wait for each model; more get 429.")] = 512
     queue_timeout: Annotated[Seconds, _gateway("Seconds that a request may wait for a slot before it gets 429.")] = 300
     request_timeout: Annotated[Seconds | None, _gateway("Seconds that a request may take in all.")] = None
     recovery_timeout: Annotated[Seconds, _gateway("Seconds that a request waits for a missing service.")] = 120
@@ -322,6 +328,14 @@ class Settings(BaseModel):
     @property
     def model_names(self) -> tuple[str, ...]:
         return self.served_model_name or (self.model,)
+
+    @property
+    def deployment_name(self) -> str:
+        return self.deployment or self.model_names[0]
+
+    def member_key(self, checkpoint_key: str) -> str:
+        """Equal among the services that may share a request."""
+        return f"{checkpoint_key}@{self.deployment}" if self.deployment else checkpoint_key
 
     @property
     def cache_folder(self) -> Path:

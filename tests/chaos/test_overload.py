@@ -36,7 +36,7 @@ async def open_stream(client, model, tokens, **extra):
 
 async def test_the_queue_goes_by_priority_and_then_refuses_with_retry_after(narrow):
     def queued(count):
-        return asyncio.to_thread(until, lambda: narrow.redis.client.zcard(narrow.redis.key("queue")) == count)
+        return asyncio.to_thread(until, lambda: narrow.redis.queued() == count)
 
     async def finish(priority):
         async for _ in await open_stream(client, narrow.cluster.model, 20, priority=priority):

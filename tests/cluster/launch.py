@@ -150,7 +150,10 @@ class Redis(Process):
     def key(name):
         return f"cleave:{PROTOCOL}:{name}"
 
+    def queued(self):
+        return sum(map(self.client.zcard, self.client.keys(self.key("queue:*"))))
+
     def claims(self):
         """The keys that exist only while a request has, or waits for, a slot."""
-        lasting = b"epoch version members alive ready open backlog turns avoid prefixes recent tokenized".split()
+        lasting = b"epoch version members alive lost ready open backlog turns avoid prefixes recent tokenized".split()
         return [key for key in self.client.keys("*") if key.split(b":")[2] not in lasting]

@@ -46,13 +46,25 @@ async def test_gateways_share_one_limit_and_one_queue_in_priority_order(site, re
     await eventually(lambda: not redis.claims())
 
 
+async def test_a_full_queue_refuses_only_its_own_models_requests(site):
+    await site.whole(slots=1)
+    await site.join("postprocessor", model="other")
+    await site.join("decode", 1, model="other")
+    gateway, other = await site.gateway(max_queued_requests=1), replace(TEXT, model_key="other")
+    for need in (TEXT, other):
+        await site.request(gateway, need).placed()
+        await site.request(gateway, need).queued()
+        with pytest.raises(Overloaded, match="queue is full"):
+            await site.request(gateway, need).placed()
+
+
 async def test_a_wait_in_the_queue_ends_at_its_timeout(site, redis):
     await site.whole(slots=1)
     gateway = await site.gateway(queue_timeout=0.05)
     await site.request(gateway).placed()
     with pytest.raises(Overloaded, match="No slot came free"):
         await site.request(gateway).placed()
-    await eventually(lambda: not redis.client.zcard(redis.key("queue")))
+    await eventually(lambda: not redis.queued())
 
 
 @pytest.mark.parametrize(("each", "spread"), [(1, [4, 4, 4]), (3, [3, 3, 6]), (12, [4, 8])])
@@ -160,7 +172,7 @@ async def test_a_flushed_redis_gets_its_slots_and_queue_back(site, redis):
     await running.placed()
     waiting = await site.request(gateway).queued()
     redis.client.flushall()
-    await eventually(lambda: redis.client.zcard(redis.key("queue")) == 1 and load(redis, decode) == 1)
+    await eventually(lambda: redis.queued() == 1 and load(redis, decode) == 1)
     assert not waiting.slots
     running.end()
     await waiting.placed()

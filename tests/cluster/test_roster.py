@@ -13,7 +13,7 @@ from tests.cluster.site import member
 
 def chain(model, name, started=1):
     preprocessor = member("preprocessor", model=model, model_names=[name], started=started)
-    return [preprocessor, member("postprocessor", model=model), member("decode", 8, model=model)]
+    return [preprocessor, *(member(*role, model=model, started=started) for role in [["postprocessor"], ["decode", 8]])]
 
 
 def roster_of(members):
@@ -30,7 +30,7 @@ def test_only_the_named_model_answers_even_while_it_cannot():
 
     roster.replace(old[:2] + new)
     assert not roster.superseded(old[0], "old", "decode")
-    assert (roster.resolve("old"), roster.resolve("")) == ("old", "new")
+    assert (roster.resolve("old"), roster.resolve("")) == ("old", "old")
 
     roster.replace(old[1:] + new)  # its preprocessor restarts
     with pytest.raises(Missing):
@@ -39,6 +39,33 @@ def test_only_the_named_model_answers_even_while_it_cannot():
     roster.replace(new)
     with pytest.raises(ModelNotFound):
         roster.resolve("old")
+    assert roster.resolve("") == "new"
+
+
+def test_the_default_stays_through_restarts_and_a_gateway_may_name_it():
+    first, second = chain("k1", "first"), chain("k2", "second", started=2)
+    roster = roster_of(first + second)
+    roster.replace(chain("k1", "first", started=3) + second)
+    assert {roster.resolve(name) for name in ("", "null", "default")} == {"first"}
+
+    roster = Roster(Settings(default_model="second"), "")
+    roster.replace(first + second)
+    assert (roster.resolve(""), list(roster.names())) == ("second", ["second", "first"])
+    roster.replace(first)
+    with pytest.raises(Missing, match="second"):
+        roster.resolve("")
+
+
+def test_a_model_whose_members_all_died_is_waited_for_until_the_recovery_timeout(monkeypatch):
+    first, second = chain("k1", "first"), chain("k2", "second", started=2)
+    roster = roster_of(first + second)
+    roster.replace(second, lost={each.peer.id for each in first})
+    roster.replace(second)
+    assert (roster.resolve(""), roster.resolve("first")) == ("first", "first")
+    assert (roster.serves("first"), roster.serves("second")) == (False, True)
+    later = time.monotonic() + 121
+    monkeypatch.setattr(time, "monotonic", lambda: later)
+    assert list(roster.names()) == ["second"]
 
 
 def test_a_new_revision_of_one_name_takes_over():

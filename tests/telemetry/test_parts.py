@@ -19,6 +19,7 @@ from cleave.telemetry.metrics import REGISTRIES, OwnLoad
 from cleave.telemetry.probes import Vitals, serve_probes
 from cleave.telemetry.stopwatch import Stopwatch
 from cleave.telemetry.tracing import export_traces
+from cleave.telemetry.traffic import traffic_of
 from cleave.v1.cluster_pb2 import Member
 from cleave.v1.job_pb2 import Timing
 from tests.cluster.launch import free_port, until
@@ -103,6 +104,7 @@ def test_a_record_with_line_breaks_and_a_traceback_is_one_json_line():
 
 
 def test_the_manual_lists_exactly_the_metrics_that_exist():
+    traffic_of("a-model")
     families = [
         family
         for role in SERVICES

@@ -50,10 +50,11 @@ def _run(role: str, settings: Settings, launcher_socket: int | None) -> None:
             raise StartupError("--model is needed: a Hugging Face model id, or a folder.")
         # The processes of `cleave serve` share their settings, and only one can have the port.
         metrics_port = settings.metrics_port if launcher is None or role == "gateway" else None
+        model = "" if role == "gateway" else settings.deployment_name
         with (
             contextlib.suppress(KeyboardInterrupt),
             many_files(),
-            serve_probes(role, settings.bind_host, metrics_port),
+            serve_probes(role, settings.bind_host, metrics_port, model=model),
             export_traces(role, settings.otlp_traces_endpoint),
         ):
             loaded = threading.Event()

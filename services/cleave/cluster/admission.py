@@ -140,7 +140,7 @@ class Admission:
             # So that other gateways, which may settle sooner, find these slots taken.
             await self._redis.exchange(self._member.peer.id, 0, self.account.statement(waiting=False), whole=True)
         elif pulse.version != self._version or not self._online:
-            self.roster.replace(await self._redis.members())
+            self.roster.replace(await self._redis.members(), await self._redis.lost())
             self._version, self._stand_in, self._online = pulse.version, None, self._settled_at is not None
 
     async def _listen(self) -> None:

@@ -10,7 +10,7 @@ _NEEDS = {"decode": {"preprocessor", "postprocessor"}, "prefill": {"preprocessor
 
 def may_replace_others(member: Member, members: Iterable[Member]) -> bool:
     """Workers roll first, once their front end is up. An old front end stays for as long as any old worker does."""
-    staying = [other for other in members if not other.draining]
+    staying = [other for other in members if not other.draining and other.deployment == member.deployment]
     own = [other for other in staying if (other.model_key, other.secret_tag) == (member.model_key, member.secret_tag)]
     if member.role in WORKERS:
         return _NEEDS[member.role] <= {other.role for other in own}

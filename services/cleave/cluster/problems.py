@@ -67,7 +67,10 @@ def mismatches(members: Sequence[Member], secret_tag: str) -> dict[str, Problem]
     ready = [member for member in staying if member.secret_tag == secret_tag]
     keys = {member.model_key for member in ready if member.role == "preprocessor"}
     contexts = {key: served_context(key, ready) for key in keys}
-    worked = {member.model_key for member in ready if member.role in WORKERS}
+    worked: dict[str, set[str]] = {}  # by deployment: the workers' model keys
+    for member in ready:
+        if member.role in WORKERS:
+            worked.setdefault(member.deployment, set()).add(member.model_key)
     decoding = {(member.model_key, kv_fingerprint(member)) for member in ready if member.role == "decode"}
     decoded = {key for key, _ in decoding}
 
@@ -76,8 +79,11 @@ def mismatches(members: Sequence[Member], secret_tag: str) -> dict[str, Problem]
         if member.secret_tag != secret_tag:
             return Problem("unusable", "Its --cluster-secret is not the gateway's.")
         if key not in contexts:
-            return Problem("unusable", "No preprocessor has its --model and revision.") if contexts else None
-        if member.role == "preprocessor" and worked and key not in worked:
+            others = any(each.role == "preprocessor" and each.deployment == member.deployment for each in ready)
+            if others or (contexts and not member.deployment):
+                return Problem("unusable", "No preprocessor has its --model, revision and --deployment.")
+            return None
+        if member.role == "preprocessor" and member.deployment in worked and key not in worked[member.deployment]:
             return Problem("unusable", "No worker has its --model and revision.")
         if member.role == "preprocessor" and own != contexts[key]:
             return Problem("unusable", f"Its --max-model-len is {own}, and the model is served with {contexts[key]}.")

@@ -4,7 +4,9 @@ import logging
 import random
 import time
 from collections import Counter
+from collections.abc import Collection
 
+from cleave.cluster.catalog import Catalog, deployment_name
 from cleave.cluster.problems import Failures, Problem, kv_fingerprint, mismatches, served_context
 from cleave.cluster.ticket import Missing, Need, Workers
 from cleave.errors import ContextLengthExceeded, ModelNotFound, Unavailable
@@ -17,34 +19,36 @@ log = logging.getLogger(__name__)
 class Roster:
     def __init__(self, settings: Settings, secret_tag: str) -> None:
         self.members: list[Member] = []
-        self.capacity = 0  # the slots of all workers
+        self.catalog = Catalog(settings)
         self.failures = Failures()
         self._settings = settings
         self._secret_tag = secret_tag
         self._ready: dict[str, list[Member]] = {}
-        self._named: dict[str, list[Member]] = {}  # by model key: its preprocessors, as last seen
+        self._capacities: Counter[str] = Counter()  # by deployment: the slots of its workers
         self._departed: list[tuple[float, Member]] = []  # workers that may be restarting, and since when
         self._mismatches: dict[str, Problem] = {}
         self._reported: dict[str, Problem] = {}
 
-    def replace(self, members: list[Member]) -> None:
+    def replace(self, members: list[Member], lost: Collection[str] = ()) -> None:
         ready = [member for member in members if not member.draining and member.secret_tag == self._secret_tag]
         ids, now = {member.peer.id for member in ready}, time.monotonic()
         self._departed = [(then, old) for then, old in self._departed if now - then < self._settings.recovery_timeout]
         self._departed += [(now, old) for some in self._ready.values() for old in some if old.peer.id not in ids]
         self.members, self._ready, self._mismatches = members, {}, mismatches(members, self._secret_tag)
-        self.capacity = sum(member.slots for member in ready)
-        named: dict[str, list[Member]] = {}
+        # A preprocessor's context decides what is refused, and how long a reply may be. So only one length is used.
+        ready = [
+            member
+            for member in ready
+            if member.role != "preprocessor" or member.max_model_len == served_context(member.model_key, ready)
+        ]
+        self.catalog.replace(ready, lost)
+        self._capacities.clear()
         for member in ready:
-            if member.role == "preprocessor":
-                # Its context decides what is refused, and how long a reply may be. So only one length is used.
-                if member.max_model_len != served_context(member.model_key, ready):
-                    continue
-                named.setdefault(member.model_key, []).append(member)
             self._ready.setdefault(member.role, []).append(member)
-        # A name outlives its preprocessor's restart.
-        keys = {member.model_key for member in ready}
-        self._named = {key: last for key, last in self._named.items() if key in keys or not named} | named
+            self._capacities[self.catalog.deployment_of(member.model_key)] += member.slots
+
+    def capacity(self, deployment: str) -> int:
+        return self._capacities[deployment]
 
     def problem(self, member_id: str) -> Problem | None:
         return self._mismatches.get(member_id) or self.failures.problem(member_id)
@@ -74,28 +78,26 @@ class Roster:
         whole = all(self.usable(role, model_key) for role in others)
         return sum(member.slots for member in self.usable("decode", model_key)) if whole else 0
 
-    def served(self, preprocessor: Member) -> bool:
-        return self.slots(preprocessor.model_key, "prefill" if preprocessor.embeds_only else "decode") > 0
+    def serves(self, name: str) -> bool:
+        """Whether every service that a request for this model needs is up."""
+        return any(
+            self.slots(member.model_key, "prefill" if member.embeds_only else "decode")
+            for member in self._preprocessors(name)
+        )
 
     def names(self) -> dict[str, Member]:
-        """Each model name with a preprocessor that has it. The default is first: the oldest that can be served."""
-        members = [member for some in self._named.values() for member in some]
-        if len(self._named) > 1:
-            members.sort(key=lambda member: (not self.served(member), member.started, member.peer.id))
-        names: dict[str, Member] = {}
-        for member in members:
-            names |= {name: member for name in member.model_names if name not in names}
-        return names
+        return self.catalog.names()
 
     def resolve(self, asked: str) -> str:
-        """The name of the model that answers a request for `asked`, which may be empty."""
-        if not (names := self.names()):
-            raise Missing("preprocessor")
-        if asked and asked not in names:
-            raise ModelNotFound(
-                f"The model {asked[:200]!r} does not exist. This server has {', '.join(names)}.", param="model"
-            )
-        return asked or next(iter(names))
+        return self.catalog.resolve(asked)
+
+    def deployment(self, asked: str) -> str:
+        """The name of the deployment that a request for `asked` goes to. Empty if there is none now."""
+        try:
+            name = self.resolve(asked)
+        except (Missing, ModelNotFound):
+            return ""
+        return deployment_name(self.names()[name])
 
     def preprocessor(self, name: str, workers: Workers = "decode") -> Member:
         """While two revisions have one name, each gets requests in proportion to its slots."""
@@ -120,8 +122,8 @@ class Roster:
 
     def require(self, need: Need) -> None:
         """Raises if no free slot could meet the need. What is `Missing` may come."""
-        if need.workers != "decode" and not self._settings.prefill:
-            raise Unavailable("Embeddings and images need a prefill worker, and this cluster has --prefill 0.")
+        if need.workers != "decode" and self._without_prefill(need.model_key):
+            raise Unavailable("Embeddings and images need a prefill worker, and this model has --prefill 0.")
         if need.role == "decode" and not self.usable("postprocessor", need.model_key):
             raise Missing("postprocessor for this model")
         if not (workers := self.usable(need.role, need.model_key, need.fingerprint)):
@@ -135,6 +137,10 @@ class Roster:
             for prefill in self.usable("prefill", need.model_key)
         ):
             raise Missing("prefill worker, which images need,")
+
+    def _without_prefill(self, model_key: str) -> bool:
+        expected = not any(member.without_prefill for member in self.usable("preprocessor", model_key))
+        return not expected and not self.usable("prefill", model_key)
 
     def _too_long(self, need: Need) -> Exception:
         lately = [old for then, old in self._departed if time.monotonic() - then < self._settings.recovery_timeout]

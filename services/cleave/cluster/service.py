@@ -55,6 +55,8 @@ async def run_service(
 ) -> None:
     """Serves until SIGTERM, SIGINT or `drain`; then until no request is left or the grace period is over."""
     drain = set_on_signal(drain or asyncio.Event())
+    member.model_key, member.deployment = settings.member_key(member.model_key), settings.deployment
+    member.without_prefill = not settings.prefill
     server = grpc.aio.server(options=options.SERVER)
     checks = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)

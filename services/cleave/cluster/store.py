@@ -81,6 +81,10 @@ class Store:
     async def members(self) -> list[Member]:
         return [Member.FromString(record) for record in await self._run("members")]
 
+    async def lost(self) -> set[str]:
+        """The members that have lately fallen silent, unlike those that left."""
+        return {member_id.decode() for member_id in await self._run("lost")}
+
     async def exchange(
         self, gateway_id: str, turn: int, changes: str, avoid: Iterable[str] = (), *, whole: bool = False
     ) -> list[TicketEvent] | None:

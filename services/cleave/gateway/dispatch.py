@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self, TypeVar
@@ -11,8 +10,10 @@ import grpc
 
 from cleave.cluster.admission import Admission
 from cleave.cluster.service import new_member, wait_at_most
-from cleave.errors import CleaveError, DeadlineExceeded, Overloaded, Unavailable
+from cleave.cluster.ticket import Missing
+from cleave.errors import CleaveError, DeadlineExceeded, ModelNotFound, Unavailable
 from cleave.gateway.call import Call
+from cleave.gateway.deployments import Deployment, Deployments
 from cleave.gateway.embedding import Embeddings
 from cleave.gateway.generation import Generation, ReplyStreams
 from cleave.gateway.history import History
@@ -39,9 +40,6 @@ if TYPE_CHECKING:
 
 Result = TypeVar("Result")
 
-# Requests let in beyond the slots and the queue, so that Redis has the last word unless the gateway is swamped.
-_PREPARING = 64
-
 
 class Dispatcher:
     def __init__(self, settings: Settings) -> None:
@@ -55,16 +53,15 @@ class Dispatcher:
         self._streams: ReplyStreams = Streams(
             self._channels, lambda channel: PostprocessorStub(channel).Link(), ReplyOrders, lambda step: step.replies
         )
-        self._probation = asyncio.Lock()
+        self._deployments = Deployments(settings, self._roster)
         self._deadlines: set[asyncio.Timeout] = set()
-        self._callers: Counter[str] = Counter()  # how many of those each has
         self._grace_over = False
         self._idle = asyncio.Event()
 
     async def __aenter__(self) -> Self:
         await self._admission.__aenter__()
         REGISTRIES["gateway"].register(OwnLoad(self._member))
-        self._sampling = asyncio.create_task(self.history.keep(self._member.load))
+        self._sampling = asyncio.create_task(self.history.keep(self._member, self._deployments))
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -81,8 +78,13 @@ class Dispatcher:
         self._member.http_url, self._member.peer.address = http_url, grpc_address
         self._admission.announce()
 
-    def ready(self) -> bool:
-        return not self.leaving and any(map(self._roster.served, self._roster.usable("preprocessor")))
+    def ready(self, model: str | None = None) -> bool:
+        """Whether a request for this model would be served, or else for any."""
+        try:
+            names = self._roster.names() if model is None else [self._roster.resolve(model)]
+        except (Missing, ModelNotFound):
+            return False
+        return not self.leaving and any(map(self._roster.serves, names))
 
     def models(self) -> list[api.Model]:
         return [
@@ -95,6 +97,7 @@ class Dispatcher:
         for member in others:
             problem = self._roster.problem(member.peer.id)
             member.problem, member.limited = (problem.reason, problem.state == "limited") if problem else ("", False)
+            member.model = self._roster.catalog.deployment_of(member.model_key) or member.deployment
         return sorted([self._member, *others], key=lambda member: (member.role, member.started, member.peer.id))
 
     async def drain(self) -> None:
@@ -114,9 +117,10 @@ class Dispatcher:
 
     async def _generate(self, request: api.Request, call: Call) -> Responses:
         await give_way_on_loop(call.size)
-        with self._begin(request, call, "generate") as (timeline, recovery, preparation):
+        deployment = self._deployments.of(request.model)
+        with self._begin(request, call, deployment, "generate") as (timeline, recovery, preparation):
             generation = Generation(preparation, recovery, self._admission, self._streams, timeline)
-            work = asyncio.create_task(self._in_time(call, generation.run))
+            work = asyncio.create_task(self._in_time(call, deployment, generation.run))
             work.add_done_callback(lambda _: generation.readable.set())
             try:
                 while True:
@@ -135,9 +139,10 @@ class Dispatcher:
 
     async def embed(self, request: api.Request, call: Call) -> api.EmbedResponse:
         await give_way_on_loop(call.size)
-        with self._begin(request, call, "embed") as (timeline, recovery, preparation):
+        deployment = self._deployments.of(request.model)
+        with self._begin(request, call, deployment, "embed") as (timeline, recovery, preparation):
             work = Embeddings(preparation, recovery, self._admission, self._channels, timeline)
-            return await self._in_time(call, work.run)
+            return await self._in_time(call, deployment, work.run)
 
     async def tokenize(self, request: api.Request, call: Call) -> api.TokenizeResponse:
         return await self._ask_preprocessor(call, request.model, lambda stub: partial(stub.Tokenize, request))
@@ -145,9 +150,8 @@ class Dispatcher:
     async def detokenize(self, request: api.DetokenizeRequest, call: Call) -> api.DetokenizeResponse:
         return await self._ask_preprocessor(call, request.model, lambda stub: partial(stub.Detokenize, request))
 
-    async def tokenizer_info(self, call: Call) -> api.TokenizerInfo:
-        request = api.TokenizerInfoRequest()
-        return await self._ask_preprocessor(call, "", lambda stub: partial(stub.GetTokenizerInfo, request))
+    async def tokenizer_info(self, request: api.TokenizerInfoRequest, call: Call) -> api.TokenizerInfo:
+        return await self._ask_preprocessor(call, request.model, lambda stub: partial(stub.GetTokenizerInfo, request))
 
     async def _ask_preprocessor(
         self, call: Call, model: str, ask: Callable[["PreprocessorAsyncStub"], Callable[..., Awaitable[Result]]]
@@ -160,14 +164,16 @@ class Dispatcher:
             except grpc.aio.AioRpcError as error:
                 raise from_rpc(error, peer) from error
 
-        with self._enter(call) as recovery:
-            return await self._in_time(call, lambda: recovery.persist(attempt))
+        with self._enter(call, deployment := self._deployments.of(model)) as recovery:
+            return await self._in_time(call, deployment, lambda: recovery.persist(attempt))
 
     @contextlib.contextmanager
-    def _begin(self, request: api.Request, call: Call, kind: str) -> Iterator[tuple[Timeline, Recovery, Preparation]]:
+    def _begin(
+        self, request: api.Request, call: Call, deployment: Deployment, kind: str
+    ) -> Iterator[tuple[Timeline, Recovery, Preparation]]:
         request.cache_salt = call.caller.salted(request.cache_salt)
-        call.timeline = timeline = self.history.begin(call.id, kind, call.caller.name)
-        with timeline, self._enter(call) as recovery:
+        call.timeline = timeline = self.history.begin(call.id, kind, call.caller.name, deployment.traffic)
+        with timeline, self._enter(call, deployment) as recovery:
             prepare = PrepareRequest(
                 request_id=call.id, pooling=kind == "embed", traceparent=timeline.traceparent, caller=timeline.caller
             )
@@ -176,33 +182,32 @@ class Dispatcher:
                 yield timeline, recovery, preparation
 
     @contextlib.contextmanager
-    def _enter(self, call: Call) -> Iterator[Recovery]:
+    def _enter(self, call: Call, deployment: Deployment) -> Iterator[Recovery]:
         if self._member.draining:
             raise Unavailable("The server is shutting down.")
-        # A request whose work is done, and only waits to be read, has no deadline and is not counted.
-        most = self._roster.capacity + self._settings.max_queued_requests + _PREPARING
-        # Swamped, it still lets in a caller that has less than an equal share.
-        if len(self._deadlines) >= most and self._callers[call.caller.name] * len(self._callers) >= most:
-            raise Overloaded("The server's queue is full. Try again shortly.")
+        self._deployments.check_room(deployment, call.caller.name)
         self._member.load.requests += 1
+        self._member.deployment_loads[deployment.name].requests += 1
         try:
-            with Recovery(call.timeline, self._settings, self._admission, self._probation) as recovery:
+            with Recovery(call.timeline, self._settings, self._admission, deployment.probation) as recovery:
                 yield recovery
         finally:
             self._member.load.requests -= 1
+            self._member.deployment_loads[deployment.name].requests -= 1
             if not self.requests:
                 self._idle.set()
 
-    async def _in_time(self, call: Call, work: Callable[[], Coroutine[Any, Any, Result]]) -> Result:
+    async def _in_time(
+        self, call: Call, deployment: Deployment, work: Callable[[], Coroutine[Any, Any, Result]]
+    ) -> Result:
         try:
             async with asyncio.timeout(0 if self._grace_over else self._settings.request_timeout) as deadline:
                 self._deadlines.add(deadline)
-                self._callers += (own := Counter([call.caller.name]))
                 try:
-                    return await work()
+                    with deployment.working(call.caller.name):
+                        return await work()
                 finally:
                     self._deadlines.remove(deadline)
-                    self._callers -= own
         except TimeoutError:
             raise self._out_of_time() from None
 

@@ -14,7 +14,6 @@ from cleave.gateway.recovery import Recovery
 from cleave.gateway.timeline import Timeline
 from cleave.gateway.work import Work
 from cleave.rpc.streams import Streams
-from cleave.telemetry.metrics import GENERATED_TOKENS, INTER_TOKEN_LATENCY
 from cleave.v1.inference_pb2 import GenerateResponse, Usage
 from cleave.v1.job_pb2 import Choice
 from cleave.v1.postprocessor_pb2 import Replies, Reply, ReplyStart
@@ -118,7 +117,7 @@ class Generation(Work):
             timeline.flowing(run.ticket.placement, now - run.placed, reply.timing)
             self._worked(run.ticket.placement)
         if choice.heard:
-            INTER_TOKEN_LATENCY.observe(now - choice.heard)
+            timeline.traffic.itl.observe(now - choice.heard)
             if not choice.token_ids:  # an attempt that died with its first tokens held back has reported the prompt
                 delta.ClearField("prompt")
         elif choice.index == 0:
@@ -126,7 +125,7 @@ class Generation(Work):
         choice.heard = now
         choice.token_ids.extend(token_ids := delta.token_ids)
         timeline.generated_tokens += len(token_ids)
-        GENERATED_TOKENS.count += len(token_ids)
+        timeline.traffic.generated_tokens += len(token_ids)
         self._claim.count(generated_tokens=len(token_ids))
         self._unread.deltas.append(delta)
         self._backlog += 1 + (len(delta.prompt.logprobs) // _LOGPROBS_PER_DELTA if delta.HasField("prompt") else 0)

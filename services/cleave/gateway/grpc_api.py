@@ -77,8 +77,10 @@ class _Inference:
         limits.check_tokens(len(request.tokens), "tokens")
         yield await self._dispatcher.detokenize(request, call)
 
-    async def GetTokenizerInfo(self, _: object, call: Call) -> AsyncGenerator[api.TokenizerInfo, None]:
-        yield await self._dispatcher.tokenizer_info(call)
+    async def GetTokenizerInfo(
+        self, request: api.TokenizerInfoRequest, call: Call
+    ) -> AsyncGenerator[api.TokenizerInfo, None]:
+        yield await self._dispatcher.tokenizer_info(request, call)
 
     async def ListModels(self, _: object, call: Call) -> AsyncGenerator[api.ListModelsResponse, None]:
         yield api.ListModelsResponse(models=self._dispatcher.models())

@@ -10,8 +10,8 @@ from typing import Self
 from cleave.cluster.ticket import Placement
 from cleave.errors import PeerUnavailable
 from cleave.settings import WORKERS
-from cleave.telemetry import metrics
 from cleave.telemetry.tracing import CALLER, Span, outcome_of
+from cleave.telemetry.traffic import Traffic
 from cleave.v1.job_pb2 import Timing
 
 log = logging.getLogger(__name__)
@@ -32,7 +32,8 @@ class Phase:
 class Timeline:
     """Holds no text of the request or its reply."""
 
-    def __init__(self, request_id: str, kind: str, caller: str) -> None:
+    def __init__(self, request_id: str, kind: str, caller: str, traffic: Traffic) -> None:
+        self.traffic = traffic
         self.id = request_id
         self.kind = kind
         self.caller = caller
@@ -59,9 +60,9 @@ class Timeline:
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         self._ended = self.phases[-1].end = self.seconds
         self.outcome = "ok" if self.complete else outcome_of(error)
-        metrics.REQUESTS.labels(self.kind, self.outcome).inc()
+        self.traffic.requests(self.kind, self.outcome).inc()
         if self.outcome == "ok":
-            metrics.REQUEST_TIME.observe(self.seconds)
+            self.traffic.request_time.observe(self.seconds)
         self._span.note(**self._counts())
         self._span.end(self.outcome)
         if self.ttft is not None:
@@ -129,14 +130,14 @@ class Timeline:
 
     def preempted(self, *, waits: bool) -> None:
         """`waits` if it has no slot left."""
-        metrics.SLOT_PREEMPTIONS.inc()
+        self.traffic.slot_preemptions.inc()
         if waits:
             self._wait()
 
     def interrupted(self, error: PeerUnavailable) -> None:
         log.info("Placing %s again: %s", self.id, error.message, extra={"request_id": self.id})
         self.resumes += 1
-        metrics.RESUMES.inc()
+        self.traffic.resumes.inc()
         self._phase("resume", self.seconds, error.member)
 
     def flowing(self, placement: Placement, waited: float, timing: Timing) -> None:
@@ -159,33 +160,33 @@ class Timeline:
         self._phase("decode", now, decode)
         if self.ttft is None:
             self.ttft = now
-            metrics.TTFT.observe(now)
+            self.traffic.ttft.observe(now)
             stages |= {"prepare": self._prepared, "queue": now - waited - self._prepared + timing.queue}
             self.stages = stages
             for name, seconds in stages.items():
-                metrics.TTFT_STAGES[name].observe(seconds)
+                self.traffic.ttft_stages[name].observe(seconds)
             self._span.note(first_token_seconds=now, **{f"{name}_seconds": value for name, value in stages.items()})
 
     def count_prompt(self, tokens: int, cached: int = 0) -> None:
         self.prompt_tokens += tokens
         self.cached_tokens += cached
-        metrics.PROMPT_TOKENS.inc(tokens)
-        metrics.CACHED_TOKENS.inc(cached)
+        self.traffic.prompt_tokens.inc(tokens)
+        self.traffic.cached_tokens.inc(cached)
 
     def count_reasoning(self, tokens: int, *, forced: bool) -> None:
         self.forced_thoughts += forced
-        metrics.REASONING_TOKENS.inc(tokens)
-        metrics.FORCED_REASONING.inc(forced)
+        self.traffic.reasoning_tokens.inc(tokens)
+        self.traffic.forced_reasoning.inc(forced)
 
     def _wait(self) -> None:
-        metrics.QUEUE_LENGTH.inc()
+        self.traffic.queue_length.inc()
         self._waiting = Span("queue", self.traceparent, self.id)
         if self.phases[-1].name != "resume":
             self._phase("queue", self.seconds)
 
     def _end_wait(self, outcome: str) -> None:
         if self._waiting is not None:
-            metrics.QUEUE_LENGTH.dec()
+            self.traffic.queue_length.dec()
             self._waiting.end(outcome)
             self._waiting = None
 

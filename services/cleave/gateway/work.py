@@ -7,10 +7,12 @@ from functools import lru_cache
 import xxhash
 
 from cleave.cluster.admission import Admission
+from cleave.cluster.catalog import deployment_name
 from cleave.cluster.ticket import Need, Placement, Ticket
 from cleave.gateway.preparation import Preparation
 from cleave.gateway.recovery import Recovery
 from cleave.gateway.timeline import Timeline
+from cleave.telemetry.traffic import traffic_of
 
 
 class Work(ABC):
@@ -72,6 +74,7 @@ class Work(ABC):
     async def _attempt(self) -> None:
         await self._preparation.ensure(begun=self._begun)
         self._timeline.model = self._preparation.model
+        self._timeline.traffic = traffic_of(deployment_name(self._preparation.preparer))
         self._over.clear()
         self._error, self.fingerprint = None, self.fingerprint if self._begun else ""
         self._line_up()

@@ -85,7 +85,7 @@ class Preprocessor:
                 request_id=call.request_id,
                 priority=request.priority,
                 cache_salt=request.cache_salt,
-                model_key=self._checkpoint.key,
+                model_key=self._settings.member_key(self._checkpoint.key),
             )
         )
         preparation, all_tokens = PreparedJobs(shared), 0

@@ -32,6 +32,7 @@ class ClusterMember(TypedDict):
     problem: NotRequired[str]
     started: int
     requests: int
+    model: NotRequired[str]
     fingerprint: NotRequired[str]
     slots: NotRequired[int]
     queued_tokens: NotRequired[int]
@@ -72,6 +73,8 @@ def cluster_member(member: Member) -> ClusterMember:
         "started": member.started,
         "requests": load.requests,
     }
+    if member.model:
+        view["model"] = member.model
     if member.problem and not member.draining:
         view["state"], view["problem"] = "limited" if member.limited else "unusable", member.problem
     if member.role in WORKERS:

@@ -1,10 +1,10 @@
-"""Every Prometheus metric of the five services, declared once. No label takes its value from a request."""
+"""The Prometheus registries, and the metrics of the services behind a gateway. No label's value is a request's."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector, disable_created_metrics
+from prometheus_client import CollectorRegistry, Counter, ProcessCollector, disable_created_metrics
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -13,7 +13,6 @@ from cleave.telemetry.latency import Latency
 from cleave.v1.cluster_pb2 import Member
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
-STAGES = ("prepare", "queue", "prefill", "transfer", "relay")
 
 disable_created_metrics()  # type: ignore[no-untyped-call]
 
@@ -28,70 +27,50 @@ def _new_registry() -> CollectorRegistry:
 REGISTRIES: defaultdict[str, CollectorRegistry] = defaultdict(_new_registry)
 
 
-class _Histograms(Collector):
-    def __init__(self, role: str, name: str, text: str, stages: Sequence[str] = ()) -> None:
-        self.by_stage = {stage: Latency() for stage in stages or [""]}
-        self._name, self._text, self._labels = name, text, ["stage"] if stages else []
+class Histograms(Collector):
+    def __init__(self, role: str, name: str, text: str, *labels: str) -> None:
+        self._series: defaultdict[tuple[str, ...], Latency] = defaultdict(Latency)
+        self._name, self._text, self._labels = name, text, labels
         REGISTRIES[role].register(self)
+
+    def labels(self, *values: str) -> Latency:
+        return self._series[values]
 
     def collect(self) -> Iterator[Metric]:
         family = HistogramMetricFamily(self._name, self._text, labels=self._labels)
-        for stage, latency in self.by_stage.items():
-            family.add_metric([stage] if stage else [], latency.buckets(), latency.total)
+        for values, latency in self._series.copy().items():
+            family.add_metric(values, latency.buckets(), latency.total)
         yield family
 
 
-class _Tally(Collector):
-    """A counter without a lock, for the per-token path. One thread adds to `count`."""
+class OfModel(Collector):
+    """A service's registry, with its model as a label of Cleave's own metrics."""
 
-    def __init__(self, role: str, name: str, text: str) -> None:
-        self.count = 0
-        self._name, self._text = name, text
-        REGISTRIES[role].register(self)
+    def __init__(self, registry: CollectorRegistry, model: str) -> None:
+        self._registry, self._model = registry, model
 
     def collect(self) -> Iterator[Metric]:
-        yield CounterMetricFamily(self._name, self._text, self.count)
+        for family in self._registry.collect():
+            if family.name.startswith("cleave_"):
+                family.samples = [each._replace(labels=each.labels | {"model": self._model}) for each in family.samples]
+            yield family
 
 
 def _latency(role: str, name: str, text: str) -> Latency:
-    return _Histograms(role, name, text).by_stage[""]
+    return Histograms(role, name, text).labels()
 
 
 def _counter(role: str, name: str, text: str, *labels: str) -> Counter:
     return Counter(name, text, labels, registry=REGISTRIES[role])
 
 
-# The services behind a gateway tell it their timings, so its metrics alone cover a request's whole way.
-REQUESTS = _counter("gateway", "cleave_requests_total", "Requests that have ended.", "kind", "outcome")
 HTTP_RESPONSES = _counter("gateway", "cleave_http_responses_total", "Answers to POST requests.", "status")
-REQUEST_TIME = _latency("gateway", "cleave_request_seconds", "From arrival to the end, of requests that ended well.")
-TTFT = _latency("gateway", "cleave_first_token_seconds", "TTFT: from a request's arrival to its first token.")
-TTFT_STAGES = _Histograms(
-    "gateway", "cleave_first_token_stage_seconds", "The parts that add up to the TTFT.", STAGES
-).by_stage
-INTER_TOKEN_LATENCY = _latency(
-    "gateway", "cleave_token_gap_seconds", "Inter-token latency: between two deliveries of a choice's tokens."
-)
-PROMPT_TOKENS = _counter("gateway", "cleave_prompt_tokens_total", "Tokens of the prompts that were run.")
-CACHED_TOKENS = _counter("gateway", "cleave_cached_tokens_total", "Prompt tokens that a prefix cache had.")
-GENERATED_TOKENS = _Tally("gateway", "cleave_generated_tokens_total", "Tokens generated, reasoning included.")
-REASONING_TOKENS = _counter("gateway", "cleave_reasoning_tokens_total", "Thinking tokens of finished choices.")
-FORCED_REASONING = _counter("gateway", "cleave_forced_thoughts_total", "Choices whose reasoning a budget ended.")
-RESUMES = _counter("gateway", "cleave_resumes_total", "Times that a request was placed again after a failure.")
-SLOT_PREEMPTIONS = _counter("gateway", "cleave_slot_preemptions_total", "Times that a request gave slots to another.")
-QUEUE_LENGTH = Gauge("cleave_queue_length", "Requests that wait for a slot.", registry=REGISTRIES["gateway"])
-
 PREPARE_TIME = _latency("preprocessor", "cleave_prepare_seconds", "From a request to its token ids and pixels.")
 REPLIES = _counter("postprocessor", "cleave_replies_total", "Choices that have finished.", "finish_reason")
 PREFILL_TOKENS = _counter("prefill", "cleave_prefill_tokens_total", "Prompt tokens computed for decode workers.")
 DECODE_ITL = _latency(
     "decode", "cleave_decode_gap_seconds", "Inter-token latency: between two steps that give a stream tokens."
 )
-
-# A series that first appears at 1 has no rate, so those that alerts watch start at 0.
-for _outcome in ("ok", "cancelled", "overloaded", "unavailable", "deadline_exceeded", "internal_error"):
-    REQUESTS.labels("generate", _outcome)
-    REQUESTS.labels("embed", _outcome)
 
 
 class _Reading(NamedTuple):
@@ -132,7 +111,7 @@ class ClusterLoad(Collector):
         self._members = list(members)
 
     def collect(self) -> Iterator[Metric]:
-        return _readings("cleave_member_", self._members, ["role", "member"])
+        return _readings("cleave_member_", self._members, ["role", "member", "model"])
 
 
 def _readings(prefix: str, members: Sequence[Member], labels: Sequence[str]) -> Iterator[Metric]:
@@ -142,6 +121,6 @@ def _readings(prefix: str, members: Sequence[Member], labels: Sequence[str]) -> 
         )
         for member in members:
             if member.role in roles:
-                family.add_metric([member.role, member.peer.id][: len(labels)], read(member))
+                family.add_metric([member.role, member.peer.id, member.model][: len(labels)], read(member))
         if family.samples:
             yield family

@@ -9,10 +9,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler
 
-from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client import generate_latest
+from prometheus_client.registry import Collector
 
 from cleave.errors import StartupError
-from cleave.telemetry.metrics import CONTENT_TYPE, REGISTRIES
+from cleave.telemetry.metrics import CONTENT_TYPE, REGISTRIES, OfModel
 
 _TICKS_TO_WEDGED = 10
 _PLAIN = "text/plain; charset=utf-8"
@@ -53,13 +54,13 @@ VITALS = Vitals()
 
 
 @contextmanager
-def serve_probes(role: str, host: str, port: int | None, vitals: Vitals = VITALS) -> Iterator[None]:
+def serve_probes(role: str, host: str, port: int | None, vitals: Vitals = VITALS, model: str = "") -> Iterator[None]:
     """Serves /live, /health and the role's /metrics, unless `port` is None."""
     if port is None:
         yield
         return
     try:
-        server = _Server(host, port, REGISTRIES[role], vitals)
+        server = _Server(host, port, OfModel(REGISTRIES[role], model) if model else REGISTRIES[role], vitals)
     except OSError as error:
         raise StartupError(
             f"Cannot listen on port {port} of {host}: {error.strerror}. Check --bind-host and --metrics-port."
@@ -76,7 +77,7 @@ class _Server(socketserver.ThreadingTCPServer):
     allow_reuse_address = daemon_threads = True
     request_queue_size = 64
 
-    def __init__(self, host: str, port: int, registry: CollectorRegistry, vitals: Vitals) -> None:
+    def __init__(self, host: str, port: int, registry: Collector, vitals: Vitals) -> None:
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         self.registry = registry
         self.vitals = vitals

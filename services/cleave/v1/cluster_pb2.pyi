@@ -49,6 +49,27 @@ class Member(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class DeploymentLoadsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> Global___Load: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: Global___Load | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     PEER_FIELD_NUMBER: _builtins.int
     ROLE_FIELD_NUMBER: _builtins.int
     HOST_FIELD_NUMBER: _builtins.int
@@ -66,13 +87,17 @@ class Member(_message.Message):
     SECRET_TAG_FIELD_NUMBER: _builtins.int
     PROBLEM_FIELD_NUMBER: _builtins.int
     LIMITED_FIELD_NUMBER: _builtins.int
+    DEPLOYMENT_FIELD_NUMBER: _builtins.int
+    DEPLOYMENT_LOADS_FIELD_NUMBER: _builtins.int
+    WITHOUT_PREFILL_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
     role: _builtins.str
     host: _builtins.str
     pid: _builtins.int
     draining: _builtins.bool
     started: _builtins.int
     model_key: _builtins.str
-    """Names the model, its revision and its tokenizer. Empty for a gateway."""
+    """Names the model, its revision, its tokenizer and its `deployment`. Empty for a gateway."""
     fingerprint: _builtins.str
     """Equal among workers that give equal bits, and among a model's preprocessors that make equal jobs."""
     max_model_len: _builtins.int
@@ -88,6 +113,12 @@ class Member(_message.Message):
     problem: _builtins.str
     """Not in heartbeats: why a gateway gives it no work or, if `limited`, only some."""
     limited: _builtins.bool
+    deployment: _builtins.str
+    """--deployment, or empty."""
+    without_prefill: _builtins.bool
+    """Started with --prefill 0, so no prefill worker will come."""
+    model: _builtins.str
+    """Not in heartbeats: the name of its deployment, as a gateway knows it."""
     @_builtins.property
     def peer(self) -> Global___Peer: ...
     @_builtins.property
@@ -96,6 +127,10 @@ class Member(_message.Message):
 
     @_builtins.property
     def load(self) -> Global___Load: ...
+    @_builtins.property
+    def deployment_loads(self) -> _containers.MessageMap[_builtins.str, Global___Load]:
+        """Gateways only: `requests` and `ttft_seconds` for each deployment, by its name."""
+
     def __init__(
         self,
         *,
@@ -116,10 +151,14 @@ class Member(_message.Message):
         secret_tag: _builtins.str = ...,
         problem: _builtins.str = ...,
         limited: _builtins.bool = ...,
+        deployment: _builtins.str = ...,
+        deployment_loads: _abc.Mapping[_builtins.str, Global___Load] | None = ...,
+        without_prefill: _builtins.bool = ...,
+        model: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load", "peer", b"peer"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["draining", b"draining", "embeds_only", b"embeds_only", "fingerprint", b"fingerprint", "host", b"host", "http_url", b"http_url", "limited", b"limited", "load", b"load", "max_model_len", b"max_model_len", "model_key", b"model_key", "model_names", b"model_names", "peer", b"peer", "pid", b"pid", "problem", b"problem", "role", b"role", "secret_tag", b"secret_tag", "slots", b"slots", "started", b"started"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["deployment", b"deployment", "deployment_loads", b"deployment_loads", "draining", b"draining", "embeds_only", b"embeds_only", "fingerprint", b"fingerprint", "host", b"host", "http_url", b"http_url", "limited", b"limited", "load", b"load", "max_model_len", b"max_model_len", "model", b"model", "model_key", b"model_key", "model_names", b"model_names", "peer", b"peer", "pid", b"pid", "problem", b"problem", "role", b"role", "secret_tag", b"secret_tag", "slots", b"slots", "started", b"started", "without_prefill", b"without_prefill"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,11 +1,12 @@
 -- Who holds which slots, and who waits. The files in this folder are one script, in the order that store.py gives.
 --
 -- A request is named ARRIVAL@GATEWAY, and its tickets REQUEST/NUMBER. A fleet is ROLE:GROUP: the members of one role
--- that have one model revision and one secret. KEYS[1] prefixes all keys:
+-- that have one deployment, model revision and secret. KEYS[1] prefixes all keys:
 --   epoch                 new whenever Redis has lost its state
 --   version               new whenever a member joins, drains or leaves
 --   members               id -> Member, as last reported
 --   alive                 id, scored by when its heartbeat runs out
+--   lost                  id, scored by when its heartbeat ran out, for a minute
 --   ready                 id -> "fleet fingerprint slots context", for members that take new work
 --   open:FLEET            ready ids with a free slot, scored by load
 --   backlog:FLEET         ready prefill workers, scored by the prompt tokens that they have queued
@@ -19,7 +20,8 @@
 --   running:FLEET:CALLER  its requests that hold slots, by priority, then slots, then arrival
 --   waiting:FLEET:CALLER  its requests that wait, in the same order
 --   contended             the fleets that have had a waiting request since they were last looked at
---   queue, queued         "caller ticket" for requests that have not begun; caller -> how many
+--   queue:GROUP           "caller ticket" for requests that have not begun
+--   queued:GROUP          caller -> how many of those
 --   prefixes, recent      probe -> the decode worker that last got that block, and the probes by last use
 
 local P = KEYS[1]
@@ -57,6 +59,10 @@ local function walk(command, key)
     index = index + 1
     return page[index]
   end
+end
+
+local function group_of(fleet)
+  return match(fleet, ':(.*)')
 end
 
 -- Members
@@ -225,7 +231,10 @@ local function keep(name, slots)
     change(request, slots - ticket.slots, request.waiting)
   else
     change(request, 0, NOBODY)
-    if call('ZREM', P .. 'queue', request.caller .. ' ' .. name) == 1 then add('queued', request.caller, -1) end
+    local group = group_of(request.fleet)
+    if call('ZREM', P .. 'queue:' .. group, request.caller .. ' ' .. name) == 1 then
+      add('queued:' .. group, request.caller, -1)
+    end
   end
   if slots > 0 then
     write_ticket(name, 'held', format('%d', slots), ticket.worker, ticket.postprocessor)

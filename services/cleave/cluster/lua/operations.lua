@@ -24,7 +24,11 @@ local function remove(id)
 end
 
 local function expire()
-  for _, id in ipairs(call('ZRANGEBYSCORE', P .. 'alive', '-inf', now)) do remove(id) end
+  for _, id in ipairs(call('ZRANGEBYSCORE', P .. 'alive', '-inf', now)) do
+    remove(id)
+    call('ZADD', P .. 'lost', now, id)
+    call('ZREMRANGEBYSCORE', P .. 'lost', '-inf', now - 60000)
+  end
 end
 
 local operations = {}
@@ -55,6 +59,10 @@ function operations.members()
   return call('HVALS', P .. 'members')
 end
 
+function operations.lost()
+  return call('ZRANGE', P .. 'lost', 0, -1)
+end
+
 local changes, newcomers = {}, {}
 
 function changes.serve(fleet, caller, tokens)
@@ -75,9 +83,10 @@ function changes.ask(ticket, fleet, caller, priority, state, ...)
   local account = account_of(fleet, caller)
   if state ~= 'begun' then
     if account.waiting == 0 then level(fleet, account) end
-    call('ZADD', P .. 'queue', 0, caller .. ' ' .. ticket)
-    add('queued', caller, 1)
-    if state == 'new' then table.insert(newcomers, 1, caller .. ' ' .. ticket) end
+    local group, entry = group_of(fleet), caller .. ' ' .. ticket
+    call('ZADD', P .. 'queue:' .. group, 0, entry)
+    add('queued:' .. group, caller, 1)
+    if state == 'new' then table.insert(newcomers, 1, {group = group, entry = entry}) end
   end
   write_ticket(ticket, 'waiting', ...)
   change(request_of(ticket, fleet, caller, priority), 0, ticket)
@@ -100,8 +109,12 @@ function operations.exchange(gateway, turn, whole, max_queued, avoid, lines)
     local words = split(line)
     changes[words[1]](unpack(words, 2))
   end
-  dispatch(#newcomers > 0 and call('ZCARD', P .. 'queue') > tonumber(max_queued))
-  for _, newcomer in ipairs(newcomers) do trim_queue(newcomer, tonumber(max_queued)) end
+  local overfull = false
+  for _, newcomer in ipairs(newcomers) do
+    overfull = overfull or call('ZCARD', P .. 'queue:' .. newcomer.group) > tonumber(max_queued)
+  end
+  dispatch(overfull)
+  for _, newcomer in ipairs(newcomers) do trim_queue(newcomer.group, newcomer.entry, tonumber(max_queued)) end
   local events = call('LRANGE', P .. 'inbox:' .. gateway, 0, -1)
   call('DEL', P .. 'inbox:' .. gateway)
   return {'done', events}

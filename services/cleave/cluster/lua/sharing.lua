@@ -100,14 +100,15 @@ local function dispatch(thorough)
 end
 
 -- A full queue refuses the newest request of the caller that has most in it, so that no caller can fill it for others.
-local function trim_queue(newcomer, most)
-  if call('ZCARD', P .. 'queue') <= most or not call('ZSCORE', P .. 'queue', newcomer) then return end
-  local longest, counts = match(newcomer, '%S+'), call('HGETALL', P .. 'queued')
-  local length, refused = count('queued', longest), newcomer
+local function trim_queue(group, newcomer, most)
+  local queue, queued = P .. 'queue:' .. group, 'queued:' .. group
+  if call('ZCARD', queue) <= most or not call('ZSCORE', queue, newcomer) then return end
+  local longest, counts = match(newcomer, '%S+'), call('HGETALL', P .. queued)
+  local length, refused = count(queued, longest), newcomer
   for i = 1, #counts, 2 do
     if tonumber(counts[i + 1]) > length then
       longest, length = counts[i], tonumber(counts[i + 1])
-      refused = call('ZREVRANGEBYLEX', P .. 'queue', '(' .. longest .. '!', '-', 'LIMIT', 0, 1)[1]
+      refused = call('ZREVRANGEBYLEX', queue, '(' .. longest .. '!', '-', 'LIMIT', 0, 1)[1]
     end
   end
   local ticket = match(refused, ' (.*)')

@@ -25,6 +25,7 @@ from cleave.protocol.status import ClusterView, Health, ModelList, cluster_membe
 from cleave.protocol.tokens.body import DetokenizeBody, TokenizeBody
 from cleave.protocol.tokens.reply import Detokenized, Tokenized, tokenizer_facts
 from cleave.settings import Settings
+from cleave.v1 import inference_pb2 as api
 
 Completing = TypeVar("Completing", bound=ChatBody | CompletionBody)
 
@@ -96,11 +97,12 @@ class HttpRoutes:
         return json_response(Detokenized(prompt=(await self._dispatcher.detokenize(request, http.state.call)).text))
 
     async def tokenizer_info(self, http: Request) -> Response:
-        """Describes the tokenizer: its class, special tokens and chat template."""
-        return json_response(tokenizer_facts(await self._dispatcher.tokenizer_info(http.state.call)))
+        """Describes the tokenizer of `?model=NAME`, or the default model's: its special tokens and template."""
+        request = api.TokenizerInfoRequest(model=http.query_params.get("model", ""))
+        return json_response(tokenizer_facts(await self._dispatcher.tokenizer_info(request, http.state.call)))
 
     async def models(self) -> Response:
-        """Lists the names that the model answers to."""
+        """Lists the names that the models answer to."""
         return json_response(ModelList(object="list", data=list(map(model_card, self._dispatcher.models()))))
 
     async def model(self, model: str) -> Response:
@@ -114,9 +116,9 @@ class HttpRoutes:
         """Lists the cluster's processes and their load."""
         return json_response(ClusterView(members=list(map(cluster_member, await self._dispatcher.members()))))
 
-    async def health(self) -> Response:
-        """Answers 200 only when a request would be served."""
-        if not self._dispatcher.ready():
+    async def health(self, http: Request) -> Response:
+        """Answers 200 only when a request would be served: for `?model=NAME`, or else for any model."""
+        if not self._dispatcher.ready(http.query_params.get("model")):
             raise Unavailable("The cluster is starting, shutting down or missing a service.")
         return json_response(Health(status="ok"))
 
