@@ -227,9 +227,10 @@ async def test_embeddings_take_prefills_slots_and_leave_decodes(site):
     assert pooling.slots == 8
 
 
-async def test_a_cluster_started_without_prefill_refuses_what_needs_it_at_once(site):
+async def test_a_model_started_without_prefill_refuses_what_needs_it_at_once(site):
+    await site.join("preprocessor", model_names=["chat"], without_prefill=True)
     with pytest.raises(Unavailable, match="--prefill 0"):
-        await site.request(await site.gateway(prefill=0), replace(TEXT, workers="both")).placed()
+        await site.request(await site.gateway(), replace(TEXT, workers="both")).placed()
 
 
 async def test_a_reply_that_has_begun_is_never_refused(site):

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from cleave.gateway.access import Caller
 from cleave.gateway.timeline import Timeline
-from cleave.telemetry.metrics import STAGES
+from cleave.telemetry.traffic import STAGES
 
 log = logging.getLogger(__name__)
 
