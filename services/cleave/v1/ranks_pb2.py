@@ -22,23 +22,26 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from cleave.v1 import cluster_pb2 as cleave_dot_v1_dot_cluster__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15\x63leave/v1/ranks.proto\x12\x12\x63leave.v1.internal\"c\n\tRankStart\x12\x10\n\x08settings\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\x0c\n\x04rank\x18\x03 \x01(\x05\x12\x12\n\nstore_port\x18\x04 \x01(\x05\x12\x14\n\x0cgroup_number\x18\x05 \x01(\x05\"1\n\nRankLoaded\x12\x13\n\x0b\x66ingerprint\x18\x01 \x01(\t\x12\x0e\n\x06\x62locks\x18\x02 \x01(\x03\"k\n\tRankOrder\x12\x12\n\x08\x61llocate\x18\x01 \x01(\x03H\x00\x12\x30\n\x07\x66orward\x18\x02 \x01(\x0b\x32\x1d.cleave.v1.internal.RankBatchH\x00\x12\x10\n\x06logits\x18\x03 \x01(\x05H\x00\x42\x06\n\x04kind\":\n\tRankBatch\x12-\n\x06\x61rrays\x18\x01 \x03(\x0b\x32\x1d.cleave.v1.internal.RankArray\"E\n\tRankArray\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\r\n\x05shape\x18\x03 \x03(\x05\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15\x63leave/v1/ranks.proto\x12\x12\x63leave.v1.internal\x1a\x17\x63leave/v1/cluster.proto\"c\n\tRankStart\x12\x10\n\x08settings\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\x0c\n\x04rank\x18\x03 \x01(\x05\x12\x12\n\nstore_port\x18\x04 \x01(\x05\x12\x14\n\x0cgroup_number\x18\x05 \x01(\x05\"1\n\nRankLoaded\x12\x13\n\x0b\x66ingerprint\x18\x01 \x01(\t\x12\x0e\n\x06\x62locks\x18\x02 \x01(\x03\"\xaf\x01\n\tRankOrder\x12\x12\n\x08\x61llocate\x18\x01 \x01(\x03H\x00\x12\x30\n\x07\x66orward\x18\x02 \x01(\x0b\x32\x1d.cleave.v1.internal.RankBatchH\x00\x12\x10\n\x06logits\x18\x03 \x01(\x05H\x00\x12\x30\n\x05place\x18\x04 \x01(\x0b\x32\x1f.cleave.v1.internal.RankAdapterH\x00\x12\x10\n\x08\x61\x64\x61pters\x18\x05 \x03(\x05\x42\x06\n\x04kind\"I\n\x0bRankAdapter\x12\x0c\n\x04slot\x18\x01 \x01(\x05\x12,\n\x07\x61\x64\x61pter\x18\x02 \x01(\x0b\x32\x1b.cleave.v1.internal.Adapter\":\n\tRankBatch\x12-\n\x06\x61rrays\x18\x01 \x03(\x0b\x32\x1d.cleave.v1.internal.RankArray\"E\n\tRankArray\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\r\n\x05shape\x18\x03 \x03(\x05\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'cleave.v1.ranks_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_RANKSTART']._serialized_start=45
-  _globals['_RANKSTART']._serialized_end=144
-  _globals['_RANKLOADED']._serialized_start=146
-  _globals['_RANKLOADED']._serialized_end=195
-  _globals['_RANKORDER']._serialized_start=197
-  _globals['_RANKORDER']._serialized_end=304
-  _globals['_RANKBATCH']._serialized_start=306
-  _globals['_RANKBATCH']._serialized_end=364
-  _globals['_RANKARRAY']._serialized_start=366
-  _globals['_RANKARRAY']._serialized_end=435
+  _globals['_RANKSTART']._serialized_start=70
+  _globals['_RANKSTART']._serialized_end=169
+  _globals['_RANKLOADED']._serialized_start=171
+  _globals['_RANKLOADED']._serialized_end=220
+  _globals['_RANKORDER']._serialized_start=223
+  _globals['_RANKORDER']._serialized_end=398
+  _globals['_RANKADAPTER']._serialized_start=400
+  _globals['_RANKADAPTER']._serialized_end=473
+  _globals['_RANKBATCH']._serialized_start=475
+  _globals['_RANKBATCH']._serialized_end=533
+  _globals['_RANKARRAY']._serialized_start=535
+  _globals['_RANKARRAY']._serialized_end=604
 # @@protoc_insertion_point(module_scope)

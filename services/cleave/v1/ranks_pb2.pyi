@@ -3,6 +3,7 @@
 isort:skip_file
 Internal: what the first rank of a tensor-parallel group and its followers say to each other, over a socket pair."""
 
+from cleave.v1 import cluster_pb2 as _cluster_pb2
 from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
@@ -82,28 +83,63 @@ class RankOrder(_message.Message):
     ALLOCATE_FIELD_NUMBER: _builtins.int
     FORWARD_FIELD_NUMBER: _builtins.int
     LOGITS_FIELD_NUMBER: _builtins.int
+    PLACE_FIELD_NUMBER: _builtins.int
+    ADAPTERS_FIELD_NUMBER: _builtins.int
     allocate: _builtins.int
     """Allocate this many KV blocks, and answer with their `SharedPool`."""
     logits: _builtins.int
     """Take part in the logits of this many rows."""
     @_builtins.property
     def forward(self) -> Global___RankBatch: ...
+    @_builtins.property
+    def place(self) -> Global___RankAdapter: ...
+    @_builtins.property
+    def adapters(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """With `logits`: the rows' adapters, as a `Batch` has them."""
+
     def __init__(
         self,
         *,
         allocate: _builtins.int = ...,
         forward: Global___RankBatch | None = ...,
         logits: _builtins.int = ...,
+        place: Global___RankAdapter | None = ...,
+        adapters: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["allocate", b"allocate", "forward", b"forward", "kind", b"kind", "logits", b"logits"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["allocate", b"allocate", "forward", b"forward", "kind", b"kind", "logits", b"logits", "place", b"place"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocate", b"allocate", "forward", b"forward", "kind", b"kind", "logits", b"logits"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "allocate", b"allocate", "forward", b"forward", "kind", b"kind", "logits", b"logits", "place", b"place"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["allocate", "forward", "logits"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["allocate", "forward", "logits", "place"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
 Global___RankOrder: _TypeAlias = RankOrder  # noqa: Y015
+
+@_typing.final
+class RankAdapter(_message.Message):
+    """Load this adapter, in place of the one that has the slot."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SLOT_FIELD_NUMBER: _builtins.int
+    ADAPTER_FIELD_NUMBER: _builtins.int
+    slot: _builtins.int
+    @_builtins.property
+    def adapter(self) -> _cluster_pb2.Adapter: ...
+    def __init__(
+        self,
+        *,
+        slot: _builtins.int = ...,
+        adapter: _cluster_pb2.Adapter | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "slot", b"slot"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RankAdapter: _TypeAlias = RankAdapter  # noqa: Y015
 
 @_typing.final
 class RankBatch(_message.Message):
