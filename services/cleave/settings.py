@@ -67,6 +67,11 @@ def _json_object(value: Any) -> Any:
     return text
 
 
+def _as_json(value: Any) -> Any:
+    """A config file may give an object where a flag gives its JSON."""
+    return json.dumps(value) if isinstance(value, dict) else value
+
+
 Count = Annotated[int, Field(ge=0)]
 Positive = Annotated[int, Field(ge=1)]
 Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
@@ -106,6 +111,18 @@ class Settings(BaseModel):
     logits_processors: Annotated[
         tuple[str, ...], _decode("A logits processor of your own, as module:Class; repeatable.")
     ] = ()
+
+    # LoRA adapters
+    lora_modules: Annotated[
+        tuple[Annotated[str, BeforeValidator(_as_json)], ...],
+        Flag(
+            "A PEFT adapter's folder or hub id, as NAME=PATH or as vLLM's JSON; repeatable.", ("preprocessor", *WORKERS)
+        ),
+    ] = ()
+    max_loras: Annotated[Positive, _workers("Adapters in a worker's memory. Requests for others wait their turn.")] = 16
+    enable_lora: Annotated[bool, _ignored("adapters are always available.")] = False
+    max_lora_rank: Annotated[Positive | None, _ignored("an adapter may have any rank.")] = None
+    max_cpu_loras: Annotated[Positive | None, _ignored("adapters past --max-loras are read from disk again.")] = None
 
     # Images and video
     allowed_media_domains: Annotated[

@@ -70,6 +70,27 @@ class Member(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class AdaptersEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> Global___Adapter: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: Global___Adapter | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     PEER_FIELD_NUMBER: _builtins.int
     ROLE_FIELD_NUMBER: _builtins.int
     HOST_FIELD_NUMBER: _builtins.int
@@ -91,6 +112,7 @@ class Member(_message.Message):
     DEPLOYMENT_LOADS_FIELD_NUMBER: _builtins.int
     WITHOUT_PREFILL_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
+    ADAPTERS_FIELD_NUMBER: _builtins.int
     role: _builtins.str
     host: _builtins.str
     pid: _builtins.int
@@ -131,6 +153,10 @@ class Member(_message.Message):
     def deployment_loads(self) -> _containers.MessageMap[_builtins.str, Global___Load]:
         """Gateways only: `requests` and `ttft_seconds` for each deployment, by its name."""
 
+    @_builtins.property
+    def adapters(self) -> _containers.MessageMap[_builtins.str, Global___Adapter]:
+        """Preprocessors only: those of `--lora-modules`, by name. One that has a name of the model answers in its place."""
+
     def __init__(
         self,
         *,
@@ -155,14 +181,41 @@ class Member(_message.Message):
         deployment_loads: _abc.Mapping[_builtins.str, Global___Load] | None = ...,
         without_prefill: _builtins.bool = ...,
         model: _builtins.str = ...,
+        adapters: _abc.Mapping[_builtins.str, Global___Adapter] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load", "peer", b"peer"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["deployment", b"deployment", "deployment_loads", b"deployment_loads", "draining", b"draining", "embeds_only", b"embeds_only", "fingerprint", b"fingerprint", "host", b"host", "http_url", b"http_url", "limited", b"limited", "load", b"load", "max_model_len", b"max_model_len", "model", b"model", "model_key", b"model_key", "model_names", b"model_names", "peer", b"peer", "pid", b"pid", "problem", b"problem", "role", b"role", "secret_tag", b"secret_tag", "slots", b"slots", "started", b"started", "without_prefill", b"without_prefill"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "deployment", b"deployment", "deployment_loads", b"deployment_loads", "draining", b"draining", "embeds_only", b"embeds_only", "fingerprint", b"fingerprint", "host", b"host", "http_url", b"http_url", "limited", b"limited", "load", b"load", "max_model_len", b"max_model_len", "model", b"model", "model_key", b"model_key", "model_names", b"model_names", "peer", b"peer", "pid", b"pid", "problem", b"problem", "role", b"role", "secret_tag", b"secret_tag", "slots", b"slots", "started", b"started", "without_prefill", b"without_prefill"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Member: _TypeAlias = Member  # noqa: Y015
+
+@_typing.final
+class Adapter(_message.Message):
+    """One version of a LoRA adapter."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DIGEST_FIELD_NUMBER: _builtins.int
+    SOURCE_FIELD_NUMBER: _builtins.int
+    digest: _builtins.bytes
+    """Of all that decides its results."""
+    source: _builtins.str
+    """A folder, or a hub id with its commit."""
+    def __init__(
+        self,
+        *,
+        digest: _builtins.bytes = ...,
+        source: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "source", b"source"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Adapter: _TypeAlias = Adapter  # noqa: Y015
 
 @_typing.final
 class Load(_message.Message):

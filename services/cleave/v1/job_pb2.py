@@ -26,7 +26,7 @@ from cleave.v1 import cluster_pb2 as cleave_dot_v1_dot_cluster__pb2
 from cleave.v1 import inference_pb2 as cleave_dot_v1_dot_inference__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x13\x63leave/v1/job.proto\x12\x12\x63leave.v1.internal\x1a\x17\x63leave/v1/cluster.proto\x1a\x19\x63leave/v1/inference.proto\"\xcf\x05\n\x03Job\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x14\n\x0cprompt_index\x18\x02 \x01(\x05\x12\x11\n\ttoken_ids\x18\x03 \x03(\x05\x12%\n\x08sampling\x18\x04 \x01(\x0b\x32\x13.cleave.v1.Sampling\x12\'\n\treporting\x18\x05 \x01(\x0b\x32\x14.cleave.v1.Reporting\x12#\n\x07pooling\x18\x06 \x01(\x0b\x32\x12.cleave.v1.Pooling\x12\x10\n\x08priority\x18\x07 \x01(\x05\x12\x12\n\ncache_salt\x18\x08 \x01(\t\x12\x11\n\tmodel_key\x18\t \x01(\t\x12\x14\n\x0c\x62lock_hashes\x18\n \x03(\x0c\x12\x15\n\rend_token_ids\x18\x0b \x03(\x05\x12#\n\x06\x62\x61nned\x18\x0c \x03(\x0b\x32\x13.cleave.v1.TokenIds\x12\x0f\n\x07grammar\x18\r \x01(\t\x12\x33\n\treasoning\x18\x0e \x01(\x0b\x32 .cleave.v1.internal.JobReasoning\x12-\n\x08tool_use\x18\x0f \x01(\x0b\x32\x1b.cleave.v1.internal.ToolUse\x12\x13\n\x0bprompt_text\x18\x10 \x01(\t\x12\x16\n\x0e\x63ontinues_text\x18\x11 \x01(\x08\x12 \n\x13response_max_tokens\x18\x12 \x01(\x05H\x00\x88\x01\x01\x12(\n\x05media\x18\x13 \x03(\x0b\x32\x19.cleave.v1.internal.Media\x12.\n\x0cmedia_source\x18\x14 \x01(\x0b\x32\x18.cleave.v1.internal.Peer\x12\x18\n\x10rotary_positions\x18\x15 \x03(\x05\x12\x13\n\x0btraceparent\x18\x16 \x01(\t\x12\x0e\n\x06\x63\x61ller\x18\x17 \x01(\t\x12\x16\n\x0esecond_segment\x18  \x01(\x05\x42\x16\n\x14_response_max_tokens\":\n\x06Timing\x12\r\n\x05queue\x18\x01 \x01(\x02\x12\x0f\n\x07prefill\x18\x02 \x01(\x02\x12\x10\n\x08transfer\x18\x03 \x01(\x02\"\xb7\x01\n\x0cJobReasoning\x12\x0e\n\x06parser\x18\x01 \x01(\t\x12\x35\n\x05state\x18\x02 \x01(\x0e\x32&.cleave.v1.internal.JobReasoning.State\x12\x12\n\x05limit\x18\x03 \x01(\x05H\x00\x88\x01\x01\x12\x15\n\rstop_sentence\x18\x04 \x01(\t\"+\n\x05State\x12\x0c\n\x08UNOPENED\x10\x00\x12\x08\n\x04OPEN\x10\x01\x12\n\n\x06\x43LOSED\x10\x02\x42\x08\n\x06_limit\":\n\x07ToolUse\x12\x0e\n\x06parser\x18\x01 \x01(\t\x12\r\n\x05names\x18\x02 \x03(\t\x12\x10\n\x08parallel\x18\x03 \x01(\x08\"%\n\x05Media\x12\x0e\n\x06\x64igest\x18\x01 \x01(\x0c\x12\x0c\n\x04rows\x18\x02 \x03(\x05\":\n\x06\x43hoice\x12\x0e\n\x06stream\x18\x01 \x01(\x04\x12\r\n\x05index\x18\x02 \x01(\x05\x12\x11\n\ttoken_ids\x18\x03 \x03(\x05\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x13\x63leave/v1/job.proto\x12\x12\x63leave.v1.internal\x1a\x17\x63leave/v1/cluster.proto\x1a\x19\x63leave/v1/inference.proto\"\xfd\x05\n\x03Job\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x14\n\x0cprompt_index\x18\x02 \x01(\x05\x12\x11\n\ttoken_ids\x18\x03 \x03(\x05\x12%\n\x08sampling\x18\x04 \x01(\x0b\x32\x13.cleave.v1.Sampling\x12\'\n\treporting\x18\x05 \x01(\x0b\x32\x14.cleave.v1.Reporting\x12#\n\x07pooling\x18\x06 \x01(\x0b\x32\x12.cleave.v1.Pooling\x12\x10\n\x08priority\x18\x07 \x01(\x05\x12\x12\n\ncache_salt\x18\x08 \x01(\t\x12\x11\n\tmodel_key\x18\t \x01(\t\x12\x14\n\x0c\x62lock_hashes\x18\n \x03(\x0c\x12\x15\n\rend_token_ids\x18\x0b \x03(\x05\x12#\n\x06\x62\x61nned\x18\x0c \x03(\x0b\x32\x13.cleave.v1.TokenIds\x12\x0f\n\x07grammar\x18\r \x01(\t\x12\x33\n\treasoning\x18\x0e \x01(\x0b\x32 .cleave.v1.internal.JobReasoning\x12-\n\x08tool_use\x18\x0f \x01(\x0b\x32\x1b.cleave.v1.internal.ToolUse\x12\x13\n\x0bprompt_text\x18\x10 \x01(\t\x12\x16\n\x0e\x63ontinues_text\x18\x11 \x01(\x08\x12 \n\x13response_max_tokens\x18\x12 \x01(\x05H\x00\x88\x01\x01\x12(\n\x05media\x18\x13 \x03(\x0b\x32\x19.cleave.v1.internal.Media\x12.\n\x0cmedia_source\x18\x14 \x01(\x0b\x32\x18.cleave.v1.internal.Peer\x12\x18\n\x10rotary_positions\x18\x15 \x03(\x05\x12\x13\n\x0btraceparent\x18\x16 \x01(\t\x12\x0e\n\x06\x63\x61ller\x18\x17 \x01(\t\x12,\n\x07\x61\x64\x61pter\x18\x1e \x01(\x0b\x32\x1b.cleave.v1.internal.Adapter\x12\x16\n\x0esecond_segment\x18  \x01(\x05\x42\x16\n\x14_response_max_tokens\":\n\x06Timing\x12\r\n\x05queue\x18\x01 \x01(\x02\x12\x0f\n\x07prefill\x18\x02 \x01(\x02\x12\x10\n\x08transfer\x18\x03 \x01(\x02\"\xb7\x01\n\x0cJobReasoning\x12\x0e\n\x06parser\x18\x01 \x01(\t\x12\x35\n\x05state\x18\x02 \x01(\x0e\x32&.cleave.v1.internal.JobReasoning.State\x12\x12\n\x05limit\x18\x03 \x01(\x05H\x00\x88\x01\x01\x12\x15\n\rstop_sentence\x18\x04 \x01(\t\"+\n\x05State\x12\x0c\n\x08UNOPENED\x10\x00\x12\x08\n\x04OPEN\x10\x01\x12\n\n\x06\x43LOSED\x10\x02\x42\x08\n\x06_limit\":\n\x07ToolUse\x12\x0e\n\x06parser\x18\x01 \x01(\t\x12\r\n\x05names\x18\x02 \x03(\t\x12\x10\n\x08parallel\x18\x03 \x01(\x08\"%\n\x05Media\x12\x0e\n\x06\x64igest\x18\x01 \x01(\x0c\x12\x0c\n\x04rows\x18\x02 \x03(\x05\":\n\x06\x43hoice\x12\x0e\n\x06stream\x18\x01 \x01(\x04\x12\r\n\x05index\x18\x02 \x01(\x05\x12\x11\n\ttoken_ids\x18\x03 \x03(\x05\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,17 +34,17 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'cleave.v1.job_pb2', _global
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_JOB']._serialized_start=96
-  _globals['_JOB']._serialized_end=815
-  _globals['_TIMING']._serialized_start=817
-  _globals['_TIMING']._serialized_end=875
-  _globals['_JOBREASONING']._serialized_start=878
-  _globals['_JOBREASONING']._serialized_end=1061
-  _globals['_JOBREASONING_STATE']._serialized_start=1008
-  _globals['_JOBREASONING_STATE']._serialized_end=1051
-  _globals['_TOOLUSE']._serialized_start=1063
-  _globals['_TOOLUSE']._serialized_end=1121
-  _globals['_MEDIA']._serialized_start=1123
-  _globals['_MEDIA']._serialized_end=1160
-  _globals['_CHOICE']._serialized_start=1162
-  _globals['_CHOICE']._serialized_end=1220
+  _globals['_JOB']._serialized_end=861
+  _globals['_TIMING']._serialized_start=863
+  _globals['_TIMING']._serialized_end=921
+  _globals['_JOBREASONING']._serialized_start=924
+  _globals['_JOBREASONING']._serialized_end=1107
+  _globals['_JOBREASONING_STATE']._serialized_start=1054
+  _globals['_JOBREASONING_STATE']._serialized_end=1097
+  _globals['_TOOLUSE']._serialized_start=1109
+  _globals['_TOOLUSE']._serialized_end=1167
+  _globals['_MEDIA']._serialized_start=1169
+  _globals['_MEDIA']._serialized_end=1206
+  _globals['_CHOICE']._serialized_start=1208
+  _globals['_CHOICE']._serialized_end=1266
 # @@protoc_insertion_point(module_scope)

@@ -50,6 +50,7 @@ class Job(_message.Message):
     ROTARY_POSITIONS_FIELD_NUMBER: _builtins.int
     TRACEPARENT_FIELD_NUMBER: _builtins.int
     CALLER_FIELD_NUMBER: _builtins.int
+    ADAPTER_FIELD_NUMBER: _builtins.int
     SECOND_SEGMENT_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     prompt_index: _builtins.int
@@ -113,6 +114,10 @@ class Job(_message.Message):
     def rotary_positions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Models with three-axis rotary only: [3, prompt tokens], row by row. Later tokens count on from the largest."""
 
+    @_builtins.property
+    def adapter(self) -> _cluster_pb2.Adapter:
+        """Unset: the base model alone."""
+
     def __init__(
         self,
         *,
@@ -139,11 +144,12 @@ class Job(_message.Message):
         rotary_positions: _abc.Iterable[_builtins.int] | None = ...,
         traceparent: _builtins.str = ...,
         caller: _builtins.str = ...,
+        adapter: _cluster_pb2.Adapter | None = ...,
         second_segment: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_response_max_tokens", b"_response_max_tokens", "media_source", b"media_source", "pooling", b"pooling", "reasoning", b"reasoning", "reporting", b"reporting", "response_max_tokens", b"response_max_tokens", "sampling", b"sampling", "tool_use", b"tool_use"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_response_max_tokens", b"_response_max_tokens", "adapter", b"adapter", "media_source", b"media_source", "pooling", b"pooling", "reasoning", b"reasoning", "reporting", b"reporting", "response_max_tokens", b"response_max_tokens", "sampling", b"sampling", "tool_use", b"tool_use"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_response_max_tokens", b"_response_max_tokens", "banned", b"banned", "block_hashes", b"block_hashes", "cache_salt", b"cache_salt", "caller", b"caller", "continues_text", b"continues_text", "end_token_ids", b"end_token_ids", "grammar", b"grammar", "media", b"media", "media_source", b"media_source", "model_key", b"model_key", "pooling", b"pooling", "priority", b"priority", "prompt_index", b"prompt_index", "prompt_text", b"prompt_text", "reasoning", b"reasoning", "reporting", b"reporting", "request_id", b"request_id", "response_max_tokens", b"response_max_tokens", "rotary_positions", b"rotary_positions", "sampling", b"sampling", "second_segment", b"second_segment", "token_ids", b"token_ids", "tool_use", b"tool_use", "traceparent", b"traceparent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_response_max_tokens", b"_response_max_tokens", "adapter", b"adapter", "banned", b"banned", "block_hashes", b"block_hashes", "cache_salt", b"cache_salt", "caller", b"caller", "continues_text", b"continues_text", "end_token_ids", b"end_token_ids", "grammar", b"grammar", "media", b"media", "media_source", b"media_source", "model_key", b"model_key", "pooling", b"pooling", "priority", b"priority", "prompt_index", b"prompt_index", "prompt_text", b"prompt_text", "reasoning", b"reasoning", "reporting", b"reporting", "request_id", b"request_id", "response_max_tokens", b"response_max_tokens", "rotary_positions", b"rotary_positions", "sampling", b"sampling", "second_segment", b"second_segment", "token_ids", b"token_ids", "tool_use", b"tool_use", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__response_max_tokens: _TypeAlias = _typing.Literal["response_max_tokens"]  # noqa: Y015
     _WhichOneofArgType__response_max_tokens: _TypeAlias = _typing.Literal["_response_max_tokens", b"_response_max_tokens"]  # noqa: Y015

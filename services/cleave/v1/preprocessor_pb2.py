@@ -22,25 +22,26 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from cleave.v1 import cluster_pb2 as cleave_dot_v1_dot_cluster__pb2
 from cleave.v1 import inference_pb2 as cleave_dot_v1_dot_inference__pb2
 from cleave.v1 import job_pb2 as cleave_dot_v1_dot_job__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x63leave/v1/preprocessor.proto\x12\x12\x63leave.v1.internal\x1a\x19\x63leave/v1/inference.proto\x1a\x13\x63leave/v1/job.proto\"\x7f\n\x0ePrepareRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12#\n\x07request\x18\x02 \x01(\x0b\x32\x12.cleave.v1.Request\x12\x0f\n\x07pooling\x18\x03 \x01(\x08\x12\x13\n\x0btraceparent\x18\x04 \x01(\t\x12\x0e\n\x06\x63\x61ller\x18\x05 \x01(\t\"Z\n\x08Prepared\x12%\n\x04jobs\x18\x01 \x03(\x0b\x32\x17.cleave.v1.internal.Job\x12\'\n\x06shared\x18\x02 \x01(\x0b\x32\x17.cleave.v1.internal.Job\"\x1f\n\rPixelsRequest\x12\x0e\n\x06\x64igest\x18\x01 \x01(\x0c\"4\n\x06Pixels\x12\r\n\x05shape\x18\x01 \x03(\x05\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12\r\n\x05video\x18\x03 \x01(\x08\x32\x82\x03\n\x0cPreprocessor\x12M\n\x07Prepare\x12\".cleave.v1.internal.PrepareRequest\x1a\x1c.cleave.v1.internal.Prepared0\x01\x12L\n\x0b\x46\x65tchPixels\x12!.cleave.v1.internal.PixelsRequest\x1a\x1a.cleave.v1.internal.Pixels\x12;\n\x08Tokenize\x12\x12.cleave.v1.Request\x1a\x1b.cleave.v1.TokenizeResponse\x12I\n\nDetokenize\x12\x1c.cleave.v1.DetokenizeRequest\x1a\x1d.cleave.v1.DetokenizeResponse\x12M\n\x10GetTokenizerInfo\x12\x1f.cleave.v1.TokenizerInfoRequest\x1a\x18.cleave.v1.TokenizerInfob\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x63leave/v1/preprocessor.proto\x12\x12\x63leave.v1.internal\x1a\x17\x63leave/v1/cluster.proto\x1a\x19\x63leave/v1/inference.proto\x1a\x13\x63leave/v1/job.proto\"\xad\x01\n\x0ePrepareRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12#\n\x07request\x18\x02 \x01(\x0b\x32\x12.cleave.v1.Request\x12\x0f\n\x07pooling\x18\x03 \x01(\x08\x12\x13\n\x0btraceparent\x18\x04 \x01(\t\x12\x0e\n\x06\x63\x61ller\x18\x05 \x01(\t\x12,\n\x07\x61\x64\x61pter\x18\n \x01(\x0b\x32\x1b.cleave.v1.internal.Adapter\"Z\n\x08Prepared\x12%\n\x04jobs\x18\x01 \x03(\x0b\x32\x17.cleave.v1.internal.Job\x12\'\n\x06shared\x18\x02 \x01(\x0b\x32\x17.cleave.v1.internal.Job\"\x1f\n\rPixelsRequest\x12\x0e\n\x06\x64igest\x18\x01 \x01(\x0c\"4\n\x06Pixels\x12\r\n\x05shape\x18\x01 \x03(\x05\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12\r\n\x05video\x18\x03 \x01(\x08\x32\x82\x03\n\x0cPreprocessor\x12M\n\x07Prepare\x12\".cleave.v1.internal.PrepareRequest\x1a\x1c.cleave.v1.internal.Prepared0\x01\x12L\n\x0b\x46\x65tchPixels\x12!.cleave.v1.internal.PixelsRequest\x1a\x1a.cleave.v1.internal.Pixels\x12;\n\x08Tokenize\x12\x12.cleave.v1.Request\x1a\x1b.cleave.v1.TokenizeResponse\x12I\n\nDetokenize\x12\x1c.cleave.v1.DetokenizeRequest\x1a\x1d.cleave.v1.DetokenizeResponse\x12M\n\x10GetTokenizerInfo\x12\x1f.cleave.v1.TokenizerInfoRequest\x1a\x18.cleave.v1.TokenizerInfob\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'cleave.v1.preprocessor_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_PREPAREREQUEST']._serialized_start=100
-  _globals['_PREPAREREQUEST']._serialized_end=227
-  _globals['_PREPARED']._serialized_start=229
-  _globals['_PREPARED']._serialized_end=319
-  _globals['_PIXELSREQUEST']._serialized_start=321
-  _globals['_PIXELSREQUEST']._serialized_end=352
-  _globals['_PIXELS']._serialized_start=354
-  _globals['_PIXELS']._serialized_end=406
-  _globals['_PREPROCESSOR']._serialized_start=409
-  _globals['_PREPROCESSOR']._serialized_end=795
+  _globals['_PREPAREREQUEST']._serialized_start=126
+  _globals['_PREPAREREQUEST']._serialized_end=299
+  _globals['_PREPARED']._serialized_start=301
+  _globals['_PREPARED']._serialized_end=391
+  _globals['_PIXELSREQUEST']._serialized_start=393
+  _globals['_PIXELSREQUEST']._serialized_end=424
+  _globals['_PIXELS']._serialized_start=426
+  _globals['_PIXELS']._serialized_end=478
+  _globals['_PREPROCESSOR']._serialized_start=481
+  _globals['_PREPROCESSOR']._serialized_end=867
 # @@protoc_insertion_point(module_scope)

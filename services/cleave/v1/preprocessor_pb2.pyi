@@ -3,6 +3,7 @@
 isort:skip_file
 Internal: the preprocessor turns a request into jobs."""
 
+from cleave.v1 import cluster_pb2 as _cluster_pb2
 from cleave.v1 import inference_pb2 as _inference_pb2
 from cleave.v1 import job_pb2 as _job_pb2
 from collections import abc as _abc
@@ -29,6 +30,7 @@ class PrepareRequest(_message.Message):
     POOLING_FIELD_NUMBER: _builtins.int
     TRACEPARENT_FIELD_NUMBER: _builtins.int
     CALLER_FIELD_NUMBER: _builtins.int
+    ADAPTER_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     pooling: _builtins.bool
     """The jobs are to be pooled, and generate nothing."""
@@ -40,6 +42,10 @@ class PrepareRequest(_message.Message):
     def request(self) -> _inference_pb2.Request:
         """Its seed is set."""
 
+    @_builtins.property
+    def adapter(self) -> _cluster_pb2.Adapter:
+        """As in Job."""
+
     def __init__(
         self,
         *,
@@ -48,10 +54,11 @@ class PrepareRequest(_message.Message):
         pooling: _builtins.bool = ...,
         traceparent: _builtins.str = ...,
         caller: _builtins.str = ...,
+        adapter: _cluster_pb2.Adapter | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["request", b"request"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "request", b"request"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["caller", b"caller", "pooling", b"pooling", "request", b"request", "request_id", b"request_id", "traceparent", b"traceparent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "caller", b"caller", "pooling", b"pooling", "request", b"request", "request_id", b"request_id", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
