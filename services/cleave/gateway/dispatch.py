@@ -92,6 +92,9 @@ class Dispatcher:
             for name, member in self._roster.names().items()
         ]
 
+    def generates(self, model: api.Model) -> bool:
+        return not self._roster.names()[model.parent or model.id].embeds_only
+
     async def members(self) -> list[Member]:
         others = [member for member in await self._admission.members() if member.peer.id != self._member.peer.id]
         for member in others:

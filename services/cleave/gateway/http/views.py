@@ -35,7 +35,10 @@ class Views:
             {
                 "time": time.time(),
                 "ready": dispatcher.ready(),
-                "models": [model.id for model in dispatcher.models()],
+                "models": [
+                    {"name": model.id, "ready": dispatcher.ready(model.id), "generates": dispatcher.generates(model)}
+                    for model in dispatcher.models()
+                ],
                 "members": list(map(cluster_member, await dispatcher.members())),
                 "interval": INTERVAL,
                 "samples": list(dispatcher.history.samples),

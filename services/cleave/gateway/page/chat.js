@@ -11,7 +11,7 @@ async function ask(question) {
   byId("turns").append(element("div", "turn user", question), element("div", "turn assistant", details, answer, note));
   byId("scroller").scrollTop = 0;
 
-  const body = { messages: [...history, turn], stream: true, stream_options: { include_usage: true } };
+  const body = { model: byId("asked").value, messages: [...history, turn], stream: true, stream_options: { include_usage: true } };
   if (byId("budget").value) body.reasoning_max_tokens = byId("budget").valueAsNumber;
   if (byId("limit").value) body.max_tokens = byId("limit").valueAsNumber;
   setAsking(new AbortController());

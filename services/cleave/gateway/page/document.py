@@ -7,6 +7,8 @@ from importlib import resources
 
 from starlette.responses import HTMLResponse
 
+_SCRIPTS = ("elements", "models", "members", "plots", "requests", "chat", "main")
+
 
 def page_response(status: int = 200) -> HTMLResponse:
     """It holds no data, so a browser without a key gets it too, with status 401, and is asked for one there."""
@@ -24,7 +26,7 @@ def page_response(status: int = 200) -> HTMLResponse:
 def _document() -> tuple[str, str]:
     # Inlined, because a browser sends no API key with its requests for scripts and styles.
     style = _read("style.css")
-    script = "\n".join(map(_read, ("elements.js", "members.js", "plots.js", "requests.js", "chat.js", "main.js")))
+    script = "\n".join(_read(f"{part}.js") for part in _SCRIPTS)
     html = _read("index.html").replace("<style></style>", f"<style>{style}</style>")
     html = html.replace('<script type="module"></script>', f'<script type="module">{script}</script>')
     policy = (

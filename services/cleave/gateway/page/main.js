@@ -33,7 +33,7 @@ async function refresh() {
   // A server without --api-key never asks for a key.
   byId("enter").hidden = Boolean(key) || !view.has_admin;
   byId("whose").textContent = `the latest of ${view.admin ? "all callers" : view.caller} at this gateway`;
-  byId("model").textContent = view.models[0] ?? "";
+  drawModels(view.models);
   setStatus(view.ready ? "Ready" : "Not ready", view.ready);
   drawMembers(view.members);
   drawPlots(view);
@@ -51,7 +51,7 @@ function lock(reason) {
   chosen = null;
   byId("cluster").hidden = byId("forget").hidden = byId("enter").hidden = true;
   byId("login").hidden = false;
-  byId("model").textContent = "";
+  drawModels([]);
   byId("refusal").textContent = reason;
   byId("key").focus();
   setStatus("Locked");

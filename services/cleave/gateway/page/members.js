@@ -3,13 +3,14 @@
 const ROLES = ["gateway", "preprocessor", "prefill", "decode", "postprocessor"];
 
 function drawMembers(members) {
+  const several = new Set(members.map((member) => member.model).filter(Boolean)).size > 1;
   redraw(byId("members"), ROLES.map((role) => {
     const some = members.filter((member) => member.role === role);
-    return element("div", role, element("h3", "", `${role} · ${some.length}`), ...some.map(memberCard));
+    return element("div", role, element("h3", "", `${role} · ${some.length}`), ...some.map((member) => memberCard(member, several)));
   }));
 }
 
-function memberCard(member) {
+function memberCard(member, named) {
   const load = [
     member.slots ? `${member.requests} of ${counted(member.slots, "slot")}` : counted(member.requests, "request"),
     member.queued_tokens && `${counted(member.queued_tokens, "token")} queued`,
@@ -17,6 +18,7 @@ function memberCard(member) {
   const card = element("div", "member",
     element("code", "", member.id),
     member.state !== "ready" && element("small", "error", ` ${member.state}`),
+    named && member.model && element("p", "note", member.model),
     member.problem && element("p", "error", member.problem),
     element("p", "load", load.filter(Boolean).join(", ")));
   card.title = `${member.host}, pid ${member.pid}`;

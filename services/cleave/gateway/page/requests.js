@@ -35,6 +35,7 @@ function requestRow(request, longest, shown) {
 
 function timeline(request) {
   const facts = [
+    request.model,
     `${counted(request.prompt_tokens, "token")} in (${request.cached_tokens} cached)`,
     request.kind === "generate" && `${request.generated_tokens.toLocaleString("en")} out`,
     request.first_token_seconds && `first token after ${duration(request.first_token_seconds)}`,
