@@ -52,9 +52,11 @@ def split_heads(qkv, heads, kv_heads):
     return np.split(qkv.astype(float).reshape(len(qkv), heads + 2 * kv_heads, -1), [heads, heads + kv_heads], axis=1)
 
 
-def attend(queries, keys, values, scale, causal):
+def attend(queries, keys, values, scale, causal, bias=None):
     keys, values = (np.repeat(x, queries.shape[1] // x.shape[1], axis=1) for x in (keys, values))
     scores = np.einsum("qhd,khd->hqk", queries, keys) * scale
+    if bias is not None:
+        scores += bias[:, bias.shape[1] // 2 + np.arange(len(keys)) - np.arange(len(queries))[:, None]]
     if causal:
         scores[:, ~np.tri(len(queries), dtype=bool)] = -np.inf
     return np.einsum("hqk,khd->qhd", softmax(scores), values).reshape(len(queries), -1)

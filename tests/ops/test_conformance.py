@@ -181,6 +181,19 @@ def test_full_attention_stays_within_segments(ops, precision, heads, kv_heads, s
     precision.full_attention(y, expected)
 
 
+@pytest.mark.parametrize("kv_heads", [2, 1])
+def test_full_attention_adds_a_relative_position_bias_in_any_batch(ops, precision, kv_heads):
+    qkv, bias = normal(0, 290, (2 + 2 * kv_heads) * 32), normal(1, 2, 2 * 269 + 1)
+    attention = Attention(2, kv_heads, 32, 0.2, bias=ops.tensors.from_numpy(bias.ravel()), reach=269)
+    y = run(ops, "full_attention", qkv, attention, ints([0, 1, 271, 290])).copy()
+    for span in (slice(0, 1), slice(1, 271), slice(271, 290)):
+        expected = maths.attend(*maths.split_heads(qkv[span], 2, kv_heads), 0.2, causal=False, bias=bias)
+        precision.full_attention(y[span], expected)
+    assert_array_equal(run(ops, "full_attention", qkv[1:271], attention, ints([0, 270])), y[1:271])
+    with pytest.raises((ValueError, IndexError), match=r"reaches only 269|OutOfRange"):
+        run(ops, "full_attention", qkv, attention, ints([0, 271, 290]))
+
+
 @pytest.mark.parametrize(
     ("rows", "top_k", "normalize", "special"),
     [(1, 3, True, False), (250, 4, False, False), (600, 4, False, False), (23, 2, True, True)],

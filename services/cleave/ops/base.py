@@ -90,11 +90,17 @@ class Attention:
     query_norm: Tensor | None = None  # RMS weights [head size], applied to each head before RoPE
     key_norm: Tensor | None = None
     norm_eps: float = 1e-6
+    # For `full_attention`, a relative position bias [heads * (2 * reach + 1)]. A score gets its head's entry number
+    # reach + key's position - query's position, so no segment may be longer than reach + 1.
+    bias: Tensor | None = None
+    reach: int = 0
 
 
 def segments(starts: Ints, attention: Attention) -> tuple[Batch, KVLayout, int]:
     """An encoder's segments as sequences in a KV cache of one layer, its layout, and the number of its blocks."""
     layout, sizes = KVLayout.uniform(1, attention.kv_heads, attention.head_size, block_size=16), np.diff(starts)
+    if attention.bias is not None and sizes.max(initial=0) > attention.reach + 1:
+        raise ValueError(f"The position bias reaches only {attention.reach} tokens.")
     blocks = -(-sizes // layout.block_size)
     positions = np.arange(starts[-1], dtype=np.int32) - np.repeat(starts[:-1], sizes)
     tables = np.minimum((np.cumsum(blocks) - blocks)[:, None] + np.arange(blocks.max(initial=0)), blocks.sum() - 1)

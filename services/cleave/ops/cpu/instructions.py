@@ -164,6 +164,8 @@ class Attend(NamedTuple):
     partials: FloatsAt
     partial_floats: int
     y: FloatsAt
+    bias: FloatsAt  # [heads, 2 * reach + 1]
+    reach: int
 
 
 class Merge(NamedTuple):

@@ -276,6 +276,9 @@ def _attend(
     norms = _vector(attention.query_norm, size), _vector(attention.key_norm, size), attention.norm_eps
     rotation = cos_sin.memory if cos_sin else None, bool(causal and attention.rotary and attention.rotary.interleaved)
     program.emit(op.WriteKV(rows.word, where, qkv.memory, *norms, *rotation, attention.scale, queries.memory))
-    program.emit(op.Attend(where, queries.memory, causal, plan.memory, partials.memory, PARTIAL_FLOATS, y.memory))
+    bias = None if causal else _vector(attention.bias, heads * (2 * attention.reach + 1)), attention.reach
+    program.emit(
+        op.Attend(where, queries.memory, causal, plan.memory, partials.memory, PARTIAL_FLOATS, y.memory, *bias)
+    )
     program.emit(op.Merge(where, causal, plan.memory, partials.memory, y.memory))
     return y

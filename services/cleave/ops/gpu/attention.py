@@ -90,6 +90,8 @@ def _attend(
         "items": queue.numbers(batch, (planner, "items"), 8 * (1 + planner.most_items(rows)), lambda b: plan(b)[0]),
         "merges": queue.numbers(batch, (planner, "merges"), 4 * (1 + rows), lambda batch: plan(batch)[1]),
         "scale": attention.scale * math.log2(math.e),
+        "bias": None if causal else vector(attention.bias, heads * (2 * attention.reach + 1)),
+        "REACH": attention.reach,
         "CAUSAL": causal,
         "QUERIES": QUERIES,
         "KEYS": KEYS,

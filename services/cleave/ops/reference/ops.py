@@ -194,6 +194,10 @@ def _attend(queries: Any, keys: Any, values: Any, attention: Attention, *, causa
         if causal and queries.shape[0] > 1:
             future = paddle.triu(paddle.full([rows, length], -np.inf), length - queries.shape[0] + start + 1)
             scores = (scores.reshape([-1, rows, length]) + future).reshape(scores.shape)
+        if attention.bias is not None and not causal:
+            places = attention.reach + np.arange(length) - np.arange(start, start + rows)[:, None]
+            table = paddle.reshape(attention.bias, [attention.heads, -1])
+            scores = scores + paddle.gather(table, paddle.to_tensor(places.ravel()), axis=1).reshape(scores.shape)
         attended = paddle.matmul(functional.softmax(scores, axis=-1), values)
         parts.append(attended.reshape([-1, rows, size]).transpose([1, 0, 2]).reshape([rows, -1]))
     return paddle.concat(parts)

@@ -56,6 +56,12 @@ def visible(batch: BatchRecord, causal: int, sequence: int, row: int) -> int:
 
 
 @kernel
+def add_bias(scores: Pointer, bias: Pointer, count: int) -> None:
+    for index in range(0, count, LANES):
+        store(scores + index, load(scores + index) + load(bias + index), count - index)
+
+
+@kernel
 def exponentiate(scores: Pointer, count: int, width: int) -> tuple[float, float]:
     """Replaces `count` scores by e^(score - peak), and the rest of `width` by 0. Gives the peak and the sum."""
     peaks, sums = splat(-math.inf), splat(0)
@@ -162,6 +168,10 @@ def attend(words: Pointer, item: int, scratch: Pointer) -> None:
                 )
             for index in range(height):
                 partial, seen = partials + index * HEAD_PITCH, min(tokens, lengths[first + index] - start)
+                if address(op.bias):
+                    head, position = heads[first + index] % pages.heads, heads[first + index] // pages.heads - first_row
+                    bias = op.bias + (head * (2 * op.reach + 1) + op.reach + start - position)
+                    add_bias(scores + index * SCORE_PITCH, bias, seen)
                 store(partial, splat(0), LANES)
                 partial[PEAK], partial[WHOLE] = exponentiate(scores + index * SCORE_PITCH, seen, tokens)
             for column in range(0, size, PANEL):

@@ -12,6 +12,7 @@ import triton.language as tl
 
 from cleave.ops.gpu.kernels.prelude import at, begin, jit
 
+LOG2_E = tl.constexpr(1.4426950408889634)
 LOWEST = tl.constexpr(-1e30)  # as a top; unlike minus infinity, it can be taken from itself
 
 
@@ -46,6 +47,8 @@ def _add_keys(
     stop: tl.tensor,
     clear: tl.tensor,
     scale: tl.tensor,
+    bias: tl.tensor,
+    bias_places: tl.tensor,
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
     BLOCK_PITCH: tl.constexpr,
@@ -59,6 +62,8 @@ def _add_keys(
     where = keys_at + (block * BLOCK_PITCH + (held & (BLOCK - 1)) * SIZE)[:, None] + place
     keys = tl.load(where) if SIZE == PADDED else tl.load(where, place < SIZE, 0.0)
     scores = tl.dot(queries, keys.T)
+    if bias is not None:  # the scores are yet to be scaled
+        scores = tl.fma(tl.load(bias + bias_places[:, None] + held[None, :]), LOG2_E / scale, scores)
     if start + KEYS > clear:
         scores = tl.where(key[None, :] <= last_seen[:, None], scores, float("-inf"))
     highest = tl.maximum(top, tl.max(scores, 1) * scale)
@@ -77,6 +82,8 @@ def attend(
     partials: tl.tensor,
     y: tl.tensor,
     scale: tl.tensor,
+    bias: tl.tensor,
+    REACH: tl.constexpr,
     CAUSAL: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -110,6 +117,8 @@ def attend(
             last_seen, clear = first_position + query // GROUP, first_position + first_query // GROUP + 1
         else:
             last_seen, clear = tl.zeros_like(query) + stop - 1, stop
+        # Where each query's bias for key 0 lies.
+        bias_places = (kv_head * GROUP + query % GROUP) * (2 * REACH + 1) + REACH - tl.minimum(query // GROUP, REACH)
 
         top, mass, acc = _nothing(QUERIES, PADDED)
         part_top, part_mass, part_acc = _nothing(QUERIES, PADDED)
@@ -119,7 +128,7 @@ def attend(
                 part_top, part_mass, part_acc = _nothing(QUERIES, PADDED)
             part_top, part_mass, part_acc = _add_keys(
                 part_top, part_mass, part_acc, tile, last_seen, keys_at, table, start, stop, clear, scale,
-                SIZE, BLOCK, BLOCK_PITCH, KEYS, PADDED,
+                bias, bias_places, SIZE, BLOCK, BLOCK_PITCH, KEYS, PADDED,
             )  # fmt: skip
         top, mass, acc = _fold(top, mass, acc, part_top, part_mass, part_acc)
 
