@@ -76,10 +76,35 @@ Count = Annotated[int, Field(ge=0)]
 Positive = Annotated[int, Field(ge=1)]
 Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Timeout = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+
+def _with_underscores(schema: dict[str, Any]) -> None:
+    schema["enum"] += [name.replace("-", "_") for name in schema["enum"] if "-" in name]
+
+
 Port = Annotated[int, Field(ge=0, le=65535)]
 Fraction = Annotated[float, Field(gt=0, le=1)]
-ReasoningParser = Literal["auto", "none", "think", "qwen3", "deepseek-r1", "smollm3", "ernie-45-vl", "ernie-x1"]
-ToolParser = Literal["auto", "none", "hermes", "qwen", "smollm3", "ernie", "ernie-x1"]
+# Other servers write these names with underscores.
+_HYPHENS = BeforeValidator(lambda name: name.lower().replace("_", "-") if isinstance(name, str) else name)
+_EITHER = Field(json_schema_extra=_with_underscores)
+ReasoningParser = Annotated[
+    Literal[
+        "auto", "none", "think", "qwen3", "deepseek-r1", "deepseek-v3", "smollm3", "glm45", "glm47", "kimi-k2",
+        "ernie-45-vl", "ernie-45-vl-thinking", "ernie-x1", "ernie45", "granite", "mistral", "gemma4", "harmony",
+        "openai-gptoss",
+    ],
+    _HYPHENS,
+    _EITHER,
+]  # fmt: skip
+ToolParser = Annotated[
+    Literal[
+        "auto", "none", "hermes", "qwen", "smollm3", "granite4", "ernie", "ernie45", "ernie-x1", "ernie-45-vl-thinking",
+        "llama3-json", "llama4-json", "granite", "qwen3-coder", "qwen3-xml", "glm45", "glm47", "deepseek-v3",
+        "deepseek-v31", "kimi-k2", "mistral", "gemma4", "harmony", "openai",
+    ],
+    _HYPHENS,
+    _EITHER,
+]  # fmt: skip
 
 
 class Settings(BaseModel):

@@ -14,6 +14,7 @@ from typing import Any
 from cleave.errors import InvalidRequest
 from cleave.preprocessor.conversation import Conversation, Turn
 from cleave.preprocessor.dialect import Dialect
+from cleave.preprocessor.tools import Tools
 from cleave.text.forms import THINK_CLOSE, THINK_OPEN
 from cleave.text.tokenizer import Tokenizer
 
@@ -23,7 +24,8 @@ _REASONING_MARKER = re.compile(f"({THINK_OPEN}|{THINK_CLOSE})")
 
 
 class RenderedChat:
-    def __init__(self, conversation: Conversation, dialect: Dialect, tokenizer: Tokenizer) -> None:
+    def __init__(self, conversation: Conversation, tools: Tools, dialect: Dialect, tokenizer: Tokenizer) -> None:
+        self.tools = tools
         self._conversation = conversation
         self._dialect = dialect
         self._tokenizer = tokenizer

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from hashlib import sha256
 
 import xxhash
 
@@ -11,17 +10,14 @@ from cleave.errors import ContextLengthExceeded, InvalidRequest
 from cleave.kv.hashes import block_hashes
 from cleave.preprocessor import options
 from cleave.preprocessor.chat import RenderedChat
-from cleave.preprocessor.conversation import media_parts, read_conversation
-from cleave.preprocessor.dialect import Dialect
-from cleave.preprocessor.grammar import GrammarBuilder
+from cleave.preprocessor.chats import ChatReader
+from cleave.preprocessor.conversation import media_parts
 from cleave.preprocessor.media.expand import media_expander
 from cleave.preprocessor.preparation import PreparedJobs, check_output
 from cleave.preprocessor.prompt import PromptEncoder, TokenRoom
-from cleave.preprocessor.reasoning import check_reasoning, job_reasoning
-from cleave.preprocessor.template import load_templates
-from cleave.preprocessor.tools import Tools, checked_tools
+from cleave.preprocessor.reasoning import check_reasoning
+from cleave.preprocessor.reply import ReplyShaper
 from cleave.settings import Settings
-from cleave.text import forms
 from cleave.text.tokenizer import load_tokenizer
 from cleave.v1.inference_pb2 import (
     Chat,
@@ -33,7 +29,7 @@ from cleave.v1.inference_pb2 import (
     TokenizeResponse,
     TokenizerInfo,
 )
-from cleave.v1.job_pb2 import Job, JobReasoning, ToolUse
+from cleave.v1.job_pb2 import Job
 from cleave.v1.preprocessor_pb2 import Pixels, PrepareRequest
 
 # Clients tokenize long texts to learn how to cut them, so tokenizing goes past the context.
@@ -48,7 +44,6 @@ class _ReadPrompt:
     job: Job  # the tokens and the media
     text: str | None = None  # None when only the tokens can tell it
     chat: RenderedChat | None = None
-    tools: Tools | None = None
     pixels: dict[bytes, Pixels] = field(default_factory=dict)
 
 
@@ -61,15 +56,11 @@ class Preprocessor:
         self._tokenizer = tokenizer = load_tokenizer(checkpoint)
         self._tokenizer_class = str((checkpoint.read_json("tokenizer_config.json") or {}).get("tokenizer_class") or "")
         self._encoder = PromptEncoder(tokenizer)
-        self._grammars = GrammarBuilder(tokenizer)
         self._media = media_expander(settings, checkpoint, tokenizer)
-        templates = load_templates(settings, checkpoint, tokenizer.named_tokens)
-        self._dialects = {name: Dialect(template) for name, template in templates.items()}
-        sources = "".join(template.source for template in templates.values())
-        self._reasoning_parser = forms.reasoning_parser(settings, checkpoint, tokenizer, sources)
-        self._tool_parser = forms.tool_parser(settings, checkpoint, tokenizer, sources)
+        self._chats = ChatReader(settings, checkpoint, tokenizer)
+        self._replies = ReplyShaper(self._chats, tokenizer)
         # What makes one request into other jobs at another preprocessor of this model.
-        facts = sources, self._reasoning_parser, self._tool_parser, settings.allow_special_tokens
+        facts = self._chats.facts
         self.fingerprint = xxhash.xxh3_64_hexdigest(repr((facts, checkpoint.max_model_len)).encode())
 
     def prepare(self, call: PrepareRequest) -> PreparedJobs:
@@ -134,10 +125,9 @@ class Preprocessor:
         return DetokenizeResponse(text=self._tokenizer.decode(request.tokens))
 
     def tokenizer_info(self) -> TokenizerInfo:
-        default = self._dialects.get("default")
         return TokenizerInfo(
             tokenizer_class=self._tokenizer_class,
-            chat_template=default.template.source if default else "",
+            chat_template=self._chats.template_source,
             vocab_size=self._tokenizer.vocab_size,
             special_tokens=self._tokenizer.named_tokens,
             max_model_len=self._checkpoint.max_model_len,
@@ -196,22 +186,14 @@ class Preprocessor:
         return reading
 
     def _read_chat(self, request: Request, chat: Chat, room: TokenRoom) -> _ReadPrompt:
-        dialect = (self._dialects.get("tool_use") if chat.tools else None) or self._dialects.get("default")
-        if dialect is None:
-            raise InvalidRequest(
-                "This model has no chat template. Send plain text, or start the server with --chat-template.",
-                param="messages",
-            )
         media = media_parts(chat)
         if media and self._media is None:
             raise InvalidRequest("This model reads text only: messages cannot hold images or video.", param="messages")
-        tools = checked_tools(chat, trained=bool(self._tool_parser))
-        conversation = read_conversation(chat, tools, request.reasoning, dialect.template)
-        rendered = RenderedChat(conversation, dialect, self._tokenizer)
+        rendered = self._chats.render(chat, request.reasoning)
         self._encoder.refuse_if_far_too_long(rendered.text, room)
         text, literal = (rendered.text, frozenset()) if self._settings.allow_special_tokens else rendered.guarded()
         token_ids, cut = self._encoder.encode(text, room, special=request.add_special_tokens, literal=literal)
-        reading = _ReadPrompt(Job(token_ids=token_ids), None if cut else text, rendered, tools)
+        reading = _ReadPrompt(Job(token_ids=token_ids), None if cut else text, rendered)
         if media:
             self._add_media(reading, media, room, cut=cut)
         return reading
@@ -234,37 +216,14 @@ class Preprocessor:
         self, preparation: PreparedJobs, request: Request, prompt: Prompt, reading: _ReadPrompt, room: TokenRoom
     ) -> str:
         """Sets what depends on both the prompt and the options: length, reasoning and tools. Gives the grammar."""
-        shared, job, tools = preparation.shared, reading.job, reading.tools
+        shared, job = preparation.shared, reading.job
         job.sampling.min_tokens = request.sampling.min_tokens
         if shared.sampling.HasField("max_tokens"):
             job.sampling.max_tokens = shared.sampling.max_tokens
         _limit_length(job, room)
-        job.continues_text = reading.chat is None or reading.chat.continued
         if shared.reporting.echo:
             job.prompt_text = self._tokenizer.decode(job.token_ids) if reading.text is None else reading.text
-        reasoning, turn = None, ""
-        if self._reasoning_parser:
-            turn = reading.chat.last_turn() if reading.chat else self._tokenizer.decode(job.token_ids)
-            reasoning = job_reasoning(self._reasoning_parser, request.reasoning, turn)
-            job.reasoning.CopyFrom(reasoning)
-        no_answer = shared.HasField("response_max_tokens") and shared.response_max_tokens == 0
-        if no_answer and (reasoning is None or reasoning.state == JobReasoning.CLOSED):
-            job.sampling.max_tokens = job.sampling.min_tokens = 0
-        if tools and not tools.required and self._settings.tool_call_parser == "none":
-            tools = None
-        if tools and tools.callable:
-            names = [function.name for function in tools.callable]
-            parser = self._tool_parser or forms.HERMES
-            job.tool_use.CopyFrom(ToolUse(parser=parser, names=names, parallel=tools.parallel))
-        answer = self._grammars.answer_rule(reasoning, turn)
-        key = answer, _tools_key(prompt.chat) if tools and tools.callable else None
-        return preparation.grammar(key, lambda: self._grammars.build(request.format, tools, answer, request.cache_salt))
-
-
-def _tools_key(chat: Chat) -> bytes:
-    parallel = chat.parallel_tool_calls if chat.HasField("parallel_tool_calls") else None
-    tools = Chat(tools=chat.tools, tool_choice=chat.tool_choice, parallel_tool_calls=parallel)
-    return sha256(tools.SerializeToString()).digest()
+        return self._replies.shape(job, preparation, request, prompt, reading.chat)
 
 
 def _prompts(request: Request, *, pooling: bool) -> Sequence[Prompt]:

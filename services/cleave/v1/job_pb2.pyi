@@ -40,6 +40,8 @@ class Job(_message.Message):
     END_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     BANNED_FIELD_NUMBER: _builtins.int
     GRAMMAR_FIELD_NUMBER: _builtins.int
+    ANSWER_START_FIELD_NUMBER: _builtins.int
+    GRAMMAR_START_FIELD_NUMBER: _builtins.int
     REASONING_FIELD_NUMBER: _builtins.int
     TOOL_USE_FIELD_NUMBER: _builtins.int
     PROMPT_TEXT_FIELD_NUMBER: _builtins.int
@@ -60,6 +62,8 @@ class Job(_message.Message):
     model_key: _builtins.str
     grammar: _builtins.str
     """An llguidance grammar for all that follows the reasoning. Empty: none."""
+    answer_start: _builtins.str
+    """What the prompt already holds of the answer, which the reply's parser reads first."""
     prompt_text: _builtins.str
     """The prompt's text, when `reporting.echo` asks for it."""
     continues_text: _builtins.bool
@@ -95,6 +99,10 @@ class Job(_message.Message):
     @_builtins.property
     def banned(self) -> _containers.RepeatedCompositeFieldContainer[_inference_pb2.TokenIds]:
         """`bad_words`: none of these runs of tokens may be completed."""
+
+    @_builtins.property
+    def grammar_start(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The same as tokens, where the grammar carries on from them."""
 
     @_builtins.property
     def reasoning(self) -> Global___JobReasoning:
@@ -134,6 +142,8 @@ class Job(_message.Message):
         end_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         banned: _abc.Iterable[_inference_pb2.TokenIds] | None = ...,
         grammar: _builtins.str = ...,
+        answer_start: _builtins.str = ...,
+        grammar_start: _abc.Iterable[_builtins.int] | None = ...,
         reasoning: Global___JobReasoning | None = ...,
         tool_use: Global___ToolUse | None = ...,
         prompt_text: _builtins.str = ...,
@@ -149,7 +159,7 @@ class Job(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_response_max_tokens", b"_response_max_tokens", "adapter", b"adapter", "media_source", b"media_source", "pooling", b"pooling", "reasoning", b"reasoning", "reporting", b"reporting", "response_max_tokens", b"response_max_tokens", "sampling", b"sampling", "tool_use", b"tool_use"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_response_max_tokens", b"_response_max_tokens", "adapter", b"adapter", "banned", b"banned", "block_hashes", b"block_hashes", "cache_salt", b"cache_salt", "caller", b"caller", "continues_text", b"continues_text", "end_token_ids", b"end_token_ids", "grammar", b"grammar", "media", b"media", "media_source", b"media_source", "model_key", b"model_key", "pooling", b"pooling", "priority", b"priority", "prompt_index", b"prompt_index", "prompt_text", b"prompt_text", "reasoning", b"reasoning", "reporting", b"reporting", "request_id", b"request_id", "response_max_tokens", b"response_max_tokens", "rotary_positions", b"rotary_positions", "sampling", b"sampling", "second_segment", b"second_segment", "token_ids", b"token_ids", "tool_use", b"tool_use", "traceparent", b"traceparent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_response_max_tokens", b"_response_max_tokens", "adapter", b"adapter", "answer_start", b"answer_start", "banned", b"banned", "block_hashes", b"block_hashes", "cache_salt", b"cache_salt", "caller", b"caller", "continues_text", b"continues_text", "end_token_ids", b"end_token_ids", "grammar", b"grammar", "grammar_start", b"grammar_start", "media", b"media", "media_source", b"media_source", "model_key", b"model_key", "pooling", b"pooling", "priority", b"priority", "prompt_index", b"prompt_index", "prompt_text", b"prompt_text", "reasoning", b"reasoning", "reporting", b"reporting", "request_id", b"request_id", "response_max_tokens", b"response_max_tokens", "rotary_positions", b"rotary_positions", "sampling", b"sampling", "second_segment", b"second_segment", "token_ids", b"token_ids", "tool_use", b"tool_use", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__response_max_tokens: _TypeAlias = _typing.Literal["response_max_tokens"]  # noqa: Y015
     _WhichOneofArgType__response_max_tokens: _TypeAlias = _typing.Literal["_response_max_tokens", b"_response_max_tokens"]  # noqa: Y015
@@ -214,7 +224,7 @@ class JobReasoning(_message.Message):
     LIMIT_FIELD_NUMBER: _builtins.int
     STOP_SENTENCE_FIELD_NUMBER: _builtins.int
     parser: _builtins.str
-    """"think" or "ernie-x1"."""
+    """The name of a reasoning format in `cleave.formats`."""
     state: Global___JobReasoning.State.ValueType
     limit: _builtins.int
     """The smallest limit that the request gave."""
@@ -244,9 +254,15 @@ class ToolUse(_message.Message):
     PARSER_FIELD_NUMBER: _builtins.int
     NAMES_FIELD_NUMBER: _builtins.int
     PARALLEL_FIELD_NUMBER: _builtins.int
+    TYPES_FIELD_NUMBER: _builtins.int
+    EARLIER_CALLS_FIELD_NUMBER: _builtins.int
     parser: _builtins.str
-    """"hermes", "smollm3", "ernie" or "ernie-x1"."""
+    """The name of a call format in `cleave.formats`."""
     parallel: _builtins.bool
+    types: _builtins.str
+    """For a format whose values are bare text: JSON of {tool: {parameter: [JSON Schema types]}}."""
+    earlier_calls: _builtins.int
+    """How many calls the conversation has had, for a format that numbers them."""
     @_builtins.property
     def names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
@@ -255,10 +271,12 @@ class ToolUse(_message.Message):
         parser: _builtins.str = ...,
         names: _abc.Iterable[_builtins.str] | None = ...,
         parallel: _builtins.bool = ...,
+        types: _builtins.str = ...,
+        earlier_calls: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["names", b"names", "parallel", b"parallel", "parser", b"parser"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["earlier_calls", b"earlier_calls", "names", b"names", "parallel", b"parallel", "parser", b"parser", "types", b"types"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
