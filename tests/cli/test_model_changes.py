@@ -99,7 +99,7 @@ def test_overwritten_weights_move_the_whole_cluster_once_they_are_whole(tmp_path
         assert answer(cluster) == before
 
         kill(cluster, "prefill")
-        cluster.wait_for("Moving the whole cluster(.|\n)*Waiting for a version.*is truncated")
+        cluster.wait_for("Moving all its services(.|\n)*Waiting for a version.*is truncated")
         assert answer(cluster) == before  # running workers hold their own copies
 
         shutil.copyfile(new / SHARDS[0], folder / SHARDS[0])  # and then the copying pauses

@@ -38,7 +38,9 @@ def allot(model, monkeypatch, tmp_path):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     monkeypatch.setattr("cleave.resources.memory.memory_limit", lambda: 500 * GIB)
 
-    def run(gpus, sizes=(1, 1), *, driver=(12, 4), paddle="'12.6'", torch=None, triton="3.6.0", **fields):
+    def run(
+        gpus, sizes=(1, 1), *, together=None, driver=(12, 4), paddle="'12.6'", torch=None, triton="3.6.0", **fields
+    ):
         files = {
             "paddle/version/__init__.py": paddle and f"cuda_version = {paddle}",
             "torch/version.py": torch and f"cuda = {torch}",
@@ -54,7 +56,9 @@ def allot(model, monkeypatch, tmp_path):
             patch.setattr(sys, "path", [str(tmp_path)])
             patch.setattr(builds, "find_spec", PathFinder.find_spec)
             patch.setattr(allotment, "take_inventory", lambda _: inventory)
-            return allotment.allot(Settings(**fields), model, sizes)
+            return (
+                allotment.allot_together(*together) if together else allotment.allot(Settings(**fields), model, sizes)
+            )
 
     return run
 
@@ -87,6 +91,40 @@ def test_a_groups_ranks_get_a_gpu_each(allot):
     assert places(allot([gpu(index) for index in range(4)], (1, 2))) == [((2,), 0.9), ((0, 1), 0.9)]
     # On GPU 0, the lone rank needs 4 GiB more of weights and 0.5 more of KV than the group's.
     assert places(allot([gpu(0), gpu(1)], (2, 1))) == [((0, 1), (36 - 2.25) / 80), ((0,), (36 + 2.25) / 80)]
+
+
+def wanted(checkpoint, name, sizes=(1,), **fields):
+    own_share = "gpu_memory_utilization" in fields
+    return allotment.WantedWorkers(Settings(model=name, **fields), checkpoint, sizes, own_share, f"{name}: ")
+
+
+def test_models_divide_the_gpus_and_an_encoder_gets_only_what_it_needs(allot, model):
+    encoder = replace(model, config=replace(model.config, causal=False, generates=False), weight_bytes=GIB)
+    chat, embedder = allot([gpu(0), gpu(1)], together=[[wanted(model, "a", (1, 1)), wanted(encoder, "b")]])
+    (((index,), share),) = [(worker.gpu_ids, worker.gpu_memory_utilization) for worker in embedder.workers]
+    assert index == 0 and 2 < share * 80 < 3  # 1 GiB of weights, a context and a step
+    assert places(chat.workers) == [((0,), 0.9 - share), ((1,), 0.9)]
+
+
+def test_a_models_own_share_is_for_its_workers_and_the_others_get_the_rest(allot, model):
+    models = [wanted(model, "a", (1, 1), gpu_memory_utilization=0.6), wanted(model, "b")]
+    first, second = allot([gpu(0)], together=[models])
+    assert places([*first.workers, *second.workers]) == [((0,), 0.3)] * 3
+    greedy = [wanted(model, name, gpu_memory_utilization=0.6, device="gpu") for name in "ab"]
+    with pytest.raises(StartupError, match=r"2 workers of a, b would share GPU 0 .* need 96.0 GiB"):
+        allot([gpu(0)], together=[greedy])
+
+
+def test_the_last_model_that_the_gpus_cannot_hold_runs_on_cpus(allot, model, caplog):
+    models = allot([gpu(0, total=28)], together=[[wanted(model, name) for name in "abc"]])
+    assert [each.workers[0].device for each in models] == ["gpu", "gpu", "cpu"]
+    assert "c: Running on CPUs" in caplog.text
+
+
+def test_a_new_version_gets_what_the_running_models_have_left(allot, model):
+    first, second = allot([gpu(0)], together=[[wanted(model, "a"), wanted(model, "b")]])
+    (again,) = allot([gpu(0, free=43)], together=[[wanted(model, "a")], [second]])
+    assert places(again.workers) == places(first.workers) == [((0,), 0.45)]
 
 
 def test_the_default_share_yields_to_what_else_is_on_the_gpu(allot):

@@ -49,6 +49,21 @@ def test_refusal_gives_the_numbers_and_a_length_that_fits(large):
     memory.check_fit(replace(large, max_model_len=length), [Settings()] * 2)
 
 
+def test_models_that_fit_alone_are_refused_together_each_with_its_numbers(large):
+    models = [memory.ModelWorkers(replace(large, max_model_len=8192), [Settings(model=name)]) for name in "ab"]
+    memory.fit_together(models[:1])
+    with pytest.raises(StartupError, match=r"need 33.0 GiB \(a 16.5 GiB, .*; b 16.5 GiB, .* allows 32.0 GiB"):
+        memory.fit_together(models)
+
+
+def test_the_default_pools_of_many_models_shrink_to_fit(large):
+    small = replace(large, max_model_len=4096, weight_bytes=5 * GIB)
+    models = [memory.ModelWorkers(small, [Settings(model=name)] * 2) for name in "abcd"]
+    assert sum(model.total_bytes for model in models) == pytest.approx(40 * GIB, rel=0.01)
+    # 28 GiB with one sequence in each pool, and half of the other 4.
+    assert sum(model.total_bytes for model in memory.fit_together(models)) == pytest.approx(30 * GIB, rel=0.01)
+
+
 def test_pool_that_is_too_large_is_blamed_and_not_the_length(large):
     with pytest.raises(StartupError, match=rf"fits with --kv-cache-memory-bytes {8 * GIB} "):
         memory.check_fit(replace(large, max_model_len=4096), [Settings(kv_cache_memory_bytes="20GiB")] * 2)

@@ -6,7 +6,8 @@ import logging
 import math
 import signal
 import time
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, urlsplit
@@ -16,7 +17,7 @@ from cleave.cli.stall import STALLED_AFTER
 from cleave.cli.version import Services, Version
 from cleave.cluster.store import Store, StoreUnreachable
 from cleave.errors import StartupError
-from cleave.settings import MODEL_SERVICES, WORKERS, Settings
+from cleave.settings import WORKERS, Settings
 from cleave.v1.cluster_pb2 import Member
 
 log = logging.getLogger(__name__)
@@ -30,17 +31,16 @@ _STILL_STARTING_EVERY = 15.0  # seconds
 
 
 class Launcher:
-    def __init__(self, settings: Settings, version: Version, services: Services, folder: Path) -> None:
-        """`services` are the model's. `folder` is private and goes with the launcher."""
+    def __init__(self, settings: Settings, models: Mapping[Version, Services], folder: Path) -> None:
+        """`settings` are the gateway's. `folder` is private and goes with the launcher."""
         self._redis: list[Child] = []
         if settings.redis_url is None:
             path = folder / "redis.sock"
             self._redis.append(Child("redis", settings, redis_command(path)))
             settings = settings.changed(redis_url=f"unix://{quote(str(path))}")
         self._settings = settings
-        self._version = version
         self._gateway = Child("gateway", settings)
-        self._services = [self._gateway, *self._children(services)]
+        self._models = {version: self._children(services) for version, services in models.items()}
         self._store = Store(settings)
         self._ready = False
         self._stop = asyncio.Event()
@@ -50,16 +50,20 @@ class Launcher:
         self._tasks: set[asyncio.Task[None]] = set()
         self._keepers: dict[Child, asyncio.Task[None]] = {}
 
+    @property
+    def _services(self) -> list[Child]:
+        return [self._gateway, *(child for children in self._models.values() for child in children)]
+
     async def run(self, announce: Callable[[Member], None]) -> None:
         """Returns after a signal. `announce` gets the gateway once every service has joined."""
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
                 asyncio.get_running_loop().add_signal_handler(number, self._signalled, number)
-        starting, moving = self._spawn(self._start_up(announce)), self._spawn(self._move_when_lost())
+        starting = [self._spawn(work) for work in (self._start_up(announce), *map(self._move_when_lost, self._models))]
         try:
             await self._stop.wait()
-            starting.cancel()
-            moving.cancel()
+            for task in starting:
+                task.cancel()
             if self._failure is not None:
                 raise self._failure
         finally:
@@ -94,7 +98,15 @@ class Launcher:
         return task
 
     def _children(self, services: Services) -> list[Child]:
-        return [Child(role, own.changed(redis_url=self._settings.redis_url)) for role, own in services]
+        cluster = self._settings.model_dump(include={"redis_url", "cluster_secret"})
+        return [Child(role, own.changed(**cluster)) for role, own in services]
+
+    def _version_of(self, child: Child) -> Version | None:
+        return next((version for version, children in self._models.items() if child in children), None)
+
+    def _label(self, child: Child) -> str:
+        version = self._version_of(child)
+        return f"{version.name}: " if version and len(self._models) > 1 else ""
 
     def _start(self, children: Sequence[Child]) -> None:
         self._keepers |= {child: self._spawn(self._keep(child)) for child in children}
@@ -104,12 +116,13 @@ class Launcher:
         await self._members()
         self._start(self._services)
         self._spawn(self._watch())
-        self._spawn(self._version.watch())
+        for version in self._models:
+            self._spawn(version.watch())
         reported = time.monotonic()
         while True:
             await asyncio.sleep(0.1)
             joined = self._match(await self._members())
-            waiting = [child.role for child in self._services if child not in joined]
+            waiting = [self._label(child) + child.role for child in self._services if child not in joined]
             if not waiting and (gateway := joined[self._gateway]).http_url:
                 break
             if time.monotonic() - reported > _STILL_STARTING_EVERY:
@@ -132,11 +145,16 @@ class Launcher:
                 await asyncio.sleep(0.05)
 
     async def _keep(self, child: Child) -> None:
-        while child.role not in MODEL_SERVICES or await self._version.check(weights=child.role in WORKERS):
-            said = self._version.in_users_terms(await child.run())
+        """Once the cluster is ready, no number of failures stops it: the other models go on serving."""
+        version, label = self._version_of(child), self._label(child)
+        while version is None or await version.check(weights=child.role in WORKERS):
+            said = await child.run()
+            said = version.in_users_terms(said) if version else said
             if not self._ready:
-                raise StartupError(said or f"The {child.role} (pid {child.pid}) did not start: it {child.ending}.")
-            log.warning("The %s (pid %s) %s; restarting it. %s", child.role, child.pid, child.ending, said)
+                raise StartupError(
+                    label + (said or f"The {child.role} (pid {child.pid}) did not start: it {child.ending}.")
+                )
+            log.warning("%sThe %s (pid %s) %s; restarting it. %s", label, child.role, child.pid, child.ending, said)
             await self._forget(child)
             await asyncio.sleep(child.restart_delay())
 
@@ -149,14 +167,14 @@ class Launcher:
         own = {(member.host, member.pid): member for member in members}
         joined = {child: own[child.host, child.pid] for child in self._services if (child.host, child.pid) in own}
         for child, member in joined.items():
-            if not child.member_id and child.role in WORKERS:
-                self._spawn(self._check_loaded())
+            if not child.member_id and child.role in WORKERS and (version := self._version_of(child)):
+                self._spawn(self._check_loaded(version))
             child.member_id = member.peer.id
         return joined
 
-    async def _check_loaded(self) -> None:
+    async def _check_loaded(self, version: Version) -> None:
         """A worker whose weights were rewritten while it read them may hold some of each version."""
-        await self._version.check(weights=True)
+        await version.check(weights=True)
 
     async def _watch(self) -> None:
         """Kills what has stopped beating, or hangs before its first beat."""
@@ -172,24 +190,24 @@ class Launcher:
                 for child in absent:
                     if child not in silent and child.stalled():
                         child.kill(f"hung, with no computing, reading or writing for {STALLED_AFTER} s")
-                if not absent:
-                    self._version.served()
+                for version, children in self._models.items():
+                    if not {self._gateway, *children}.intersection(absent):
+                        version.served()
             for child in (*self._services, *self._redis):
                 child.silent_checks = child.silent_checks + 1 if child in silent else 0
                 if child.silent_checks == _FROZEN_AFTER:
                     child.kill("froze")
 
-    async def _move_when_lost(self) -> None:
-        """The gateway stays, so requests wait for the new version as for any restart."""
+    async def _move_when_lost(self, version: Version) -> None:
+        """The gateway and the other models stay, so requests wait for the new version as for any restart."""
         while True:
-            await self._version.lost.wait()
-            services = await self._version.move(self._retire_model)
-            self._services = [self._gateway, *self._children(services)]
-            self._start(self._services[1:])
+            await version.lost.wait()
+            self._models[version] = self._children(await version.move(partial(self._retire_model, version)))
+            self._start(self._models[version])
 
-    async def _retire_model(self) -> None:
-        await self._retire(self._services[1:], self._settings.grace_period + _STOP_MARGIN)
-        for child in self._services[1:]:
+    async def _retire_model(self, version: Version) -> None:
+        await self._retire(self._models[version], self._settings.grace_period + _STOP_MARGIN)
+        for child in self._models[version]:
             await self._forget(child)
 
     async def _drain(self) -> None:

@@ -27,14 +27,14 @@ def start_logging(role: str, settings: Settings) -> None:
     warnings.filterwarnings("ignore", "No ccache found")  # Paddle says so on import; nothing here is compiled by it
 
 
-def report_workers(given: Settings, workers: Sequence[tuple[str, Settings]]) -> None:
+def report_workers(given: Settings, workers: Sequence[tuple[str, Settings]], label: str = "") -> None:
     """Where each worker runs, and which of the given flags do nothing there."""
     for role, worker in workers:
         if worker.device == "gpu" and worker.gpu_ids:
             gpus = ", ".join(map(str, worker.gpu_ids))
-            log.info("A %s worker gets %.0f%% of GPU %s", role, 100 * worker.gpu_memory_utilization, gpus)
+            log.info("%sA %s worker gets %.0f%% of GPU %s", label, role, 100 * worker.gpu_memory_utilization, gpus)
     if (home := os.environ.get("HOME", "")).endswith(SPARE_HOME):
         log.warning("There is no HOME that can be written, so %s stands in for it and holds the caches.", home)
     widest = max((worker for _, worker in workers), key=lambda worker: worker.tensor_parallel_size)
     for setting, reason in given.without_effect(widest).items():
-        log.warning("%s is accepted but has %s", flag_name(setting), reason)
+        log.warning("%s%s is accepted but has %s", label, flag_name(setting), reason)

@@ -1,9 +1,11 @@
-"""Flags and CLEAVE_* variables, made from the settings' declarations."""
+"""Flags, CLEAVE_* variables and the keys of `--config`, made from the settings' declarations."""
 
 import json
 import os
 import re
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
@@ -11,10 +13,14 @@ import click
 from pydantic import ByteSize, ValidationError
 from pydantic.fields import FieldInfo
 
+from cleave.cli.arguments import Argument, Arity, read_command_line
+from cleave.cli.config_file import Given, Values, read_config
+from cleave.cli.lineup import ModelEntry, check_names, line_up, of_a_model
 from cleave.errors import StartupError
 from cleave.settings import GPU_DEFAULTS, Settings, declared
 
-_JSON_LIST = re.compile(r'\s*\[\s*["\]]')
+_JSON_LIST = re.compile(r'\s*\[\s*["{\]]')
+_CONFIG_HELP = "A YAML file with any of these flags as keys, and with `models`, a list of entries that have their own."
 
 
 def flag_name(setting: str) -> str:
@@ -40,7 +46,10 @@ def shown_default(setting: str, field: FieldInfo) -> str:
 
 
 class SettingsCommand(click.Command):
-    """Takes the settings that `role` reads and those named in `shared`, or all of them for None."""
+    """Takes the settings that `role` reads and those named in `shared`, or all of them for None.
+
+    `run` gets the settings, or with `several` a `ModelEntry` for each model.
+    """
 
     def __init__(
         self,
@@ -51,6 +60,7 @@ class SettingsCommand(click.Command):
         *,
         model: type[Settings] = Settings,
         shared: tuple[str, ...] = (),
+        several: bool = False,
     ) -> None:
         self._model = model
         self._fields = {
@@ -59,62 +69,133 @@ class SettingsCommand(click.Command):
             if role is None or role in declared(field).roles or setting in shared
         }
         self._run = run
-        options: list[click.Parameter] = [_option(setting, field) for setting, field in self._fields.items()]
-        super().__init__(name, params=options, help=text, callback=self._call)
+        self._several = several
+        config = click.Option(["--config"], metavar="FILE", envvar=variable_name("config"), help=_CONFIG_HELP)
+        options = [_option(setting, field) for setting, field in self._fields.items()]
+        super().__init__(name, params=[config, *options], help=text, callback=self._call)
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        """As in vLLM: the model may come first without its flag, a list may follow one flag, and _ stands for -."""
-        spelled = ["--model"] if args and not args[0].startswith("-") else []
-        lists = {flag_name(setting) for setting, field in self._fields.items() if field.default == ()}
-        last_flag = ""
-        for word in args:
-            if word.startswith("--"):
-                name, equals, value = word.partition("=")
-                last_flag = word = name.replace("_", "-") + equals + value
-            elif last_flag in lists and spelled[-1] != last_flag and not word.startswith("-"):
-                spelled.append(last_flag)
-            spelled.append(word)
-        return super().parse_args(ctx, spelled)
+        """Click shows the settings in its help, and reads only the other flags."""
+        others = {
+            flag: 0 if option.is_flag else option.nargs
+            for option in self.get_params(ctx)
+            if isinstance(option, click.Option) and option.expose_value | option.is_eager
+            for flag in (*option.opts, *option.secondary_opts)
+        }
+        try:
+            line = read_command_line(args, {setting: self._arity(setting) for setting in self._fields}, others)
+        except StartupError as error:
+            raise click.UsageError(error.message, ctx) from None
+        ctx.params["arguments"] = line.arguments
+        return super().parse_args(ctx, line.rest)
 
-    def _call(self, **values: Any) -> None:
-        given = {}
-        for setting, field in self._fields.items():
-            value = values.pop(setting)
-            if value in (None, ()) and (text := os.environ.get(variable_name(setting), "").strip()):
-                value = _split(text) if field.default == () else text
-            if value and field.default == ():
-                value = tuple(item for word in value for item in _items(setting, word))
-            if setting == "gpu_ids" and value:  # also as CUDA_VISIBLE_DEVICES has them; an empty list is not "any"
-                value = re.findall(r"[^,\s]+", ",".join(value)) or value
-            if value not in (None, ()):
-                spellings = {str(choice): choice for choice in choices(field.annotation)}
-                given[setting] = spellings.get(str(value).lower(), value)
+    def _arity(self, setting: str) -> Arity:
+        field = self._fields[setting]
+        return "switch" if field.annotation is bool else "many" if field.default == () or setting == "model" else "one"
+
+    def _call(self, arguments: list[Argument], config: str | None, **others: Any) -> None:
         try:
-            settings = self._model.model_validate(given)
-        except ValidationError as error:
-            first = error.errors()[0]
-            raise _refusal(str(first["loc"][0]), first["msg"].removeprefix("Value error, ")) from None
-        try:
-            self._run(settings, **values)
+            entries = self._entries(arguments, config)
+            self._run(entries if self._several else self._only(entries), **others)
         except StartupError as error:
             raise click.ClickException(error.message) from None
 
+    def _only(self, entries: list[ModelEntry]) -> Settings:
+        if len(entries) > 1 and "model" in self._fields:
+            names = ", ".join(entry.name for entry in entries)
+            raise StartupError(f"`cleave {self.name}` runs one model. Choose it with one --model: {names}.")
+        return entries[0].settings
+
+    def _entries(self, arguments: list[Argument], config: str | None) -> list[ModelEntry]:
+        """A flag wins over its variable, and that over the file's key. What is one model's own wins over them all."""
+        in_file, listed = read_config(config) if config else ({}, [])
+        flags, asked = self._flags(arguments)
+        common = in_file | self._variables() | flags
+        if (model := common.pop("model", None)) and not asked:
+            names = model.value if isinstance(model.value, list) else [model.value]
+            asked = [{"model": Given(name, model.place)} for name in names]
+        lineup = line_up(common, asked, listed)
+        entries = [
+            ModelEntry(self._validated(shared | own), frozenset(shared.keys() - own if lineup[1:] else ()))
+            for shared, own in lineup
+        ]
+        check_names(entries)
+        first = entries[0]
+        if "default_model" in self._fields and (listed or self._several) and not first.settings.default_model:
+            entries[0] = ModelEntry(first.settings.changed(default_model=first.name), first.shared)
+        return entries
+
+    def _flags(self, arguments: list[Argument]) -> tuple[Values, list[Values]]:
+        """A model's flag that is repeated after another `--model` is the own flag of each that it follows."""
+        groups: defaultdict[str, defaultdict[int, list[Any]]] = defaultdict(lambda: defaultdict(list))
+        for argument in arguments:
+            groups[argument.name][argument.follows if of_a_model(argument.name) else 0].append(argument.value)
+        asked = [{"model": Given(name, _place("model"))} for (name,) in groups.pop("model", {}).values()]
+        common: Values = {}
+        for name, group in groups.items():
+            for at, values in group.items():
+                value = values if self._arity(name) == "many" else _last(values)
+                (asked[at] if len(group) > 1 else common)[name] = Given(value, _place(name))
+        return common, asked
+
+    def _variables(self) -> Values:
+        return {
+            setting: Given(_split(text) if field.default == () else text, _place(setting))
+            for setting, field in self._fields.items()
+            if (text := os.environ.get(variable_name(setting), "").strip())
+        }
+
+    def _validated(self, given: Values) -> Settings:
+        """A file may have the keys of other services too, so that one serves them all."""
+        fields, values = self._model.model_fields, {}
+        for setting, each in given.items():
+            if setting not in fields:
+                near = get_close_matches(setting, fields, 1)
+                hint = f" Did you mean {flag_name(near[0])[2:]}?" if near else ""
+                raise StartupError(f"{each.place}: there is no such flag.{hint}")
+            values[setting] = _spelled(setting, fields[setting], each)
+        try:
+            return self._model.model_validate(values)
+        except ValidationError as error:
+            first = error.errors()[0]
+            place = f"{given[str(first['loc'][0])].place}: " if first["loc"] else ""
+            raise StartupError(f"{place}{first['msg'].removeprefix('Value error, ').removesuffix('.')}.") from None
+
+
+def _place(setting: str) -> str:
+    return f"{flag_name(setting)} ({variable_name(setting)})"
+
+
+def _last(values: Sequence[Any]) -> Any:
+    """The parts of a JSON value that were given with dots add up."""
+    if all(isinstance(value, dict) for value in values):
+        keys = {key: None for value in values for key in value}
+        return {key: _last([value[key] for value in values if key in value]) for key in keys}
+    return values[-1]
+
+
+def _spelled(setting: str, field: FieldInfo, given: Given) -> Any:
+    """As the settings take it."""
+    value = given.value
+    if field.default == ():
+        words = value if isinstance(value, list) else [value]
+        value = [item for word in words for item in _items(word, given.place)]
+    if setting == "gpu_ids" and value:  # also as CUDA_VISIBLE_DEVICES has them; an empty list is not "any"
+        value = re.findall(r"[^,\s]+", ",".join(value)) or value
+    return {str(choice): choice for choice in choices(field.annotation)}.get(str(value).lower(), value)
+
 
 def _split(text: str) -> list[str]:
-    return [text] if _JSON_LIST.match(text) else re.findall(r"[^,\s]+", text)
+    return [text] if _JSON_LIST.match(text) or text.startswith("{") else re.findall(r"[^,\s]+", text)
 
 
-def _items(setting: str, word: str) -> list[str]:
+def _items(word: Any, place: str) -> list[str]:
     """One value, or as in vLLM a JSON list of them."""
     try:
-        items = json.loads(word) if _JSON_LIST.match(word) else [word]
-    except ValueError as error:
-        raise _refusal(setting, f"this is not a JSON list: {error}") from None
-    return list(map(str, items))
-
-
-def _refusal(setting: str, reason: str) -> click.ClickException:
-    return click.ClickException(f"{flag_name(setting)} ({variable_name(setting)}): {reason}.")
+        items = json.loads(word) if isinstance(word, str) and _JSON_LIST.match(word) else [word]
+    except (ValueError, RecursionError) as error:
+        raise StartupError(f"{place}: this is not a JSON list: {error}.") from None
+    return [item if isinstance(item, str) else json.dumps(item, default=str) for item in items]
 
 
 def _option(setting: str, field: FieldInfo) -> click.Option:
@@ -122,10 +203,9 @@ def _option(setting: str, field: FieldInfo) -> click.Option:
     if default := shown_default(setting, field):
         text += f" Default: {default}."
     if field.annotation is bool:
-        return click.Option(
-            [f"{flag}/--no-{flag[2:]}" if field.default else flag], is_flag=True, default=None, help=text
-        )
-    return click.Option([flag], multiple=field.default == (), metavar=_metavar(field.annotation), help=text)
+        flags = [f"{flag}/--no-{flag[2:]}" if field.default else flag]
+        return click.Option(flags, is_flag=True, default=None, expose_value=False, help=text)
+    return click.Option([flag], metavar=_metavar(field.annotation), expose_value=False, help=text)
 
 
 def _metavar(annotation: Any) -> str:

@@ -1,4 +1,4 @@
-"""The version of the model that `cleave serve` runs: it is kept while it can be, and else replaced as a whole."""
+"""The version of a model that `cleave serve` runs: it is kept while it can be, and else replaced as a whole."""
 
 import asyncio
 import logging
@@ -27,7 +27,7 @@ T = TypeVar("T")
 class Version:
     def __init__(self, name: str, pin: Pin, plan: Callable[[Checkpoint], Services]) -> None:
         self.lost = asyncio.Event()
-        self._name = name
+        self.name = name
         self._pin = pin
         self._plan = plan
         self._checking = asyncio.Lock()
@@ -48,14 +48,14 @@ class Version:
             pin = self._pin
             holds = await _in_thread(lambda: pin.holds(weights=weights))
         if not holds and pin is self._pin:
-            self._lose(f"The weights of {self._name} were overwritten, so the version that was started is gone.")
+            self._lose(f"The weights of {self.name} were overwritten, so the version that was started is gone.")
         return holds
 
     def served(self) -> None:
-        """Every service is up."""
+        """Each of its services is up."""
         if self._follows_until == math.inf:
             self._follows_until = time.monotonic() + _PROBATION
-            log.warning("The cluster now serves the new version of %s.", self._name)
+            log.warning("The cluster now serves the new version of %s.", self.name)
 
     async def watch(self) -> None:
         """Looks for changes to the user's files."""
@@ -67,9 +67,9 @@ class Version:
                 continue
             seen = pin
             if time.monotonic() < self._follows_until:
-                self._lose(f"The files of {self._name} have changed again.")
+                self._lose(f"The files of {self.name} have changed again.")
             elif not self.lost.is_set():
-                log.warning("The files of %s have changed. The version that was started is still served.", self._name)
+                log.warning("The files of %s have changed. The version that was started is still served.", self.name)
 
     async def move(self, retire: Callable[[], Awaitable[None]]) -> Services:
         """Waits for a whole version that fits. The old services go only when there is one, and free their GPUs."""
@@ -92,7 +92,7 @@ class Version:
 
     def _lose(self, why: str) -> None:
         if not self.lost.is_set():
-            log.warning("%s Moving the whole cluster to the files that are there now.", why)
+            log.warning("%s Moving all its services to the files that are there now.", why)
             self._follows_until = 0
             self.lost.set()
 

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
@@ -44,20 +45,78 @@ def kv_pool_bytes(checkpoint: Checkpoint, settings: Settings) -> int:
     return size // block * block
 
 
+@dataclass(frozen=True)
+class ModelWorkers:
+    checkpoint: Checkpoint
+    workers: Sequence[Settings]
+
+    @property
+    def weight_bytes(self) -> int:
+        """In this machine's own memory, as are the others."""
+        settings, sizes = self.workers[0], self._sizes
+        # CPU workers of one size map the same packed weights; each reference worker has its own.
+        copies = () if settings.device == "gpu" else sizes if settings.ops == "reference" else set(sizes)
+        return sum(size * _rank_weight_bytes(self.checkpoint, settings, size) for size in copies)
+
+    @property
+    def pool_bytes(self) -> int:
+        settings = self.workers[0]
+        pool = kv_pool_bytes(self.checkpoint, settings)
+        if settings.device == "gpu" and settings.ops != "reference":
+            return 0
+        return sum(size * _rank_part(self.checkpoint, pool, size) for size in self._sizes)
+
+    @property
+    def total_bytes(self) -> int:
+        return self.weight_bytes + self.pool_bytes + sum(self._sizes) * _WORKER_BYTES
+
+    @property
+    def _sizes(self) -> list[int]:
+        return [worker.tensor_parallel_size for worker in self.workers]
+
+    def with_pools(self, part: float) -> "ModelWorkers":
+        """Default pools keep one sequence, and this part of the rest."""
+        settings = self.workers[0]
+        if settings.kv_cache_memory_bytes is not None or not self.pool_bytes:
+            return self
+        least = kv_pool_bytes(self.checkpoint, settings.changed(max_num_seqs=1))
+        size = least + int(part * (kv_pool_bytes(self.checkpoint, settings) - least))
+        return ModelWorkers(self.checkpoint, [worker.changed(kv_cache_memory_bytes=size) for worker in self.workers])
+
+
+def fit_together(models: Sequence[ModelWorkers], running: Sequence[ModelWorkers] = ()) -> Sequence[ModelWorkers]:
+    """Refuses models that this machine's own memory cannot hold beside those `running`, whatever its GPUs take.
+
+    The default pools of several models shrink until they take half of what is left, at most.
+    """
+    if len(models) == 1 and not running:
+        check_fit(models[0].checkpoint, models[0].workers)
+        return models
+    smallest = [*running, *(model.with_pools(0) for model in models)]
+    least, limit = sum(model.total_bytes for model in smallest), memory_limit()
+    if least > limit:
+        each = "; ".join(
+            f"{model.workers[0].model_names[0]} {readable(model.total_bytes)}, with {readable(model.weight_bytes)} of "
+            f"weights and {readable(model.pool_bytes)} of KV pools"
+            for model in smallest
+        )
+        raise StartupError(
+            f"Not enough memory for these models together: they need {readable(least)} ({each}), and this machine "
+            f"allows {readable(limit)}. Run fewer models or workers, or lower --max-model-len or "
+            "--kv-cache-memory-bytes."
+        )
+    more = sum(model.total_bytes for model in (*running, *models)) - least
+    if 2 * more > limit - least:
+        models = [model.with_pools((limit - least) / (2 * more)) for model in models]
+    _warn_unless_free(sum(model.total_bytes for model in models), "the models take")
+    return models
+
+
 def check_fit(checkpoint: Checkpoint, workers: Sequence[Settings]) -> None:
     """Refuses a model that these workers cannot hold in this machine's own memory, whatever its GPUs take."""
-    settings, count = workers[0], len(workers)
-    sizes = [worker.tensor_parallel_size for worker in workers]
-    weights = pools = 0
-    if settings.device != "gpu":
-        # CPU workers of one size map the same packed weights; each reference worker has its own.
-        copies = sizes if settings.ops == "reference" else set(sizes)
-        weights = sum(size * _rank_weight_bytes(checkpoint, settings, size) for size in copies)
-    pool = kv_pool_bytes(checkpoint, settings)
-    if settings.device != "gpu" or settings.ops == "reference":
-        pools = sum(size * _rank_part(checkpoint, pool, size) for size in sizes)
-    fixed = weights + sum(sizes) * _WORKER_BYTES
-    needed, limit = fixed + pools, memory_limit()
+    settings, count, model = workers[0], len(workers), ModelWorkers(checkpoint, workers)
+    needed, weights, pools, limit = model.total_bytes, model.weight_bytes, model.pool_bytes, memory_limit()
+    pool, fixed = kv_pool_bytes(checkpoint, settings), needed - pools
     if needed > limit:
         raise StartupError(
             f"Not enough memory for {settings.model}: it needs {readable(needed)} ({readable(weights)} of weights, "
@@ -65,8 +124,12 @@ def check_fit(checkpoint: Checkpoint, workers: Sequence[Settings]) -> None:
             f"workers), and this machine allows {readable(limit)}. "
             + _advice(checkpoint, settings, (limit - fixed) * pool // pools if pools else 0)
         )
+    _warn_unless_free(needed, "the model takes")
+
+
+def _warn_unless_free(needed: int, subject: str) -> None:
     if needed > (free := psutil.virtual_memory().available):
-        log.warning("With full KV pools the model takes %s, and only %s is free now", readable(needed), readable(free))
+        log.warning("With full KV pools %s %s, and only %s is free now", subject, readable(needed), readable(free))
 
 
 def gpu_rank_bytes(checkpoint: Checkpoint, settings: Settings) -> int:

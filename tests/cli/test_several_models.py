@@ -1,0 +1,50 @@
+"""One `cleave serve` with several models."""
+
+import os
+import signal
+import sys
+
+from tests.checkpoints import tiny_checkpoint
+from tests.cluster.launch import Cluster, until
+
+# A worker cannot start once this module's file says so.
+FRAGILE = """\
+import pathlib, cleave
+if pathlib.Path(__file__).with_suffix(".broken").exists():
+    raise RuntimeError("broken")
+class Same(cleave.LogitsProcessor):
+    def apply(self, logits): pass
+"""
+
+
+class Configured(Cluster):
+    def command_line(self, command, model, flags):
+        return [*command, "serve", "--config", model, *flags]
+
+
+def test_a_model_in_a_crash_loop_leaves_the_others_serving(tmp_path):
+    for family in ("llama", "qwen3", "bert"):
+        tiny_checkpoint(family, tmp_path / family)
+    (tmp_path / "fragile.py").write_text(FRAGILE)
+    (tmp_path / "c.yaml").write_text(
+        "prefill: 0\nmax-model-len: 100000\n"
+        "models:\n- llama\n- {model: qwen3, logits-processors: 'fragile:Same'}\n- bert"
+    )
+    env = {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
+    with Configured(model="c.yaml", cwd=tmp_path, env=env) as cluster:
+
+        def complete(**fields):
+            body = {"prompt": "Hi", "max_tokens": 4, "temperature": 0, "logprobs": 0} | fields
+            reply = cluster.http.post("/v1/completions", json=body).raise_for_status().json()
+            return reply["model"], reply["choices"][0]["logprobs"]["token_logprobs"]
+
+        until(lambda: len(cluster.client.models.list().data) == 3)
+        first, second = complete(), complete(model="qwen3")
+        assert (first[0], second[0]) == ("llama", "qwen3") and first[1] != second[1]
+        (tmp_path / "fragile.broken").touch()
+        os.kill(max(member["pid"] for member in cluster.members("decode")), signal.SIGKILL)
+        cluster.wait_for(r"(?s)(qwen3: The decode \(pid \d+\) [^\n]* restarting it.*){3}")
+        assert complete() == first
+        assert cluster.client.embeddings.create(model="bert", input="Hi").model == "bert"
+        (tmp_path / "fragile.broken").unlink()
+        assert complete(model="qwen3") == second
