@@ -51,7 +51,7 @@ def test_a_flag_wins_over_a_variable_and_that_over_the_file_but_not_over_an_entr
 
 def test_each_service_can_read_the_one_file(file):
     assert parse("--config", file(TWO), role="gateway").default_model == "chat"
-    assert parse("--config", file(TWO), "--model", "chat", role="decode").model == "org/chat"
+    assert parse("--config", file(TWO), "--model", "chat", role="decode").member_key("k") == "k@chat"
     assert parse("org/embedder", "--config", file(TWO), role="prefill").max_model_len == 256
     assert "one --model: chat, org/embedder" in parse("--config", file(TWO), role="decode")
 

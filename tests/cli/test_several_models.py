@@ -4,6 +4,9 @@ import os
 import signal
 import sys
 
+from cleave.cli.lineup import ModelEntry
+from cleave.cli.plan import HostPlan
+from cleave.settings import Settings
 from tests.checkpoints import tiny_checkpoint
 from tests.cluster.launch import Cluster, until
 
@@ -20,6 +23,13 @@ class Same(cleave.LogitsProcessor):
 class Configured(Cluster):
     def command_line(self, command, model, flags):
         return [*command, "serve", "--config", model, *flags]
+
+
+def test_two_models_with_the_same_weights_share_no_worker(tmp_path):
+    folder = str(tiny_checkpoint("llama", tmp_path))
+    plan = HostPlan([ModelEntry(Settings(model=folder, served_model_name=[name])) for name in "ab"])
+    first, second = ({own.member_key(plan.checkpoint(at).key) for _, own in plan.services(at)} for at in (0, 1))
+    assert len(first) == len(second) == 1 and first != second
 
 
 def test_a_model_in_a_crash_loop_leaves_the_others_serving(tmp_path):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from cleave.cli.config_file import Given, Values
 from cleave.errors import StartupError
@@ -9,7 +10,7 @@ from cleave.settings import MODEL_SERVICES, Settings, declared
 
 # These describe one model, so outside an entry they go to the first. Every other flag goes to all.
 OF_THE_FIRST = (
-    *("served_model_name", "revision", "lora_modules"),
+    *("served_model_name", "deployment", "revision", "hf_overrides", "lora_modules"),
     *("chat_template", "reasoning_parser", "tool_call_parser", "image_token_ids"),
 )
 
@@ -22,6 +23,9 @@ class ModelEntry:
     @property
     def name(self) -> str:
         return self.settings.model_names[0]
+
+    def changed(self, **changes: Any) -> "ModelEntry":
+        return ModelEntry(self.settings.changed(**changes), self.shared)
 
 
 def of_a_model(setting: str) -> bool:

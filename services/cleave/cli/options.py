@@ -120,9 +120,10 @@ class SettingsCommand(click.Command):
             for shared, own in lineup
         ]
         check_names(entries)
-        first = entries[0]
-        if "default_model" in self._fields and (listed or self._several) and not first.settings.default_model:
-            entries[0] = ModelEntry(first.settings.changed(default_model=first.name), first.shared)
+        if listed:  # so a service that is started by hand from the same file joins the right model
+            entries = [entry.changed(deployment=entry.settings.deployment_name) for entry in entries]
+        if "default_model" in self._fields and (listed or self._several):
+            entries[0] = entries[0].changed(default_model=entries[0].settings.default_model or entries[0].name)
         return entries
 
     def _flags(self, arguments: list[Argument]) -> tuple[Values, list[Values]]:

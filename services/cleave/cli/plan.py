@@ -4,7 +4,6 @@ import logging
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 
 from cleave.checkpoint.source import Checkpoint, open_checkpoint
 from cleave.cli.lineup import ModelEntry
@@ -22,10 +21,12 @@ class HostPlan:
 
     def __init__(self, entries: Sequence[ModelEntry]) -> None:
         self.entries: list[ModelEntry] = []
-        wanted = []
+        wanted: list[WantedWorkers] = []
         for given in entries:
             with about(given, entries):
                 entry, checkpoint = _opened(given)
+                if any(other.checkpoint.key == checkpoint.key for other in wanted):  # its flags may differ
+                    entry = entry.changed(deployment=entry.settings.deployment_name)
                 wanted.append(_wanted(entry, checkpoint, _label(entry, entries)))
             self.entries.append(entry)
         self._models = list(allot_together(wanted))
@@ -70,9 +71,9 @@ def _label(entry: ModelEntry, entries: Sequence[ModelEntry]) -> str:
 def _opened(entry: ModelEntry) -> tuple[ModelEntry, Checkpoint]:
     """A --max-model-len for several models leaves alone those whose own limit is lower."""
     if "max_model_len" in entry.shared and (most := entry.settings.max_model_len):
-        free = entry.settings.changed(max_model_len=None)
-        if (checkpoint := open_checkpoint(free, weights=False, progress=True)).max_model_len <= most:
-            return replace(entry, settings=free), checkpoint
+        free = entry.changed(max_model_len=None)
+        if (checkpoint := open_checkpoint(free.settings, weights=False, progress=True)).max_model_len <= most:
+            return free, checkpoint
     return entry, open_checkpoint(entry.settings, weights=False, progress=True)
 
 
