@@ -15,9 +15,7 @@ from cleave.cluster.service import new_member
 from cleave.cluster.store import Store
 from cleave.decode.service import DecodeService
 from cleave.engine.loading import load_engine
-from cleave.kv.receiver import KVReceiver
-from cleave.kv.sender import open_sender
-from cleave.kv.sources.prefill import PrefillSource
+from cleave.kv.exchange import open_exchange
 from cleave.prefill.service import PrefillService
 from cleave.rpc import options
 from cleave.rpc.channels import Channels
@@ -87,17 +85,16 @@ class Hosted:
         self.channels = Channels(settings)
         stack.push_async_callback(self.channels.close)
         server = grpc.aio.server(options=options.SERVER)
+        opening = open_exchange(settings, engine.kv, engine.fingerprint, self.channels)
+        self.exchange = await stack.enter_async_context(opening)
+        self.receiver = self.exchange.receiver
         if self.member.role == "prefill":
-            sender = await stack.enter_async_context(open_sender(settings, engine.memory, engine.fingerprint))
-            self.service = PrefillService(settings, self.member, engine, self.channels, sender)
+            self.service = PrefillService(settings, self.member, engine, self.channels, self.exchange)
             add_PrefillServicer_to_server(self.service, server)
         else:
-            self.receiver = KVReceiver(settings, engine.memory)
-            stack.push_async_callback(self.receiver.close)
-            prefill = PrefillSource(settings, self.channels, self.receiver, engine.fingerprint)
-            self.service = DecodeService(settings, self.member, engine, [prefill])
-            stack.push_async_callback(self.service.fetcher.close)
+            self.service = DecodeService(settings, self.member, engine, self.exchange)
             add_DecodeServicer_to_server(self.service, server)
+        stack.push_async_callback(self.service.fetcher.close)
         self._step, self.service.thread._step = self.service.thread._step, self._allowed_step
         stack.enter_context(self.service.thread)
         self.peer.address = listen(server, settings)
@@ -120,6 +117,9 @@ class Hosted:
         await eventually(lambda: not self.load.requests and not self.load.blocks_held)
 
     def _allowed_step(self):
+        if self._steps <= 0:  # fetches end all the same
+            service = self.service
+            service._fetches.collect(service._streams._fetched if self.member.role == "decode" else service._fetched)
         moved = self._steps > 0 and self._step()
         self._steps -= moved
         return moved

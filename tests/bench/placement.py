@@ -90,7 +90,7 @@ async def hits(store, workers, *, by_prefix=True):
         cached = pool.match(known)
         pool.hold(cached)
         fresh = zip(pool.allocate(len(hashes) - len(cached)), hashes[len(cached) :], strict=True)
-        running.append((ticket, pool, cached + [pool.publish(*each) for each in fresh]))
+        running.append((ticket, pool, cached + [pool.publish(*each, 0) for each in fresh]))
         served[pool] += 1
         found, asked = found + len(cached), asked + len(known)
         if len(running) == IN_FLIGHT:

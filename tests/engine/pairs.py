@@ -1,10 +1,14 @@
 """A prefill and a decode engine with no sockets between them, and traffic to disturb them with."""
 
+from queue import SimpleQueue
+
 from hypothesis import strategies as st
 
+from cleave.engine.fetches import Fetches
 from cleave.engine.prompt import PromptSequence
 from cleave.engine.streams import DecodeStreams
 from cleave.errors import PeerLost
+from cleave.kv.sources.base import Fetched
 from cleave.kv.sources.prefill import PrefillSource
 from cleave.settings import Settings
 from cleave.v1.cluster_pb2 import Peer
@@ -22,7 +26,8 @@ class Pair:
         self.prefill, self.decode = prefill.engine, decode.engine
         settings = Settings(**flags)
         self.sources = [PrefillSource(settings, None, None, "")]  # only for its offers
-        self.streams = DecodeStreams(settings, self.decode, self, lambda: None)
+        self.ended = SimpleQueue()
+        self.streams = DecodeStreams(settings, self.decode, Fetches(settings, self.decode, self), lambda: None)
         self.fetches, self.aborted, self.results = [], set(), Results()
 
     def begin(self, fetch):
@@ -40,12 +45,16 @@ class Pair:
             pass
         self.write(pinned, self.prefill.memory.own[prompt.blocks[pinned.first_block :][: len(pinned.blocks)].tolist()])
         self.prefill.remove(prompt)
-        self.streams.end_fetch(fetch, Prefilled(computed_tokens=prompt.work, scores=prompt.scores))
+        self.end(fetch, Fetched(len(pinned.blocks), Prefilled(computed_tokens=prompt.work, scores=prompt.scores)))
 
     def fail(self, index=0):
         fetch = self.fetches.pop(index)
         self.write(fetch.pinned, 0x3F)
-        self.streams.end_fetch(fetch, PeerLost("lost", member="prefill"))
+        self.end(fetch, PeerLost("lost", member="prefill"))
+
+    def end(self, fetch, result):
+        fetch.asked, fetch.result = [offer.source for offer in fetch.offers], result
+        self.ended.put(fetch)
 
     def write(self, pinned, values):
         """After the steps that were queued when the blocks were pinned, and without waiting for others."""

@@ -148,10 +148,10 @@ def test_a_stream_waits_for_a_pinned_one_behind_it_and_then_preempts_it():
     bench = Bench(4)
     stream, pinned = bench.add(tokens(16), 30), bench.add(tokens(32))
     bench.scheduler.admit()
-    blocks = bench.kv.pin(pinned, 31)
+    blocks = bench.kv.pin(pinned, 2)
     assert [bench.step() for _ in range(18)][-2:] == [{stream: 1}, {}]
     assert bench.scheduler.preemptions == 0
-    bench.kv.unpin(blocks, filled=False)
+    bench.kv.unpin(blocks, 0)
     assert bench.step() == {stream: 1} and pinned.preempted
 
 

@@ -59,26 +59,6 @@ def test_a_preempted_stream_asks_prefill_again_and_does_without_when_it_is_gone(
     assert pair.results == generate(plain, *starts)
 
 
-class FirstBlock:
-    """A block source that has only a sequence's first block."""
-
-    def offer(self, missing):
-        return 16
-
-
-def test_each_source_is_asked_for_what_those_before_it_left(model, plain):
-    pair, start = Pair(plain, load(model)), make_start(make_job(tokens(70)), prefill=PREFILL)
-    pair.sources.insert(0, FirstBlock())
-    pair.streams.start(0, start)
-    pair.run()
-    for source, places in zip(pair.sources, [(0, 1), (1, 4)], strict=True):
-        (fetch,) = pair.fetches
-        assert fetch.source is source and (fetch.pinned.first_block, len(fetch.pinned.blocks)) == places
-        pair.deliver()
-    pair.finish()
-    assert pair.results == generate(plain, start)
-
-
 @settings(max_examples=30)
 @given(events=TRAFFIC, caching=st.booleans(), local=st.sampled_from([0, 8]))
 def test_any_order_of_events_gives_the_undisturbed_tokens(plain, tight, events, caching, local):

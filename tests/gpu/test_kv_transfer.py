@@ -141,16 +141,16 @@ async def test_either_transport_gives_the_bits_of_one_process(device, model):
 async def test_a_fetch_lands_after_the_queued_writes_of_its_blocks_last_owner(real_gpu, device, model, transport):
     with Apart(model, **SMALL) as prefill:
         async with Hosted("decode", model, **SMALL, kv_transport=transport) as decode:
-            memory, (source,), peer = decode.engine.memory, decode.service.fetcher.sources, await prefill.peer()
+            memory, (*_, source), peer = decode.engine.memory, decode.service.fetcher.sources, await prefill.peer()
             job = make_job(tokens(33), model_key=decode.member.model_key)
-            missing = MissingKV(job, list(job.token_ids), [], 0, False, False, peer)
-            await source.fetch(missing, PinnedBlocks(None, [0, 1], 0, 32, memory.mark()))
+            missing = MissingKV(job, list(job.token_ids), [], 0, range(0), prefill=peer)
+            await source.fetch(missing, PinnedBlocks(None, [0, 1], 0, memory.mark()))
             ballast = device.allocate(2 << 30)
             for _ in range(400):  # about a third of a second on the fastest GPUs
                 memory.device.main.copy(ballast.part(0, 1 << 30), ballast.part(1 << 30))
             memory.copy_block(0, 3)
             assert not memory.mark().done()
-            await source.fetch(missing, PinnedBlocks(None, [2, 3], 0, 32, memory.mark()))
+            await source.fetch(missing, PinnedBlocks(None, [2, 3], 0, memory.mark()))
             memory.mark().wait()
             assert (memory.read([2, 3]) == memory.read([0, 1])).all()
             assert (memory.read([0]) != memory.read([1])).any()

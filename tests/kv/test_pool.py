@@ -1,10 +1,10 @@
 """Blocks are owned, cached and evicted."""
 
-from cleave.kv.pool import BlockPool
+from cleave.kv.pool import BlockPool, BorrowedBlocks
 
 
 def cache(pool, *hashes):
-    blocks = [pool.publish(block, name) for block, name in zip(pool.allocate(len(hashes)), hashes, strict=True)]
+    blocks = [pool.publish(block, name, 0) for block, name in zip(pool.allocate(len(hashes)), hashes, strict=True)]
     pool.release(blocks)
     return blocks
 
@@ -44,8 +44,18 @@ def test_a_cached_block_that_is_held_again_is_not_evicted():
 def test_twins_become_one_block():
     pool = BlockPool(2)
     first, second = pool.allocate(2)
-    assert pool.publish(first, b"a") == pool.publish(second, b"a") == first
+    assert pool.publish(first, b"a", 0) == pool.publish(second, b"a", 0) == first
     pool.release([first])
     assert pool.held == 1
     pool.release([first])
     assert (pool.held, pool.cached) == (0, 1)
+
+
+def test_a_borrowed_block_counts_only_if_it_has_never_left_the_cache():
+    pool = BlockPool(3)
+    blocks = cache(pool, b"a", b"b", b"c")
+    borrowed = BorrowedBlocks(pool, [b"a", b"b", b"c", b"d"])
+    assert (borrowed.blocks, borrowed.intact(), pool.held) == (blocks, 3, 0)
+    cache(pool, b"x")
+    pool.hold(blocks[:2])
+    assert cache(pool, b"c") == blocks[2:] and borrowed.intact() == 2

@@ -14,15 +14,14 @@ import grpc
 from cleave.checkpoint.source import open_checkpoint
 from cleave.cluster.service import new_member, run_service
 from cleave.engine.base import check_member
+from cleave.engine.fetches import Fetches
 from cleave.engine.loading import load_engine
 from cleave.engine.paged import PagedEngine
 from cleave.engine.streams import NO_PREFILL_FOR_IMAGES, DecodeStreams
 from cleave.engine.thread import EngineThread
 from cleave.errors import PeerUnavailable, StartupError
-from cleave.kv.receiver import KVReceiver
-from cleave.kv.sources.base import BlockSource
-from cleave.kv.sources.fetcher import BlockFetcher, Fetch
-from cleave.kv.sources.prefill import PrefillSource
+from cleave.kv.exchange import KVExchange, open_exchange
+from cleave.kv.sources.fetcher import BlockFetcher
 from cleave.rpc.channels import Channels
 from cleave.settings import Settings
 from cleave.telemetry.latency import Window, percentile
@@ -31,7 +30,6 @@ from cleave.telemetry.tracing import LinkSpans
 from cleave.v1.cluster_pb2 import Load, Member
 from cleave.v1.decode_pb2 import DecodeOrders, DecodeStart, Output, Step
 from cleave.v1.decode_pb2_grpc import DecodeServicer, add_DecodeServicer_to_server
-from cleave.v1.prefill_pb2 import Prefilled
 
 
 @dataclass
@@ -62,13 +60,14 @@ class _Link:
 
 
 class DecodeService(DecodeServicer):
-    def __init__(self, settings: Settings, member: Member, engine: PagedEngine, sources: list[BlockSource]) -> None:
+    def __init__(self, settings: Settings, member: Member, engine: PagedEngine, exchange: KVExchange) -> None:
         self.thread = EngineThread(self._step, settings.step_timeout)
-        self.fetcher = BlockFetcher(sources, self._end_fetch)
+        self.fetcher = BlockFetcher(exchange.sources, settings.block_size, self.thread.wake)
         self._loop = asyncio.get_running_loop()
         self._member = member
         self._engine = engine
-        self._streams = DecodeStreams(settings, engine, self.fetcher, self.thread.wake)
+        self._fetches = Fetches(settings, engine, self.fetcher)
+        self._streams = DecodeStreams(settings, engine, self._fetches, self.thread.wake)
         self._links: dict[int, _Link] = {}
         self._link_ids = count()
         self._itls = Window(DECODE_ITL)
@@ -80,7 +79,7 @@ class DecodeService(DecodeServicer):
         load = self._engine.load()
         # A stream is on a link before the engine has it, and in the engine a moment after it is cancelled.
         load.requests = max(len(self._streams), sum(len(link.streams) for link in self._links.values()))
-        load.blocks_received = self.fetcher.blocks_received
+        self._fetches.add_to(load)
         load.itl_seconds = percentile(self._itls.recent(), 90)
         return load
 
@@ -125,9 +124,6 @@ class DecodeService(DecodeServicer):
             if link := self._links.get(link_id):
                 link.steps.put_nowait(Step(outputs=some))
 
-    def _end_fetch(self, fetch: Fetch, result: Prefilled | Exception) -> None:
-        self.thread.post(partial(self._streams.end_fetch, fetch, result))
-
     # On the engine's thread:
 
     def _obey(self, link_id: int, starts: list[DecodeStart], cancels: list[int]) -> None:
@@ -155,10 +151,8 @@ async def run(settings: Settings) -> None:
         stack.callback(engine.close)
         channels = Channels(settings)
         stack.push_async_callback(channels.close)
-        receiver = KVReceiver(settings, engine.memory)
-        stack.push_async_callback(receiver.close)
-        prefill = PrefillSource(settings, channels, receiver, engine.fingerprint)
-        service = DecodeService(settings, member, engine, [prefill])
+        exchange = await stack.enter_async_context(open_exchange(settings, engine.kv, engine.fingerprint, channels))
+        service = DecodeService(settings, member, engine, exchange)
         stack.push_async_callback(service.fetcher.close)
         gc.freeze()  # a full collection of all that was imported would be a gap in every stream
         stack.enter_context(service.thread)

@@ -1,5 +1,7 @@
 """The engine loop for causal models, on CPUs and GPUs: continuous batching over a paged KV cache."""
 
+import time
+
 import numpy as np
 
 from cleave.checkpoint.source import Checkpoint
@@ -11,6 +13,7 @@ from cleave.engine.speculation.prompt_lookup import PromptLookup
 from cleave.engine.step import ModelRunner, Step
 from cleave.kv.manager import KVCacheManager
 from cleave.kv.memory import KVMemory
+from cleave.kv.sources.rate import Rate
 from cleave.models.base import Decoder
 from cleave.ops.base import DeviceSampler, Ops
 from cleave.settings import Settings
@@ -41,7 +44,10 @@ class PagedEngine(Engine):
         self.scheduler = Scheduler(settings, self.kv, PromptLookup(), among)
         config, cache = checkpoint.config, ops.tensors.kv_cache(memory.own, model.layout)
         self._runner = ModelRunner(model, ops, cache, sampler or HostSampler(ops.tensors), config.vocab_size)
+        self.rate = Rate()  # of its steps, by their tokens
+        self.step_seconds = 0.0  # the last one's
         self._in_flight: Step | None = None
+        self._began = 0.0  # when the device could begin the step that is collected next
         if sampler is not None and config.generates:
             # The head's kernels go by the number of rows, and no stream is to wait for a compiler.
             for power in range(sampler.rows.bit_length()):
@@ -64,6 +70,8 @@ class PagedEngine(Engine):
             ran += self._collect()  # until its draft tokens are verified, nobody knows where the next step begins
 
         chunks = self.scheduler.schedule()
+        if self._in_flight is None:
+            self._began = time.monotonic()
         step = self._launch(chunks)
         ran += [chunk for chunk in chunks if not chunk.sequence.admitted]  # failed in the launch
         ran += self._collect()  # the last step, which the device has run meanwhile
@@ -99,6 +107,10 @@ class PagedEngine(Engine):
         step, self._in_flight = self._in_flight, None
         if step is None:
             return []
+        tokens = sum(len(chunk.token_ids) for chunk in step.chunks)
         step.collect()
+        now = time.monotonic()
+        self.step_seconds, self._began = now - self._began, now
+        self.rate.record(tokens, self.step_seconds)
         self.scheduler.collected(step.chunks)
         return step.chunks

@@ -28,6 +28,11 @@ class Scheduler:
         self._speculates_among = speculates_among  # a step with more sequences has no draft tokens
         self._turns = Turns()
 
+    @property
+    def generating(self) -> int:
+        """How many streams a prompt's chunks would hold up."""
+        return sum(sequence.remaining == 1 and sequence.room > 0 for sequence in self.running)
+
     def add(self, sequence: Sequence) -> None:
         insort(self.waiting, sequence, key=_rank)
 
@@ -124,6 +129,7 @@ class Scheduler:
             self._preempt(victim)
         self._kv.reserve(sequence, prefix, sequence.target)
         sequence.admitted, sequence.overtaken = True, 0
+        sequence.admissions += 1
         if sequence.parent is not None and not sequence.preempted:
             self.credit(sequence, sequence.parent.work)
         return True

@@ -32,6 +32,7 @@ class Sequence(BlockOwner):
         self.error: CleaveError | None = None
         # By the scheduler:
         self.admitted = False
+        self.admissions = 0  # how often it has been given blocks
         self.in_flight: Chunk | None = None  # its share of a step that is launched and not yet collected
         self.work = 0  # prompt tokens that any worker has run through the model for it
         self.preempted = False

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from cleave.engine.choice import ChoiceSequence
+from cleave.engine.fetches import Fetches
 from cleave.engine.images import PixelsByDigest
 from cleave.engine.paged import PagedEngine
 from cleave.engine.prompt import PromptSequence
@@ -12,15 +13,14 @@ from cleave.engine.sampling.sampler import Sampler
 from cleave.engine.sampling.shared import detached
 from cleave.engine.sequence import Sequence, contain
 from cleave.errors import CleaveError, InvalidRequest, PeerUnavailable
-from cleave.kv.sources.base import MissingKV
-from cleave.kv.sources.fetcher import BlockFetcher, Fetch
+from cleave.kv.sources.fetcher import Fetch
 from cleave.settings import Settings
 from cleave.telemetry.stopwatch import Stopwatch
 from cleave.text.tokenizer import load_tokenizer
 from cleave.v1.cluster_pb2 import Peer
 from cleave.v1.decode_pb2 import DecodeStart, Output, PromptOutput
 from cleave.v1.inference_pb2 import LENGTH
-from cleave.v1.prefill_pb2 import Prefilled
+from cleave.v1.job_pb2 import Timing
 
 NO_PREFILL_FOR_IMAGES = "Images need a prefill worker, and the request has none."
 
@@ -41,19 +41,18 @@ class _SequenceGroup:
 
 
 class DecodeStreams:
-    """A stream is named by its link and its id there. Without a `fetcher`, everything is computed here."""
+    """A stream is named by its link and its id there. Without `fetches`, everything is computed here."""
 
     def __init__(
-        self, settings: Settings, engine: PagedEngine, fetcher: BlockFetcher | None, wake: Callable[[], None]
+        self, settings: Settings, engine: PagedEngine, fetches: Fetches | None, wake: Callable[[], None]
     ) -> None:
         """`wake` is called, on another thread, when a stream that waited for its grammar can move."""
         self.sampler = Sampler(settings, load_tokenizer(engine.checkpoint), wake)
         engine.held.callback(self.sampler.grammars.close)
         self._engine = engine
-        self._fetcher = fetcher
+        self._fetches = fetches
         self._choices: dict[tuple[int, int], ChoiceSequence] = {}  # by link and stream
         self._groups: dict[Sequence, _SequenceGroup] = {}
-        self._fetches: dict[Sequence, Fetch] = {}
         self._outputs: defaultdict[int, list[Output]] = defaultdict(list)
 
     def __len__(self) -> int:
@@ -101,6 +100,7 @@ class DecodeStreams:
         for sequence in admitted:
             if group := self._groups.get(sequence):
                 self._admitted(group, sequence)
+        fetched = self._fetches is not None and self._fetches.collect(self._fetched)
         ran, busy = self._engine.step()
         for sequence in ran:
             if (group := self._groups.get(sequence)) is None:
@@ -109,24 +109,7 @@ class DecodeStreams:
                 self._emit(group, sequence, output)
             if sequence.error is not None:
                 self._fail(group, sequence, sequence.error)
-        return busy or bool(admitted)
-
-    def end_fetch(self, fetch: Fetch, result: Prefilled | Exception) -> None:
-        self._engine.kv.unpin(fetch.pinned, filled=isinstance(result, Prefilled))
-        if not isinstance(sequence := fetch.pinned.owner, Sequence) or self._fetches.pop(sequence, None) is None:
-            return
-        group = self._groups[sequence]
-        if isinstance(result, Prefilled):
-            self._engine.scheduler.credit(sequence, result.computed_tokens)
-            if group.stopwatch is not None:
-                group.stopwatch.fetched(fetch.began, result.timing)
-            if isinstance(sequence, PromptSequence) and fetch.missing.scored:
-                sequence.adopt_scores(result.scores)
-            self._fetch_missing(group, sequence)
-        elif isinstance(result, PeerUnavailable) and sequence.preempted and not sequence.lacking:
-            group.prefill = None  # chosen long ago, and gone since
-        else:
-            self._fail(group, sequence, contain(result))
+        return busy or fetched or bool(admitted)
 
     def _open(self, link: int, start: DecodeStart, pixels: PixelsByDigest | None) -> _SequenceGroup:
         job = start.job
@@ -166,19 +149,23 @@ class DecodeStreams:
         self._fetch_missing(group, sequence)
 
     def _fetch_missing(self, group: _SequenceGroup, sequence: Sequence) -> None:
-        """From the first source that offers any of it. What none does is computed here."""
-        kv, tokens, computed = self._engine.kv, sequence.token_ids, sequence.computed
-        if self._fetcher is None or computed >= len(tokens) - 1:
-            return
-        scored, lacks_pixels = sequence.reusable < len(tokens) - 1, bool(sequence.lacking)
-        missing = MissingKV(sequence.job, tokens, kv.hashes(sequence), computed, scored, lacks_pixels, group.prefill)
-        for source in self._fetcher.sources:
-            if (stop := source.offer(missing)) > computed:
-                fetch = self._fetches[sequence] = Fetch(source, missing, kv.pin(sequence, stop))
-                self._fetcher.begin(fetch)
-                return
-        if lacks_pixels:
+        if self._fetches is not None and not self._fetches.seek(sequence, group.prefill) and sequence.lacking:
             self._fail(group, sequence, PeerUnavailable(NO_PREFILL_FOR_IMAGES))
+
+    def _fetched(self, sequence: Sequence, fetch: Fetch) -> None:
+        """Only prefill's failure fails the attempt: the gateway then finds another prefill worker."""
+        group = self._groups[sequence]
+        if isinstance(result := fetch.result, Exception):
+            if not (isinstance(result, PeerUnavailable) and sequence.preempted and not sequence.lacking):
+                self._fail(group, sequence, contain(result))
+                return
+            group.prefill = None  # chosen long ago, and gone since
+        else:
+            if group.stopwatch is not None and result.blocks:
+                group.stopwatch.fetched(fetch.began, result.prefilled.timing if result.prefilled else Timing())
+            if isinstance(sequence, PromptSequence) and fetch.missing.scored and result.prefilled:
+                sequence.adopt_scores(result.prefilled.scores)
+        self._fetch_missing(group, sequence)
 
     def _fail(self, group: _SequenceGroup, sequence: Sequence, error: CleaveError) -> None:
         """A parent takes along the choices that wait for it."""
@@ -210,5 +197,5 @@ class DecodeStreams:
     def _remove(self, sequence: Sequence) -> None:
         del self._groups[sequence]
         self._engine.remove(sequence)
-        if self._fetcher is not None and (fetch := self._fetches.pop(sequence, None)):
-            self._fetcher.abort(fetch)
+        if self._fetches is not None:
+            self._fetches.forget(sequence)

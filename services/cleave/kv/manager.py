@@ -7,12 +7,12 @@ stays cached until its room is needed.
 
 from array import array
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 from cleave.kv.hashes import HashChain
 from cleave.kv.memory import KVMemory
-from cleave.kv.pool import BlockPool
+from cleave.kv.pool import BlockPool, BorrowedBlocks, CacheListener
 from cleave.ops.device import Event
 from cleave.v1.cluster_pb2 import Load
 from cleave.v1.job_pb2 import Job
@@ -47,7 +47,6 @@ class PinnedBlocks(NamedTuple):
     owner: BlockOwner
     blocks: list[int]
     first_block: int  # their place in the sequence
-    stop: int  # the tokens that are computed once they are filled
     vacated: Event | None  # to wait for first: a step of the blocks' last owner may still be queued
 
 
@@ -55,17 +54,23 @@ Owner = TypeVar("Owner", bound=BlockOwner)
 
 
 class KVCacheManager:
-    """For the engine's thread. Only `load` may be called from another."""
+    """For the engine's thread. Only `load` and `borrow` may be called from another."""
 
     def __init__(self, memory: KVMemory, *, prefix_caching: bool) -> None:
         self.total = memory.blocks
-        self._memory = memory
+        self.memory = memory
         self._size = memory.layout.block_size
         self._prefix_caching = prefix_caching
         self._pool = BlockPool(memory.blocks)
 
     def load(self) -> Load:
         return Load(blocks_held=self._pool.held, blocks_cached=self._pool.cached, blocks_total=self.total)
+
+    def listen(self, listener: CacheListener) -> None:
+        self._pool.listeners.append(listener)
+
+    def borrow(self, hashes: Sequence[bytes]) -> BorrowedBlocks:
+        return BorrowedBlocks(self._pool, hashes)
 
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self._size)
@@ -104,7 +109,7 @@ class KVCacheManager:
         fresh = self._pool.allocate(self.blocks_for(tokens) - len(prefix.blocks))
         owner.blocks, owner.computed = array("i", prefix.blocks + fresh), prefix.tokens
         if prefix.partial is not None:
-            self._memory.copy_block(prefix.partial, fresh[0])
+            self.memory.copy_block(prefix.partial, fresh[0])
 
     def grow(self, owner: BlockOwner, tokens: int, leaving: int = 0) -> int:
         """Adds blocks towards `tokens` while more than `leaving` are available. Gives the tokens that now fit."""
@@ -128,7 +133,7 @@ class KVCacheManager:
         owner.computed = computed
         if filled and (hashes := self.hashes(owner)):
             for index in filled:
-                owner.blocks[index] = self._pool.publish(owner.blocks[index], hashes[index])
+                owner.blocks[index] = self._pool.publish(owner.blocks[index], hashes[index], index)
 
     def free(self, owner: BlockOwner) -> None:
         """At once, even with a step in flight: whatever writes to the blocks next comes after that on the device."""
@@ -139,20 +144,20 @@ class KVCacheManager:
         """Its blocks that nothing will write to again: the full ones, or all once the `whole` of it is computed."""
         return owner.blocks[: None if whole else owner.computed // self._size].tolist()
 
-    def pin(self, owner: BlockOwner, stop: int) -> PinnedBlocks:
-        """For a fetch of its tokens up to `stop`. The sequence neither runs nor is preempted until `unpin`."""
+    def pin(self, owner: BlockOwner, count: int) -> PinnedBlocks:
+        """For a fetch of its next `count` blocks. The sequence neither runs nor is preempted until `unpin`."""
         first = owner.computed // self._size
-        self._pool.hold(blocks := owner.blocks[first : self.blocks_for(stop)].tolist())
-        owner.receiving = PinnedBlocks(owner, blocks, first, stop, self._memory.mark())
+        self._pool.hold(blocks := owner.blocks[first : first + count].tolist())
+        owner.receiving = PinnedBlocks(owner, blocks, first, self.memory.mark())
         return owner.receiving
 
-    def unpin(self, pinned: PinnedBlocks, *, filled: bool) -> None:
-        """Once nothing writes to the blocks any more."""
+    def unpin(self, pinned: PinnedBlocks, filled: int) -> None:
+        """Once nothing writes to the blocks any more. The leading `filled` count, up to the sequence's last token."""
         self._pool.release(pinned.blocks)
         if (owner := pinned.owner).receiving is pinned:
             owner.receiving = None
             # What a failed fetch copied is not trusted, and it may have overwritten the start of a forked block.
-            self.commit(owner, pinned.stop if filled else pinned.first_block * self._size)
+            self.commit(owner, min((pinned.first_block + filled) * self._size, len(owner.token_ids) - 1))
 
     def _match(self, owner: BlockOwner, limit: int) -> list[int]:
         """The cached blocks that carry on from the sequence's last full one."""

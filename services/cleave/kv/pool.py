@@ -1,7 +1,17 @@
 """Who holds each KV block, and which idle blocks still hold a prefix. No tensor is touched here."""
 
 from collections import OrderedDict
-from collections.abc import Iterable, Reversible
+from collections.abc import Iterable, Reversible, Sequence
+
+
+class CacheListener:
+    """Hears what a worker's prefix cache holds. It is called on the engine's thread, so it must not wait."""
+
+    def cached(self, block_hash: bytes, place: int) -> None:
+        """A block has entered the cache, and its step has run. `place` counts blocks from its sequence's start."""
+
+    def evicted(self, block_hash: bytes) -> None:
+        """It has left, and may be written to at once."""
 
 
 class BlockPool:
@@ -9,6 +19,8 @@ class BlockPool:
 
     def __init__(self, total: int) -> None:
         self.total = total
+        self.listeners: list[CacheListener] = []
+        self.evictions = [0] * total  # of each block so far
         self._owners = [0] * total
         self._free = list(reversed(range(total)))  # a stack: pages that were touched before are used first
         self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
@@ -65,16 +77,45 @@ class BlockPool:
             else:
                 self._free.append(block)
 
-    def publish(self, block: int, block_hash: bytes) -> int:
+    def publish(self, block: int, block_hash: bytes, place: int) -> int:
         """Enters a full block in the cache. Where its twin is there already, the owner gets that in exchange."""
         known = self._by_hash.setdefault(block_hash, block)
         self._hashes[known] = block_hash
         if known != block:
             self.hold([known])
             self.release([block])
+        else:
+            for listener in self.listeners:
+                listener.cached(block_hash, place)
         return known
 
     def _evict(self) -> int:
         block, _ = self._idle.popitem(last=False)
-        del self._by_hash[self._hashes.pop(block)]
+        del self._by_hash[block_hash := self._hashes.pop(block)]
+        self.evictions[block] += 1  # after that, for `BorrowedBlocks`
+        for listener in self.listeners:
+            listener.evicted(block_hash)
         return block
+
+
+class BorrowedBlocks:
+    """The cached blocks of some leading hashes, for any thread to read without waiting for a step.
+
+    Nothing is held, so a slow or frozen reader keeps no block from a sequence. A cached block never changes until it is
+    evicted. So read `blocks`, and then trust only as many as are `intact`.
+    """
+
+    def __init__(self, pool: BlockPool, hashes: Sequence[bytes]) -> None:
+        self._pool = pool
+        found = pool.match(hashes)
+        self._evictions = [pool.evictions[block] for block in found]
+        self.blocks = found[: _agreeing(found, pool.match(hashes))]  # one may have left before it was counted
+
+    def intact(self) -> int:
+        """How many of the leading blocks have stayed in the cache all along."""
+        return _agreeing(self._evictions, [self._pool.evictions[block] for block in self.blocks])
+
+
+def _agreeing(some: list[int], others: list[int]) -> int:
+    pairs = enumerate(zip(some, others, strict=False))
+    return next((place for place, (one, other) in pairs if one != other), min(len(some), len(others)))

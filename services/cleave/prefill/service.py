@@ -13,13 +13,15 @@ from cleave.checkpoint.source import open_checkpoint
 from cleave.cluster.service import new_member, run_service
 from cleave.engine.base import Engine, check_member
 from cleave.engine.embedding import EmbeddingSequence
+from cleave.engine.fetches import Fetches
 from cleave.engine.loading import load_engine
 from cleave.engine.paged import PagedEngine
 from cleave.engine.prompt import PromptSequence
 from cleave.engine.sequence import Sequence
 from cleave.engine.thread import EngineThread
 from cleave.errors import CleaveError, InvalidRequest, PeerLost, PeerUnavailable
-from cleave.kv.sender import KVSender, open_sender
+from cleave.kv.exchange import KVExchange, open_exchange
+from cleave.kv.sources.fetcher import BlockFetcher, Fetch
 from cleave.kv.transports.base import TransferError
 from cleave.prefill.pixels import fetch_pixels
 from cleave.rpc.channels import Channels
@@ -46,7 +48,7 @@ class _News(NamedTuple):
 
 class PrefillService(PrefillServicer):
     def __init__(
-        self, settings: Settings, member: Member, engine: Engine, channels: Channels, sender: KVSender | None
+        self, settings: Settings, member: Member, engine: Engine, channels: Channels, exchange: KVExchange | None
     ) -> None:
         self.thread = EngineThread(self._step, settings.step_timeout)
         self._loop = asyncio.get_running_loop()
@@ -54,7 +56,9 @@ class PrefillService(PrefillServicer):
         self._member = member
         self._engine = engine
         self._channels = channels
-        self._sender = sender
+        self._sender = exchange.sender if exchange else None
+        self.fetcher = BlockFetcher(exchange.sources if exchange else [], settings.block_size, self.thread.wake)
+        self._fetches = Fetches(settings, engine, self.fetcher) if isinstance(engine, PagedEngine) else None
         self._calls: set[asyncio.Queue[_News]] = set()  # each until the engine has let go of its sequences
         self._owners: dict[Sequence, asyncio.Queue[_News]] = {}  # until they are done; for the engine's thread
 
@@ -62,6 +66,8 @@ class PrefillService(PrefillServicer):
         load = self._engine.load()
         load.requests = len(self._calls)
         load.blocks_sent = self._sender.blocks_sent if self._sender else 0
+        if self._fetches is not None:
+            self._fetches.add_to(load)
         return load
 
     async def Prefill(  # type: ignore[override]  # the stubs do not know of context.write
@@ -145,20 +151,34 @@ class PrefillService(PrefillServicer):
         for sequence in sequences:
             self._owners.pop(sequence, None)
             self._engine.remove(sequence)
+            if self._fetches is not None:
+                self._fetches.forget(sequence)
         self._calls.remove(call)
 
     def _step(self) -> bool:
-        self._tell(admitted := self._engine.admit())  # only now is it known which images the cache does not cover
+        for sequence in (admitted := self._engine.admit()):
+            self._fetch_missing(sequence)
+        fetched = self._fetches is not None and self._fetches.collect(self._fetched)
         ran, busy = self._engine.step()
         self._tell(ran)
-        return busy or bool(admitted)
+        return busy or fetched or bool(admitted)
+
+    def _fetched(self, sequence: Sequence, fetch: Fetch) -> None:
+        self._fetch_missing(sequence)
+
+    def _fetch_missing(self, sequence: Sequence) -> None:
+        if self._fetches is not None and isinstance(sequence, PromptSequence):
+            self._fetches.seek(sequence)
+        self._tell([sequence])
 
     def _tell(self, sequences: list[Sequence]) -> None:
         for sequence in sequences:
             done = sequence.finished or not sequence.remaining
             if call := self._owners.pop(sequence, None) if done else self._owners.get(sequence):
                 blocks = self._engine.kv.sendable(sequence, whole=done) if isinstance(self._engine, PagedEngine) else []
-                news = _News(sequence, sequence.error, [] if done else sequence.lacking, blocks, done)
+                # Only after the last fetch is it known which images no cache covers.
+                lacking = [] if done or sequence.receiving else sequence.lacking
+                news = _News(sequence, sequence.error, lacking, blocks, done)
                 self._loop.call_soon_threadsafe(call.put_nowait, news)
 
 
@@ -173,9 +193,10 @@ async def run(settings: Settings) -> None:
         stack.callback(engine.close)
         channels = Channels(settings)
         stack.push_async_callback(channels.close)
-        sender = None
+        exchange = None
         if isinstance(engine, PagedEngine):
-            sender = await stack.enter_async_context(open_sender(settings, engine.memory, engine.fingerprint))
-        service = PrefillService(settings, member, engine, channels, sender)
+            exchange = await stack.enter_async_context(open_exchange(settings, engine.kv, engine.fingerprint, channels))
+        service = PrefillService(settings, member, engine, channels, exchange)
+        stack.push_async_callback(service.fetcher.close)
         stack.enter_context(service.thread)
         await run_service(settings, member, partial(add_PrefillServicer_to_server, service), service.load)

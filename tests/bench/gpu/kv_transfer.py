@@ -100,9 +100,9 @@ class _Ends:
 
     async def _fetch(self, source):
         job = self._job()
-        missing = MissingKV(job, list(job.token_ids), [], 0, False, False, self._peer)
+        missing = MissingKV(job, list(job.token_ids), [], 0, range(0), prefill=self._peer)
         began = time.perf_counter()
-        prefilled = await source.fetch(missing, PinnedBlocks(None, self._blocks, 0, self._length, self._memory.mark()))
+        _, prefilled = await source.fetch(missing, PinnedBlocks(None, self._blocks, 0, self._memory.mark()))
         took = time.perf_counter() - began
         assert prefilled.computed_tokens == self._length
         return took, took - prefilled.timing.queue - prefilled.timing.prefill

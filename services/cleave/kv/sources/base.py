@@ -1,9 +1,11 @@
-"""What a block source does: it says how much of a sequence's KV it should supply, and copies that here."""
+"""What a block source does: it says how much of a sequence's KV it may have, and copies that here."""
 
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import ClassVar, NamedTuple
 
 from cleave.kv.manager import PinnedBlocks
+from cleave.kv.sources.rate import Rate
 from cleave.v1.cluster_pb2 import Peer
 from cleave.v1.job_pb2 import Job
 from cleave.v1.prefill_pb2 import Prefilled
@@ -13,19 +15,37 @@ class MissingKV(NamedTuple):
     """What a sequence lacks after its worker's own cache: the KV from `computed` on, of all but its last token."""
 
     job: Job
-    token_ids: list[int]
-    hashes: list[bytes]  # of its full blocks, from its start
+    token_ids: Sequence[int]
+    hashes: Sequence[bytes]  # of its full blocks, from its start
     computed: int
-    scored: bool  # the prompt's logprobs are wanted too
-    lacks_pixels: bool  # so this worker cannot compute it
-    prefill: Peer | None  # the worker that the request was placed on
+    blocks: range  # the places of the missing blocks that a cache may supply
+    scored: bool = False  # the prompt's logprobs are wanted too, so `blocks` is empty
+    lacks_pixels: bool = False  # so this worker cannot compute it
+    prefill: Peer | None = None  # the worker that the request was placed on
+
+
+class Fetched(NamedTuple):
+    blocks: int  # how many were filled, from the first that was pinned
+    prefilled: Prefilled | None = None  # from a source that computes
 
 
 class BlockSource(ABC):
-    @abstractmethod
+    name: ClassVar[str]  # in metrics
+    computes: ClassVar[bool] = False  # so it is asked last, and its failure hands the request back to be placed again
+
+    def __init__(self) -> None:
+        self.rate = Rate()  # measured by whoever fetches
+
     def offer(self, missing: MissingKV) -> int:
-        """The token up to which it has or would compute the KV, or 0. On the engine's thread, so it must not wait."""
+        """How many blocks it may have, from the first missing one. On the engine's thread, so it must not wait.
+
+        A source that cannot tell at once offers all that a cache could have.
+        """
+        return len(missing.blocks)
 
     @abstractmethod
-    async def fetch(self, missing: MissingKV, pinned: PinnedBlocks) -> Prefilled:
-        """Fills the blocks, after `pinned.vacated`. Nothing may write to them once this has ended in any way."""
+    async def fetch(self, missing: MissingKV, pinned: PinnedBlocks) -> Fetched:
+        """Fills all, some or none of the blocks, after `pinned.vacated`. If it raises, none counts.
+
+        Nothing may write to them once this has ended in any way.
+        """

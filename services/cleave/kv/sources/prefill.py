@@ -8,26 +8,29 @@ import zmq
 from cleave.errors import PeerLost
 from cleave.kv.manager import PinnedBlocks
 from cleave.kv.receiver import KVReceiver
-from cleave.kv.sources.base import BlockSource, MissingKV
+from cleave.kv.sources.base import BlockSource, Fetched, MissingKV
 from cleave.kv.transports.base import TransferError
 from cleave.rpc.channels import Channels
 from cleave.rpc.status import from_rpc
 from cleave.settings import Settings
-from cleave.v1.prefill_pb2 import Prefilled, PrefillReply, PrefillRequest
+from cleave.v1.prefill_pb2 import PrefillReply, PrefillRequest
 from cleave.v1.prefill_pb2_grpc import PrefillStub
 
 
 class PrefillSource(BlockSource):
+    name = "prefill"
+    computes = True
+
     def __init__(self, settings: Settings, channels: Channels, receiver: KVReceiver, fingerprint: str) -> None:
-        self._local_tokens = settings.local_prefill_tokens
+        super().__init__()
+        self._size = settings.block_size
         self._channels, self._receiver, self._fingerprint = channels, receiver, fingerprint
 
     def offer(self, missing: MissingKV) -> int:
         known = len(missing.token_ids) - 1
-        worth_a_call = missing.lacks_pixels or known - missing.computed > self._local_tokens
-        return known if missing.prefill is not None and worth_a_call else 0
+        return 0 if missing.prefill is None else -(-known // self._size) - missing.computed // self._size
 
-    async def fetch(self, missing: MissingKV, pinned: PinnedBlocks) -> Prefilled:
+    async def fetch(self, missing: MissingKV, pinned: PinnedBlocks) -> Fetched:
         peer = missing.prefill
         assert peer is not None
         request = PrefillRequest(
@@ -61,7 +64,7 @@ class PrefillSource(BlockSource):
             raise PeerLost(f"The KV transfer from {peer.id} failed: {error}.", member=peer.id) from None
         finally:
             call.cancel()
-        return prefilled
+        return Fetched(len(pinned.blocks), prefilled)
 
 
 async def _reply(call: "grpc.aio.UnaryStreamCall[PrefillRequest, PrefillReply]", kind: str) -> PrefillReply:
