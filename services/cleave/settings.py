@@ -226,7 +226,11 @@ class Settings(BaseModel):
         ),
     ] = "auto"
     local_prefill_tokens: Annotated[
-        Count, _decode("Decode computes a prompt's uncached rest itself when it is at most this long.")
+        Count,
+        _decode(
+            "Decode computes a prompt's uncached rest itself when it is at most this long, or when that is measured "
+            "to be quicker than its KV transfer alone. With 0 it never does."
+        ),
     ] = 16
     speculative_tokens: Annotated[
         Count, _decode("Speculative decoding by prompt lookup: the most draft tokens per step. The output is the same.")

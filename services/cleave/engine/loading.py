@@ -27,7 +27,7 @@ def load_engine(settings: Settings, checkpoint: Checkpoint, role: str) -> Engine
         if isinstance(part.model, Encoder):
             engine = EncoderEngine(settings, checkpoint, part.fingerprint, part.model, part.ops.tensors)
         else:
-            engine = _paged_engine(settings, checkpoint, part, part.model, followers, shared=role == "prefill")
+            engine = _paged_engine(settings, checkpoint, part, part.model, followers, shared=role != "offline")
         _warm_up(engine)
         if followers:
             followers.begin_serving()

@@ -221,6 +221,66 @@ Global___Adapter: _TypeAlias = Adapter  # noqa: Y015
 class Load(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class HitTokensEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class FetchedBytesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class ComputedTokensEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     REQUESTS_FIELD_NUMBER: _builtins.int
     QUEUED_TOKENS_FIELD_NUMBER: _builtins.int
     BLOCKS_HELD_FIELD_NUMBER: _builtins.int
@@ -231,6 +291,9 @@ class Load(_message.Message):
     PREEMPTIONS_FIELD_NUMBER: _builtins.int
     TTFT_SECONDS_FIELD_NUMBER: _builtins.int
     ITL_SECONDS_FIELD_NUMBER: _builtins.int
+    HIT_TOKENS_FIELD_NUMBER: _builtins.int
+    FETCHED_BYTES_FIELD_NUMBER: _builtins.int
+    COMPUTED_TOKENS_FIELD_NUMBER: _builtins.int
     requests: _builtins.int
     """In flight."""
     queued_tokens: _builtins.int
@@ -249,6 +312,18 @@ class Load(_message.Message):
     """
     itl_seconds: _builtins.float
     """Decode workers only: the inter-token latency of a stream."""
+    @_builtins.property
+    def hit_tokens(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """Since the worker started. Tokens that it did not compute, by tier: pool, host, disk, peer or prefill."""
+
+    @_builtins.property
+    def fetched_bytes(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """KV that it took in, by the same names."""
+
+    @_builtins.property
+    def computed_tokens(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """Prompt tokens that were left for it to compute, by why: miss, short, quicker, failed or logprobs."""
+
     def __init__(
         self,
         *,
@@ -262,10 +337,13 @@ class Load(_message.Message):
         preemptions: _builtins.int = ...,
         ttft_seconds: _builtins.float = ...,
         itl_seconds: _builtins.float = ...,
+        hit_tokens: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        fetched_bytes: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        computed_tokens: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks_cached", b"blocks_cached", "blocks_held", b"blocks_held", "blocks_received", b"blocks_received", "blocks_sent", b"blocks_sent", "blocks_total", b"blocks_total", "itl_seconds", b"itl_seconds", "preemptions", b"preemptions", "queued_tokens", b"queued_tokens", "requests", b"requests", "ttft_seconds", b"ttft_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks_cached", b"blocks_cached", "blocks_held", b"blocks_held", "blocks_received", b"blocks_received", "blocks_sent", b"blocks_sent", "blocks_total", b"blocks_total", "computed_tokens", b"computed_tokens", "fetched_bytes", b"fetched_bytes", "hit_tokens", b"hit_tokens", "itl_seconds", b"itl_seconds", "preemptions", b"preemptions", "queued_tokens", b"queued_tokens", "requests", b"requests", "ttft_seconds", b"ttft_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -3,6 +3,7 @@
 isort:skip_file
 Internal: a prefill worker computes prompts, for decode workers and for embeddings."""
 
+from cleave.v1 import cluster_pb2 as _cluster_pb2
 from cleave.v1 import decode_pb2 as _decode_pb2
 from cleave.v1 import inference_pb2 as _inference_pb2
 from cleave.v1 import job_pb2 as _job_pb2
@@ -30,16 +31,24 @@ class PrefillRequest(_message.Message):
     GENERATED_FIELD_NUMBER: _builtins.int
     FIRST_BLOCK_FIELD_NUMBER: _builtins.int
     SCORE_FIELD_NUMBER: _builtins.int
+    HOLDER_FIELD_NUMBER: _builtins.int
+    WHOLE_FIELD_NUMBER: _builtins.int
     fingerprint: _builtins.str
     first_block: _builtins.int
     """The caller has the blocks before this one."""
     score: _builtins.bool
     """Give the logprobs that the job asks for its prompt."""
+    whole: _builtins.bool
+    """Compute the last token too, and give its hidden state. The caller then runs only the model's head."""
     @_builtins.property
     def job(self) -> _job_pb2.Job: ...
     @_builtins.property
     def generated(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Generated tokens that follow the prompt, in a replay."""
+
+    @_builtins.property
+    def holder(self) -> _cluster_pb2.Peer:
+        """Who has the blocks before `first_block` in its cache, and gives them to a worker that asks."""
 
     def __init__(
         self,
@@ -49,10 +58,12 @@ class PrefillRequest(_message.Message):
         generated: _abc.Iterable[_builtins.int] | None = ...,
         first_block: _builtins.int = ...,
         score: _builtins.bool = ...,
+        holder: _cluster_pb2.Peer | None = ...,
+        whole: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["job", b"job"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["holder", b"holder", "job", b"job"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "first_block", b"first_block", "generated", b"generated", "job", b"job", "score", b"score"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "first_block", b"first_block", "generated", b"generated", "holder", b"holder", "job", b"job", "score", b"score", "whole", b"whole"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -174,8 +185,11 @@ class Prefilled(_message.Message):
     COMPUTED_TOKENS_FIELD_NUMBER: _builtins.int
     SCORES_FIELD_NUMBER: _builtins.int
     TIMING_FIELD_NUMBER: _builtins.int
+    LAST_STATE_FIELD_NUMBER: _builtins.int
     computed_tokens: _builtins.int
     """Those that were not in the worker's cache."""
+    last_state: _builtins.bytes
+    """The last token's hidden state as float32, if the whole sequence was asked for."""
     @_builtins.property
     def scores(self) -> _containers.RepeatedCompositeFieldContainer[_decode_pb2.Scores]: ...
     @_builtins.property
@@ -186,10 +200,11 @@ class Prefilled(_message.Message):
         computed_tokens: _builtins.int = ...,
         scores: _abc.Iterable[_decode_pb2.Scores] | None = ...,
         timing: _job_pb2.Timing | None = ...,
+        last_state: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["timing", b"timing"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["computed_tokens", b"computed_tokens", "scores", b"scores", "timing", b"timing"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["computed_tokens", b"computed_tokens", "last_state", b"last_state", "scores", b"scores", "timing", b"timing"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
