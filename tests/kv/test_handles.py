@@ -28,7 +28,7 @@ def empty_pool():
 
 def send(frames, first_block=7, blocks=(5, 0)):
     handle = Handle(lease=LEASE.id, fingerprint="print", pool=PLACE.token, first_block=first_block, blocks=blocks)
-    enclosed = Frames(SENDER)._read(handle) if frames else []
+    enclosed = [Frames(SENDER).enclose(handle)] if frames else []
     return [handle.SerializeToString(), *map(bytes, enclosed)]
 
 
@@ -57,7 +57,6 @@ def test_blocks_land_in_the_reserved_places(frames):
         ({"blocks": []}, "does not fit"),
         ({"blocks": [0, 1, 2, 3]}, "does not fit"),
         ({"blocks": [0, 6]}, "outside its pool"),
-        ({"checksums": [1]}, "number of frames"),
     ],
 )
 def test_a_wrong_handle_copies_nothing(frames, fields, cause):
@@ -86,23 +85,23 @@ def test_a_pool_that_has_shrunk_is_caught():
             copy(Handle(blocks=[5, 0]), [], RESERVED[:2])
 
 
-def test_damaged_short_and_swapped_frames_copy_nothing():
-    head, first, second = send(True)
-    for frames in ([first, second[:-1] + bytes([second[-1] ^ 1])], [first, second[:-1]], [second, first]):
+@either_transport
+def test_missing_short_and_extra_frames_copy_nothing(frames):
+    head, frame = send(True)
+    for wrong in ([] if frames else [frame], [frame[:-1]], [frame, frame]):
         memory = empty_pool()
-        with pytest.raises(TransferError, match="checksum"):
-            take(memory, True, [head, *frames])
+        with pytest.raises(TransferError, match="wrong frames"):
+            take(memory, frames, [head, *wrong])
         assert not memory.own.any()
 
 
 @either_transport
 @settings(max_examples=400)
-@given(part=st.integers(0, 2), at=st.integers(0, 70), cut=st.integers(0, 70), noise=st.binary(max_size=12))
-def test_a_mangled_message_is_refused_or_copies_whole_blocks(frames, part, at, cut, noise):
+@given(at=st.integers(0, 70), cut=st.integers(0, 70), noise=st.binary(max_size=12))
+def test_a_mangled_handle_is_refused_or_copies_whole_blocks(frames, at, cut, noise):
     memory = empty_pool()
     message = send(frames)
-    part %= len(message)
-    message[part] = message[part][:at] + noise + message[part][at + cut :]
+    message[0] = message[0][:at] + noise + message[0][at + cut :]
     try:
         take(memory, frames, message)
     except TransferError:

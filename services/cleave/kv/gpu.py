@@ -69,14 +69,14 @@ class GpuMemory(Memory[Buffer]):
         if len(self.shards) > 1:
             self.mark().wait()  # the other ranks' next step is not on this stream
 
-    def read(self, blocks: Sequence[int]) -> Blocks:
-        whole = np.empty((len(blocks), self.block_bytes), np.uint8)
+    def read_into(self, blocks: Sequence[int], rows: Iterable[Blocks]) -> None:
+        rows = list(rows)
         for some in self._stages(len(blocks)):
             with self._lock:
-                with self.copying(whole[some].nbytes) as (_, staged):
+                with self.copying(len(blocks[some]) * self.block_bytes) as (_, staged):
                     self._stage(blocks[some], self._distinct_shards(), outward=True)
-                whole[some] = staged.view().reshape(-1, self.block_bytes)
-        return whole
+                for row, block in zip(rows[some], staged.view().reshape(-1, self.block_bytes), strict=True):
+                    row[:] = block
 
     def write(self, blocks: Sequence[int], frames: Iterable[Frame | Blocks]) -> None:
         frames = list(frames)

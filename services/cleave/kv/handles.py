@@ -6,8 +6,9 @@ from cleave.kv.memory import Frame
 from cleave.kv.transports.base import TransferError
 from cleave.v1.prefill_pb2 import Handle, Lease
 
-# One connection's encryption keeps a core busy at a fraction of a GPU's pace, so handles may take turns on several.
+# One connection keeps a core busy at a fraction of a fast network's pace, so handles may take turns on several.
 LANES = 8
+ZMQ_USER = "cleave"
 
 
 def read_handle(data: Frame, lease: Lease, fingerprint: str, wanted: range) -> Handle:

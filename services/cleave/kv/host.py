@@ -35,12 +35,11 @@ class HostMemory(Memory[Blocks]):
         for shard in self.shards:
             shard.memory[target] = shard.memory[source]
 
-    def read(self, blocks: Sequence[int]) -> Blocks:
-        whole = np.empty((len(blocks), self.block_bytes), np.uint8)
-        for shard in self._distinct_shards():
-            for row, block in zip(whole, blocks, strict=True):
+    def read_into(self, blocks: Sequence[int], rows: Iterable[Blocks]) -> None:
+        shards = self._distinct_shards()
+        for block, row in zip(blocks, rows, strict=True):
+            for shard in shards:
                 self._by_head(row)[:, shard.heads.start : shard.heads.stop] = self._by_head(shard.memory[block])
-        return whole
 
     def write(self, blocks: Sequence[int], frames: Iterable[Frame | Blocks]) -> None:
         for block, frame in zip(blocks, frames, strict=True):

@@ -93,9 +93,14 @@ class Memory(ABC, Generic[Bytes]):
     def copy_block(self, source: int, target: int) -> None:
         """For the engine's thread: after the steps so far, and before the next."""
 
-    @abstractmethod
     def read(self, blocks: Sequence[int]) -> Blocks:
         """A copy."""
+        self.read_into(blocks, whole := np.empty((len(blocks), self.block_bytes), np.uint8))
+        return whole
+
+    @abstractmethod
+    def read_into(self, blocks: Sequence[int], rows: Iterable[Blocks]) -> None:
+        """One row for each block."""
 
     @abstractmethod
     def write(self, blocks: Sequence[int], frames: Iterable[Frame | Blocks]) -> None:

@@ -10,14 +10,16 @@ import zmq
 import zmq.asyncio
 
 from cleave.kv.allocation import transports_for
-from cleave.kv.handles import LANES, read_handle
+from cleave.kv.cipher import FrameCipher
+from cleave.kv.handles import LANES, ZMQ_USER, read_handle
 from cleave.kv.manager import PinnedBlocks
-from cleave.kv.memory import KVMemory
+from cleave.kv.memory import Frame, KVMemory
 from cleave.kv.routes import Route
-from cleave.rpc.secret import curve_keypair
+from cleave.kv.transports.base import Copy, TransferError
+from cleave.kv.transports.frames import Frames
 from cleave.settings import Settings
 from cleave.v1.cluster_pb2 import Peer
-from cleave.v1.prefill_pb2 import Acknowledgement, Lease
+from cleave.v1.prefill_pb2 import Acknowledgement, Handle, Lease
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +28,6 @@ class KVReceiver:
     def __init__(self, settings: Settings, memory: KVMemory) -> None:
         self._block_bytes = memory.block_bytes
         self._transports = [each for each in transports_for(memory) if settings.kv_transport in ("auto", each.name)]
-        self._keys = None if settings.cluster_secret is None else curve_keypair(settings.cluster_secret)
         self._context = zmq.asyncio.Context(io_threads=LANES)
         self._context.set(zmq.MAX_SOCKETS, 8192 + settings.max_num_seqs)
         self._io_threads = cycle(range(LANES))
@@ -40,7 +41,10 @@ class KVReceiver:
         self._context.destroy(linger=0)
 
     async def receive(self, peer: Peer, lease: Lease, fingerprint: str, pinned: PinnedBlocks) -> None:
-        """Nothing writes to the blocks once this has ended in any way."""
+        """Nothing writes to the blocks once this has ended in any way. It uses up the lease."""
+        if not (key := lease.key):
+            raise TransferError("its lease has no key")
+        lease.ClearField("key")  # a second transfer under it would repeat nonces
         route = self._route_to(peer, lease)
         with ExitStack() as stack:
             lanes = [stack.enter_context(route.connection())]
@@ -48,25 +52,31 @@ class KVReceiver:
             worth = len(pinned.blocks) * self._block_bytes // transport.lane_bytes
             for _ in range(min(lease.lanes - 1, route.spare_lanes, worth)):
                 lanes.append(stack.enter_context(route.connection()))
-            for lane, dealer in enumerate(lanes):
-                opening = Acknowledgement(lease=lease.id, transport=transport.name, lane=lane, lanes=len(lanes))
-                await dealer.send(opening.SerializeToString())
+            cipher, ciphers = FrameCipher(key), [FrameCipher(key, lane) for lane in range(len(lanes))]
+
+            async def acknowledge(lane: int, acknowledgement: Acknowledgement) -> None:
+                sealed = ciphers[lane].seal(acknowledgement.SerializeToString())
+                await lanes[lane].send_multipart([lease.id, bytes([lane]), sealed])
+
+            for lane in range(len(lanes)):
+                await acknowledge(lane, Acknowledgement(transport=transport.name, lanes=len(lanes)))
             if pinned.vacated is not None and not pinned.vacated.done():
                 await asyncio.to_thread(pinned.vacated.wait)
             wanted, turns = range(pinned.first_block, pinned.first_block + len(pinned.blocks)), cycle(lanes)
             while wanted:
                 data, *frames = [frame.buffer for frame in await next(turns).recv_multipart(copy=False)]
-                handle = read_handle(data, lease, fingerprint, wanted)
-                await route.run(partial(copy, handle, frames, pinned.blocks[-len(wanted) :][: len(handle.blocks)]))
+                handle = read_handle(cipher.open(data), lease, fingerprint, wanted)
+                blocks = pinned.blocks[-len(wanted) :][: len(handle.blocks)]
+                await route.run(partial(_open_and_copy, cipher, copy, handle, frames, blocks))
                 wanted = wanted[len(handle.blocks) :]
-                await lanes[0].send(Acknowledgement(lease=lease.id, next_block=wanted.start).SerializeToString())
+                await acknowledge(0, Acknowledgement(next_block=wanted.start))
 
     def _route_to(self, peer: Peer, lease: Lease) -> Route:
         """A route goes with its sender: an open pool would keep the memory that the sender's replacement needs."""
         host = peer.address.rpartition(":")[0]
         address = f"tcp://{host}:{lease.port}"
         if (key := (address, lease.pool.token)) not in self._routes:
-            dial = partial(self._socket, ipv6=":" in host)
+            dial = partial(self._socket, lease.password, ipv6=":" in host)
             self._routes[key] = Route(dial, address, self._transports, lease.pool, peer.id)
             self._watches.add(watch := asyncio.create_task(self._routes[key].outlive_sender()))
             watch.add_done_callback(partial(self._forget, key))
@@ -78,14 +88,16 @@ class KVReceiver:
         if not watch.cancelled() and (error := watch.exception()):
             log.warning("Cannot watch the KV sender at %s: %s", key[0], error)
 
-    def _socket(self, *, ipv6: bool) -> zmq.asyncio.Socket:
+    def _socket(self, password: str, *, ipv6: bool) -> zmq.asyncio.Socket:
         dealer = self._context.socket(zmq.DEALER)
         dealer.affinity = 1 << next(self._io_threads)  # ZMQ would give connections made at once the same thread
         dealer.ipv6 = ipv6
         dealer.linger = 0
-        dealer.maxmsgsize = self._block_bytes + (1 << 16)
+        dealer.maxmsgsize = max(self._block_bytes, Frames.handle_bytes) + (1 << 16)
         dealer.tcp_keepalive, dealer.tcp_keepalive_idle, dealer.tcp_keepalive_intvl = 1, 30, 5
-        if self._keys is not None:
-            dealer.curve_publickey, dealer.curve_secretkey = self._keys
-            dealer.curve_serverkey = self._keys[0]
+        dealer.plain_username, dealer.plain_password = ZMQ_USER.encode(), password.encode()
         return dealer
+
+
+def _open_and_copy(cipher: FrameCipher, copy: Copy, handle: Handle, frames: list[Frame], blocks: list[int]) -> None:
+    copy(handle, [cipher.open(frame) for frame in frames], blocks)

@@ -9,20 +9,19 @@ from typing import Any
 
 import zmq
 import zmq.asyncio
-from google.protobuf.message import DecodeError
 from zmq.auth.asyncio import AsyncioAuthenticator
 
 from cleave.errors import StartupError
 from cleave.kv.allocation import transports_for
-from cleave.kv.handles import LANES
+from cleave.kv.cipher import KEY_BYTES, FrameCipher
+from cleave.kv.handles import LANES, ZMQ_USER
 from cleave.kv.memory import KVMemory
 from cleave.kv.transports.base import TransferError, Transport
-from cleave.rpc.secret import curve_keypair
 from cleave.settings import Settings
 from cleave.v1.prefill_pb2 import Acknowledgement, Handle, Lease
 
 _MOST_BLOCKS = 4096  # in a handle, which keeps it under 64 KiB
-_HANDLES_IN_FLIGHT = 4  # for each lane
+_HANDLES_IN_FLIGHT = 2  # for each lane
 _STALL_SECONDS = 5.0
 _ZAP_DOMAIN = "cleave"
 
@@ -39,13 +38,19 @@ class Transfer:
         self._handles = 0
         self._transport: Transport[Any] | None = None  # the receiver's choice
         self._heard = asyncio.Event()
+        self._cipher = FrameCipher(lease.key)
+        self._lane_ciphers = {bytes([lane]): FrameCipher(lease.key, lane) for lane in range(LANES)}
 
-    def hear(self, route: bytes, acknowledgement: Acknowledgement) -> None:
+    def hear(self, route: bytes, lane: bytes, sealed: bytes) -> None:
+        try:
+            acknowledgement = Acknowledgement.FromString(bytes(self._lane_ciphers[lane].open(sealed)))
+        except (KeyError, TransferError):
+            return  # it is not the receiver's
         if self._transport is None:
             self._transport = self._sender.transports.get(acknowledgement.transport)
             self._lanes = min(acknowledgement.lanes or 1, LANES)
-        if acknowledgement.lane < self._lanes and acknowledgement.lane not in self._routes:
-            self._routes[acknowledgement.lane] = route
+        if lane[0] < self._lanes and lane[0] not in self._routes:
+            self._routes[lane[0]] = route
         elif route == self._routes.get(0) and self._acknowledged < acknowledgement.next_block <= self._sent:
             self._acknowledged = acknowledgement.next_block
         else:
@@ -67,19 +72,22 @@ class Transfer:
             some = blocks[self._sent : self._sent + count]
             handle = Handle(lease=lease.id, fingerprint=sender.fingerprint, pool=lease.pool.token, blocks=some)
             handle.first_block = self._sent
-            frames = await transport.enclose(handle)
+            frames = [self._cipher.seal(handle.SerializeToString())]
+            if transport.encloses:
+                frames.append(await asyncio.to_thread(self._enclose, transport, handle))
             route = self._routes[self._handles % self._lanes]
             self._sent, self._handles = self._sent + len(some), self._handles + 1
             try:
-                await sender.socket.send_multipart(
-                    [route, handle.SerializeToString(), *frames], zmq.DONTWAIT, copy=False
-                )
+                await sender.socket.send_multipart([route, *frames], zmq.DONTWAIT, copy=False)
             except zmq.ZMQError as error:
                 raise TransferError(f"the receiver cannot be reached: {error}") from None
 
     async def finish(self) -> None:
         await self._await_receiver(unacknowledged=0)
         self._sender.blocks_sent += self._sent - self._first_block
+
+    def _enclose(self, transport: Transport[Any], handle: Handle) -> memoryview:
+        return self._cipher.seal(transport.enclose(handle))
 
     async def _await_receiver(self, unacknowledged: int) -> None:
         while len(self._routes) < self._lanes or self._sent - self._acknowledged > unacknowledged:
@@ -92,18 +100,19 @@ class Transfer:
 
 
 class KVSender:
-    def __init__(self, router: zmq.asyncio.Socket, memory: KVMemory, fingerprint: str) -> None:
+    def __init__(self, router: zmq.asyncio.Socket, memory: KVMemory, fingerprint: str, password: str) -> None:
         self.socket = router
         self.transports = {transport.name: transport for transport in transports_for(memory)}
         self.fingerprint = fingerprint
         self.blocks_sent = 0
-        self._place = memory.place
+        self._place, self._password = memory.place, password
         self._port = int(router.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
         self._transfers: dict[bytes, Transfer] = {}
 
     @contextmanager
     def transfer(self, first_block: int) -> Iterator[Transfer]:
         lease = Lease(id=secrets.token_bytes(16), port=self._port, pool=self._place, lanes=LANES)
+        lease.key, lease.password = secrets.token_bytes(KEY_BYTES), self._password
         self._transfers[lease.id] = Transfer(self, lease, first_block)
         try:
             yield self._transfers[lease.id]
@@ -112,23 +121,9 @@ class KVSender:
 
     async def listen(self) -> None:
         while True:
-            route, body, *_ = await self.socket.recv_multipart()
-            try:
-                acknowledgement = Acknowledgement.FromString(body)
-            except DecodeError:
-                continue
-            if transfer := self._transfers.get(acknowledgement.lease):
-                transfer.hear(route, acknowledgement)
-
-
-class _OwnKey:
-    """Admits the one key pair that the cluster's secret gives. CURVE alone would admit any."""
-
-    def __init__(self, public: bytes) -> None:
-        self._public = public
-
-    def callback(self, domain: str, key: bytes) -> bool:
-        return secrets.compare_digest(key, self._public)
+            match await self.socket.recv_multipart():
+                case [route, lease, lane, sealed] if lease in self._transfers:
+                    self._transfers[lease].hear(route, lane, sealed)
 
 
 @asynccontextmanager
@@ -141,16 +136,16 @@ async def open_sender(settings: Settings, memory: KVMemory, fingerprint: str) ->
         router.maxmsgsize = 4096
         router.tcp_keepalive, router.tcp_keepalive_idle = 1, 30
         router.backlog = 1024
-        if settings.cluster_secret is not None:
-            public, private = curve_keypair(settings.cluster_secret)
-            authenticator = AsyncioAuthenticator(context)
-            authenticator.configure_curve_callback(_ZAP_DOMAIN, _OwnKey(public))
-            authenticator.start()
-            stack.callback(authenticator.stop)
-            router.curve_server, router.curve_secretkey = True, private
-            router.zap_domain, router.zap_enforce_domain = _ZAP_DOMAIN.encode(), True
+        # ZMQ would buffer a stranger's message of any number of frames. Only that is what the password is against.
+        password = secrets.token_hex(16)
+        authenticator = AsyncioAuthenticator(context)
+        authenticator.configure_plain(_ZAP_DOMAIN, {ZMQ_USER: password})
+        authenticator.start()
+        stack.callback(authenticator.stop)
+        router.plain_server = True
+        router.zap_domain, router.zap_enforce_domain = _ZAP_DOMAIN.encode(), True
         _bind(router, settings.bind_host, settings.kv_port)
-        sender = KVSender(router, memory, fingerprint)
+        sender = KVSender(router, memory, fingerprint, password)
         stack.callback(asyncio.create_task(sender.listen()).cancel)
         yield sender
 

@@ -1,4 +1,4 @@
-"""Keys for mutual TLS and ZMQ CURVE, all derived from the cluster's one secret."""
+"""Keys for mutual TLS, derived from the cluster's one secret."""
 
 import datetime
 import functools
@@ -8,8 +8,7 @@ from dataclasses import dataclass
 
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec, x25519
-from zmq.utils import z85
+from cryptography.hazmat.primitives.asymmetric import ec
 
 # Every member's certificate bears this name: a peer is trusted for knowing the secret, wherever it runs.
 MEMBER_NAME = "member.cleave.internal"
@@ -37,13 +36,6 @@ def _derive(secret: str, purpose: bytes) -> bytes:
 def secret_tag(secret: str | None) -> str:
     """Shows whether two members have one secret. It helps a guesser no more than their certificates do."""
     return "" if secret is None else _derive(secret, b"tag")[:8].hex()
-
-
-def curve_keypair(secret: str) -> tuple[bytes, bytes]:
-    """(public, private) in Z85. All members share them."""
-    private = _derive(secret, b"curve")
-    public = x25519.X25519PrivateKey.from_private_bytes(private).public_key().public_bytes_raw()
-    return z85.encode(public), z85.encode(private)
 
 
 @functools.cache

@@ -103,11 +103,17 @@ class Lease(_message.Message):
     PORT_FIELD_NUMBER: _builtins.int
     POOL_FIELD_NUMBER: _builtins.int
     LANES_FIELD_NUMBER: _builtins.int
+    KEY_FIELD_NUMBER: _builtins.int
+    PASSWORD_FIELD_NUMBER: _builtins.int
     id: _builtins.bytes
     port: _builtins.int
     """Of the worker's ZMQ socket, on the host of its gRPC server."""
     lanes: _builtins.int
     """The most connections that the transfer may use. 0 stands for 1."""
+    key: _builtins.bytes
+    """Random, and for this lease alone: the AES-GCM key of all that its two ends send over ZMQ."""
+    password: _builtins.str
+    """Admits a connection to the ZMQ socket."""
     @_builtins.property
     def pool(self) -> Global___SharedPool: ...
     def __init__(
@@ -117,10 +123,12 @@ class Lease(_message.Message):
         port: _builtins.int = ...,
         pool: Global___SharedPool | None = ...,
         lanes: _builtins.int = ...,
+        key: _builtins.bytes = ...,
+        password: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["pool", b"pool"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "lanes", b"lanes", "pool", b"pool", "port", b"port"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "key", b"key", "lanes", b"lanes", "password", b"password", "pool", b"pool", "port", b"port"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -212,35 +220,31 @@ Global___Prefilled: _TypeAlias = Prefilled  # noqa: Y015
 
 @_typing.final
 class Acknowledgement(_message.Message):
-    """Over ZMQ, from the receiver: once on each lane to open the transfer, then on lane 0 after each handle."""
+    """Over ZMQ, from the receiver: once on each lane to open the transfer, then on lane 0 after each handle. It is sealed,
+    and follows two plain frames: the lease's id, and the lane's number in one byte.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    LEASE_FIELD_NUMBER: _builtins.int
     NEXT_BLOCK_FIELD_NUMBER: _builtins.int
     TRANSPORT_FIELD_NUMBER: _builtins.int
     LANES_FIELD_NUMBER: _builtins.int
-    LANE_FIELD_NUMBER: _builtins.int
-    lease: _builtins.bytes
     next_block: _builtins.int
     """The sequence's first block that has not been copied."""
     transport: _builtins.str
     """To open the transfer: the name of the transport that the receiver has chosen."""
     lanes: _builtins.int
-    """Handles take turns on `lanes` connections, of which this is number `lane`. No lanes stands for 1."""
-    lane: _builtins.int
+    """Handles take turns on `lanes` connections. No lanes stands for 1."""
     def __init__(
         self,
         *,
-        lease: _builtins.bytes = ...,
         next_block: _builtins.int = ...,
         transport: _builtins.str = ...,
         lanes: _builtins.int = ...,
-        lane: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["lane", b"lane", "lanes", b"lanes", "lease", b"lease", "next_block", b"next_block", "transport", b"transport"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["lanes", b"lanes", "next_block", b"next_block", "transport", b"transport"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -248,8 +252,8 @@ Global___Acknowledgement: _TypeAlias = Acknowledgement  # noqa: Y015
 
 @_typing.final
 class Handle(_message.Message):
-    """Over ZMQ, to the receiver: names consecutive blocks of the sequence. With the frames transport, one frame per block
-    follows it, with all of the block's heads.
+    """Over ZMQ, to the receiver: names consecutive blocks of the sequence. With the frames transport, one frame follows
+    it, with all heads of all its blocks. Both are sealed.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -259,7 +263,6 @@ class Handle(_message.Message):
     POOL_FIELD_NUMBER: _builtins.int
     FIRST_BLOCK_FIELD_NUMBER: _builtins.int
     BLOCKS_FIELD_NUMBER: _builtins.int
-    CHECKSUMS_FIELD_NUMBER: _builtins.int
     lease: _builtins.bytes
     fingerprint: _builtins.str
     pool: _builtins.bytes
@@ -269,10 +272,6 @@ class Handle(_message.Message):
     def blocks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Their places in the pool."""
 
-    @_builtins.property
-    def checksums(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """One per frame: its XXH3, seeded with the block's place in the sequence."""
-
     def __init__(
         self,
         *,
@@ -281,11 +280,10 @@ class Handle(_message.Message):
         pool: _builtins.bytes = ...,
         first_block: _builtins.int = ...,
         blocks: _abc.Iterable[_builtins.int] | None = ...,
-        checksums: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "checksums", b"checksums", "fingerprint", b"fingerprint", "first_block", b"first_block", "lease", b"lease", "pool", b"pool"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "fingerprint", b"fingerprint", "first_block", b"first_block", "lease", b"lease", "pool", b"pool"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -27,10 +27,11 @@ class Transport(ABC, Generic[Local]):
     name: ClassVar[str]
     handle_bytes: ClassVar[int]  # about as much KV as one handle should name
     lane_bytes: ClassVar[int] = sys.maxsize  # of KV, that make one more connection worth its while
+    encloses: ClassVar[bool] = False
 
-    async def enclose(self, handle: Handle) -> list[Frame]:
-        """At the sender: the frames that follow the handle, which it may add to."""
-        return []
+    def enclose(self, handle: Handle) -> Frame:
+        """At the sender and off the event loop, if it `encloses`: the frame that follows the handle."""
+        raise NotImplementedError
 
     @abstractmethod
     def open(self, place: SharedPool) -> AbstractContextManager[Copy]:
@@ -47,8 +48,8 @@ class DirectTransport(Transport[Local], Generic[Local, Bytes]):
             raise OutOfReach("its shards do not add up to the model's heads")
 
         def copy(handle: Handle, frames: Sequence[Frame], blocks: Sequence[int]) -> None:
-            if frames or handle.checksums:
-                raise TransferError("a handle has the wrong number of frames")
+            if frames:
+                raise TransferError("a handle has the wrong frames")
             if max(handle.blocks) >= min(shard.blocks for shard in places.values()):
                 raise TransferError("a block lies outside its pool")
             self._pull(shards, list(handle.blocks), blocks)
