@@ -317,7 +317,7 @@ class Settings(BaseModel):
     ] = "cleave"
     cluster_secret: Annotated[
         Annotated[str, Field(min_length=16)] | None,
-        _all("The secret behind mutual TLS and CURVE between services. With its own Redis, `serve` draws one."),
+        _all("The secret behind mutual TLS between services. With its own Redis, `serve` draws one."),
     ] = None
     bind_host: Annotated[str, _all("The address that a service listens on for its peers.")] = "127.0.0.1"
     bind_port: Annotated[Port, _model("The port of a service's gRPC server; 0 takes a free one.")] = 0

@@ -16,6 +16,7 @@ PARTS = {
         for name in (
             "kernels",
             "disaggregation",
+            "transports",
             "speculation",
             "constraints",
             "frontend",

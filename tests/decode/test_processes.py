@@ -1,4 +1,4 @@
-"""KV transfers between real worker processes, over mutual TLS and CURVE."""
+"""KV transfers between real worker processes, over mutual TLS and AES-GCM."""
 
 import signal
 from contextlib import suppress

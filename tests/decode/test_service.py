@@ -56,7 +56,7 @@ async def test_handles_go_out_chunk_by_chunk_and_count_only_at_the_end(prefill, 
     assert (decode.load.requests, decode.load.blocks_held, decode.load.blocks_received) == (1, 5, 0)
     prefill.allow()
     await link.read_until(lambda: link.results[0].ended)
-    assert [len(message) - 2 for message in messages] == ([2, 2, 1] if framed else [0, 0, 0])
+    assert [len(message) - 2 for message in messages] == ([1, 1, 1] if framed else [0, 0, 0])
     assert prefill.load.blocks_sent == decode.load.blocks_received == 5
 
 
@@ -83,16 +83,17 @@ async def test_leaving_at_any_phase_returns_all_blocks_on_both_sides(prefill, de
 
 @frames
 async def test_a_corrupted_frame_fails_the_stream_and_is_not_cached(prefill, decode, link, undisturbed, monkeypatch):
-    async def corrupting(transport, handle, enclose=Frames.enclose):
-        *frames, last = await enclose(transport, handle)
-        return [*frames, bytes([last[0] ^ 1]) + bytes(last[1:]) if handle.first_block else last]
+    def corrupting(transfer, transport, handle, enclose=sender.Transfer._enclose):
+        frame = enclose(transfer, transport, handle)
+        frame[0] ^= bool(handle.first_block)
+        return frame
 
     start = make_start(make_job(tokens(70)), prefill=prefill.peer)
     with monkeypatch.context() as patch:
-        patch.setattr(Frames, "enclose", corrupting)
+        patch.setattr(sender.Transfer, "_enclose", corrupting)
         (result,) = await link.generate(start)
     assert (result.failure.kind, result.failure.member) == ("peer_lost", prefill.peer.id)
-    assert "checksum" in result.failure.message and decode.load.blocks_cached == 0
+    assert "has been changed" in result.failure.message and decode.load.blocks_cached == 0
     await prefill.idle()
     assert await link.generate(start) == undisturbed(start)
 
