@@ -9,6 +9,7 @@ from llguidance import LLMatcher, LLParserLimits
 
 from cleave.errors import InvalidRequest
 from cleave.preprocessor.documents import read_json
+from cleave.preprocessor.schemas import enforceable
 from cleave.preprocessor.tools import ToolFunction, Tools
 from cleave.preprocessor.trial import GrammarFault, to_lark, try_out
 from cleave.text import forms
@@ -134,7 +135,7 @@ def _answer(output: OutputFormat) -> Part:
             schema = read_json(output.json_schema, _FORMAT)
             if schema is not True and not isinstance(schema, dict):
                 raise InvalidRequest(f"The JSON schema in `{_FORMAT}` must be an object.", param=_FORMAT)
-            return _json({} if schema is True else schema, exact=True)
+            return _json(enforceable({} if schema is True else schema, strict=True, param=_FORMAT))
         case "regex":
             part: Part = json.loads(LLMatcher.grammar_from_regex(output.regex))["grammars"][0]
             return part
@@ -147,7 +148,7 @@ def _answer(output: OutputFormat) -> Part:
                 return {"lark_grammar": to_lark(output.grammar.removeprefix("\ufeff").replace("\r\n", "\n"))}
             except GrammarFault as fault:
                 raise _unenforceable(_FORMAT, str(fault)) from None
-    return _json({"type": "object"}, exact=True)
+    return _json({"type": "object"})
 
 
 def _arguments(function: ToolFunction) -> Part:
@@ -157,13 +158,11 @@ def _arguments(function: ToolFunction) -> Part:
     plain = schema.keys() <= _PLAIN_OBJECT_KEYS and isinstance(named, dict) and isinstance(required, list)
     if plain and all(isinstance(name, str) and name in schema["properties"] for name in required):
         schema["additionalProperties"] = False
-    return _json(schema, exact=function.strict)
+    return _json(enforceable(schema, strict=function.strict, param=function.param))
 
 
-def _json(schema: dict[str, Any], *, exact: bool) -> Part:
-    """Unless `exact`, keywords that no grammar can enforce are passed over instead of refused."""
-    options = {"whitespace_pattern": _WHITESPACE, "lenient": not exact, "coerce_one_of": not exact}
-    return {"json_schema": {**schema, "x-guidance": options}}
+def _json(schema: dict[str, Any]) -> Part:
+    return {"json_schema": {**schema, "x-guidance": {"whitespace_pattern": _WHITESPACE}}}
 
 
 def _literal(text: str) -> str:
