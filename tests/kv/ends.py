@@ -23,7 +23,7 @@ def random_pool(layout, blocks):
 
 
 def pinned(blocks):
-    return PinnedBlocks(None, list(blocks), 0, 0, None)
+    return PinnedBlocks(None, list(blocks), 0, None)
 
 
 class FarSender:
