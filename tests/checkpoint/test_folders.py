@@ -76,7 +76,7 @@ def test_unreadable_config_is_named(folder, content, message):
     ("fields", "message"),
     [
         ({"model_type": "gpt2"}, "'gpt2' is not supported"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "'LlamaForSequenceClassification' is not supported"),
+        ({"architectures": ["LlamaForTokenClassification"]}, "'LlamaForTokenClassification' is not supported"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantized (awq)"),
         ({"quantization": {"bits": 4}}, "quantized"),
         ({"hidden_size": None}, "lacks the field hidden_size"),

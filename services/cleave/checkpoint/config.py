@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AliasChoices, Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import AliasChoices, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from cleave.checkpoint.files import Section, parse, without_nulls
 from cleave.errors import StartupError
@@ -16,12 +16,15 @@ class Architecture:
     defaults: dict[str, Any] = field(default_factory=dict)
     causal: bool = True
     vision: bool = False
+    after_padding: bool = False  # positions count on from the padding token's id, as in fairseq
 
 
+_BERT = {"layer_norm_eps": 1e-12, "hidden_act": "gelu"}
+_FAIRSEQ = Architecture(_BERT | {"pad_token_id": 1}, causal=False, after_padding=True)
 _ERNIE = {"rope_theta": 500_000.0, "rms_norm_eps": 1e-5}
 
 ARCHITECTURES = {
-    "bert": Architecture({"layer_norm_eps": 1e-12, "hidden_act": "gelu"}, causal=False),
+    "bert": Architecture(_BERT, causal=False),
     "ernie4_5": Architecture(_ERNIE | {"head_dim": 128}),
     "ernie4_5_moe": Architecture(_ERNIE),
     "ernie4_5_moe_vl": Architecture(_ERNIE, vision=True),
@@ -29,12 +32,15 @@ ARCHITECTURES = {
     "granitemoe": Architecture(),
     "idefics3": Architecture(vision=True),
     "llama": Architecture(),
+    "mpnet": _FAIRSEQ,
     "qwen2": Architecture(),
     "qwen2_5_vl": Architecture({"rope_theta": 1_000_000.0, "rms_norm_eps": 1e-5}, vision=True),
     "qwen3": Architecture({"head_dim": 128}),
     "qwen3_moe": Architecture(),
+    "roberta": _FAIRSEQ,
     "smollm3": Architecture({"rope_theta": 2_000_000.0}),
     "smolvlm": Architecture(vision=True),
+    "xlm-roberta": _FAIRSEQ,
 }
 
 _ACTIVATIONS: dict[str, Literal["silu", "gelu", "gelu_tanh"]] = {
@@ -97,6 +103,10 @@ class _Shape(Section):
     rope_parameters: dict[str, Any] = Field(default_factory=dict)
 
 
+class _Padding(Section):
+    pad_token_id: NonNegativeInt
+
+
 class _Header(Section):
     model_type: str
     architectures: tuple[str, ...] = ()
@@ -114,6 +124,7 @@ class ModelConfig:
     model_type: str
     causal: bool  # it has a KV cache
     generates: bool  # it has an output head
+    classifies: bool  # it was saved for sequence classification, as rerankers are
     vision: bool
     dtype: str  # of the published weights
     vocab_size: int
@@ -126,6 +137,7 @@ class ModelConfig:
     norm_eps: float
     activation: Literal["silu", "gelu", "gelu_tanh"]
     positions: int  # max_position_embeddings
+    padding_position: int | None  # where it is set, a sequence's positions begin after it
     context: int  # the longest sequence: `positions`, stretched by rotary scaling and cut to a sliding window
     rope: Rope
     tied: bool | None  # the embedding table may stand for a head that is not stored; None when it does not say
@@ -143,10 +155,16 @@ def parse_config(raw: dict[str, Any]) -> ModelConfig:
         raise StartupError(f"config.json: {heads} attention heads cannot share {kv_heads} num_key_value_heads.")
     rope = _rope(text, shape)
     tied = {header.tie_word_embeddings, shape.tie_word_embeddings} - {None}
+    classifies = any(name.endswith("ForSequenceClassification") for name in header.architectures)
+    headless = classifies or any(name.endswith("Model") for name in header.architectures)
+    padding = parse(_Padding, text).pad_token_id if architecture.after_padding else None
+    if (context := _context(shape, rope) - (0 if padding is None else padding + 1)) < 1:
+        raise StartupError("config.json: max_position_embeddings leaves no position after pad_token_id.")
     return ModelConfig(
         model_type=header.model_type,
         causal=architecture.causal,
-        generates=architecture.causal and not any(name.endswith("Model") for name in header.architectures),
+        generates=architecture.causal and not headless,
+        classifies=classifies,
         vision=architecture.vision,
         dtype=header.dtype,
         vocab_size=shape.vocab_size,
@@ -159,7 +177,8 @@ def parse_config(raw: dict[str, Any]) -> ModelConfig:
         norm_eps=shape.norm_eps,
         activation=_ACTIVATIONS[shape.hidden_act],
         positions=shape.max_position_embeddings,
-        context=_context(shape, rope),
+        padding_position=padding,
+        context=context,
         rope=rope,
         tied=tied.pop() if len(tied) == 1 else None,
         raw=raw,
@@ -173,8 +192,10 @@ def _architecture(header: _Header) -> Architecture:
             f"The architecture {header.model_type!r} is not supported. These are: {', '.join(ARCHITECTURES)}."
         )
     for name in header.architectures:
-        if name.endswith(("Classification", "QuestionAnswering", "RewardModel")):
-            raise StartupError(f"The architecture {name!r} is not supported: Cleave generates and embeds.")
+        if name.endswith(("TokenClassification", "MultipleChoice", "QuestionAnswering", "RewardModel")):
+            raise StartupError(
+                f"The architecture {name!r} is not supported: Cleave generates, embeds, and classifies whole texts."
+            )
     if header.quantization_config or header.quantization:
         method = header.quantization_config.get("quant_method", "quantization_config in config.json")
         raise StartupError(f"This checkpoint is quantized ({method}). Use the model's bfloat16 or float16 release.")

@@ -51,21 +51,34 @@ class _Modes(Section):
     pooling_mode: str | tuple[str, ...] = ()
 
 
+def read_modules(folder: Path) -> dict[str, str] | None:
+    """The folder of each module that modules.json lists, by its class."""
+    if (listed := read_json_value(folder / "modules.json")) is None:
+        return None
+    modules = parse(_SentencePipeline, {"modules": listed}, "modules.json").modules
+    return {module.type.rpartition(".")[2]: module.path for module in modules}
+
+
+def module_config(folder: Path, name: str) -> dict[str, Any]:
+    if (fields := read_json(folder / name)) is None:
+        raise StartupError(f"{folder / name} is missing, and modules.json lists it.")
+    return fields
+
+
+def plain_embedding(config: ModelConfig) -> EmbeddingDefaults:
+    """The one row that has seen a whole text."""
+    return EmbeddingDefaults(Pooling(method=Pooling.LAST if config.causal else Pooling.CLS, normalize=True))
+
+
 def read_embedding(folder: Path, config: ModelConfig) -> EmbeddingDefaults:
-    listed = read_json_value(folder / "modules.json")
-    if listed is None:
-        return EmbeddingDefaults(Pooling(method=Pooling.LAST if config.causal else Pooling.CLS, normalize=True))
-    paths = {
-        module.type.rpartition(".")[2]: module.path
-        for module in parse(_SentencePipeline, {"modules": listed}, "modules.json").modules
-    }
+    if (paths := read_modules(folder)) is None:
+        return plain_embedding(config)
     if unknown := paths.keys() - {"Transformer", "Pooling", "Normalize"}:
         raise StartupError(f"modules.json: the module {min(unknown)!r} is not supported.")
     if "Pooling" not in paths:
         raise StartupError("modules.json lists no Pooling module.")
     name = f"{paths['Pooling']}/config.json"
-    if (fields := read_json(folder / name)) is None:
-        raise StartupError(f"{folder / name} is missing, and modules.json lists it.")
+    fields = module_config(folder, name)
     text = parse(_Input, read_json(folder / "sentence_bert_config.json") or {}, "sentence_bert_config.json")
     # Newer releases of sentence-transformers keep the length with the tokenizer.
     tokenizer = parse(_TokenizerLimit, read_json(folder / "tokenizer_config.json") or {}, "tokenizer_config.json")

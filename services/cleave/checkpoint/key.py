@@ -25,6 +25,7 @@ def model_key(folder: Path, config: ModelConfig, weights: str) -> str:
     tokenizer = tokenizer_file(names)
     others = [name for name in small_files(names, config, templates=False) if name.endswith(".json")]
     options = {name: read_json_value(folder / name) for name in others if name not in (tokenizer, INDEX)}
+    options["config.json"] = config.raw  # with its overrides
     facts = [weights, tokenizer and _digest(folder / tokenizer), options]
     return xxhash.xxh3_128_hexdigest(json.dumps(facts, sort_keys=True).encode())
 

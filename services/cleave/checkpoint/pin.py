@@ -42,6 +42,8 @@ class Pin:
             self._copies = {self._folder / name: (source.folder / name).read_bytes() for name in names}
             self._links = {self._folder / shard.name: _hold(shard, held) for shard in source.shards}
             self._changes: dict[str, Any] = {"model": str(self._folder), "served_model_name": settings.model_names}
+            if source.overrides:  # some go by the model's name
+                self._changes["hf_overrides"] = source.overrides
             if self._template is not None:
                 self._changes["chat_template"] = str(self._folder / f"given-template{self._template.suffix}")
                 self._copies[Path(self._changes["chat_template"])] = self._template.read_bytes()

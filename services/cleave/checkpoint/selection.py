@@ -17,11 +17,12 @@ _ALWAYS = (
 _TOKENIZERS = ("tokenizer.json", "tokenizer.model")  # the first that is there is used
 _TEMPLATES = ("chat_template.jinja", "additional_chat_templates/tool_use.jinja", "chat_template.json")
 _VISION = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json", "Roboto-Regular.ttf")
-_EMBEDDER = re.compile(r"sentence_bert_config\.json|[^/]*Pooling[^/]*/config\.json", re.IGNORECASE)
+_CROSS_ENCODER = "config_sentence_transformers.json"
+_EMBEDDER = re.compile(r"sentence_bert_config\.json|[^/]*(Pooling|LogitScore)[^/]*/config\.json", re.IGNORECASE)
 
 
 def is_known(name: str) -> bool:
-    return name in (*_ALWAYS, *_TOKENIZERS, *_TEMPLATES, *_VISION, INDEX, "sentence_bert_config.json")
+    return name in (*_ALWAYS, *_TOKENIZERS, *_TEMPLATES, *_VISION, INDEX, _CROSS_ENCODER, "sentence_bert_config.json")
 
 
 def tokenizer_file(names: Collection[str]) -> str | None:
@@ -35,6 +36,8 @@ def small_files(names: Collection[str], config: ModelConfig, *, templates: bool)
         used.add(INDEX)
     if templates:
         used.update(_TEMPLATES[:2] if _TEMPLATES[0] in names else _TEMPLATES[2:])
+    if config.classifies:
+        used.add(_CROSS_ENCODER)
     if config.vision:
         used.update(_VISION)
     if "modules.json" in names:

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -102,6 +102,19 @@ def shard_names(folder: Path, files: Collection[str], model: str) -> list[str]:
 def list_tensors(shards: Sequence[Path]) -> dict[str, Stored]:
     """Reads only the headers."""
     return {tensor.name: tensor for path in shards for tensor in _read_header(path)}
+
+
+def find_tensor(stored: Mapping[str, Stored], name: str, *shape: int) -> Stored:
+    if name not in stored:
+        raise StartupError(f"The checkpoint lacks the tensor {name}.")
+    tensor = stored[name]
+    tensor.float_type()
+    if tensor.shape != shape:
+        raise StartupError(
+            f"The tensor {name} in {tensor.path.name} has the shape {list(tensor.shape)}, "
+            f"but config.json calls for {list(shape)}."
+        )
+    return tensor
 
 
 def _read_header(path: Path) -> list[Stored]:

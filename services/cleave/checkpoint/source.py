@@ -1,13 +1,15 @@
 """Opens the model that the settings name, from a folder or the hub."""
 
+import json
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from cleave.checkpoint import files
+from cleave.checkpoint.classifier import Classifier, implied_overrides, read_classifier
 from cleave.checkpoint.config import ModelConfig, parse_config
-from cleave.checkpoint.embedding import read_embedding
+from cleave.checkpoint.embedding import plain_embedding, read_embedding
 from cleave.checkpoint.generation import GenerationDefaults, read_generation
 from cleave.checkpoint.hub import HubModel
 from cleave.checkpoint.key import model_key, weights_digest
@@ -34,6 +36,8 @@ class Checkpoint:
     weight_bytes: int
     small_files: tuple[str, ...]  # all that is read beside the shards
     commit: str | None  # of a hub model
+    classifier: Classifier | None  # of a reranker or a classifier, which does nothing else
+    overrides: dict[str, Any]  # of config.json's fields
 
     def read_json(self, name: str) -> dict[str, Any] | None:
         return files.read_json(self.folder / name)
@@ -47,15 +51,18 @@ def open_checkpoint(settings: Settings, *, weights: bool, progress: bool = False
     folder, sizes, hub = _locate(settings)
     if (raw := files.read_json(folder / "config.json")) is None:
         raise StartupError(f"{settings.model} has no config.json, so it is not a model in Hugging Face's format.")
-    config = parse_config(raw)
+    given = json.loads(settings.hf_overrides or "{}")
+    overrides = given if "architectures" in given else implied_overrides(settings.model, raw) | given
+    config = parse_config(raw | overrides)
     small = small_files(sizes, config, templates=settings.chat_template is None)
     if hub:
         hub.fetch(small, bar=progress)
         hub.require_guessed()
-    if config.tied is False and "modules.json" in sizes:
-        # sentence-transformers saves no output head, though the config may still name a generating architecture.
+    classifier = read_classifier(folder, config)
+    # sentence-transformers saves no output head, though the config may still name a generating architecture.
+    if classifier or (config.tied is False and "modules.json" in sizes):
         config = replace(config, generates=False)
-    embedding = read_embedding(folder, config)
+    embedding = plain_embedding(config) if classifier else read_embedding(folder, config)
     generation = read_generation(folder, config)
     max_model_len = _max_model_len(settings, config, embedding.max_tokens)
 
@@ -79,6 +86,8 @@ def open_checkpoint(settings: Settings, *, weights: bool, progress: bool = False
         weight_bytes=sum(sizes[name] for name in names),
         small_files=tuple(small),
         commit=hub.commit if hub else None,
+        classifier=classifier,
+        overrides=overrides,
     )
 
 

@@ -1,4 +1,4 @@
-"""A sequence whose hidden states become an embedding."""
+"""A sequence whose hidden states become an embedding, or a classifier's outputs."""
 
 from typing import Any
 
@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from cleave.engine.images import PixelsByDigest
 from cleave.engine.sequence import Sequence
+from cleave.models.classifier import ClassifierHead
 from cleave.ops.base import Floats
 from cleave.v1.inference_pb2 import Embedding, Pooling
 from cleave.v1.job_pb2 import Job
@@ -42,10 +43,13 @@ class EmbeddingSequence(Sequence):
             (np.add if self._method == Pooling.MEAN else np.maximum)(self._rows, row, out=self._rows)
         self.finished = self._method == Pooling.CLS or position == self.target - 1
 
-    def take_embedding(self) -> Embedding:
+    def take_embedding(self, head: ClassifierHead | None = None) -> Embedding:
         """Once it has finished without an error."""
         rows, self._rows = self._rows, None
         assert rows is not None
+        if head is not None:
+            outputs = head(rows[0], activate=self.job.pooling.normalize)
+            return Embedding(values=outputs, dimensions=len(outputs), label=head.labels[outputs.argmax()])
         if self._method != Pooling.ALL:
             rows = self._normalized(rows / self.target if self._method == Pooling.MEAN else rows)
         # Field 1, of packed floats: parsed in one copy, where Python floats would take eight times the memory.

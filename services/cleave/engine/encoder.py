@@ -3,6 +3,8 @@
 from bisect import insort
 from contextlib import suppress
 
+import numpy as np
+
 from cleave.checkpoint.source import Checkpoint
 from cleave.engine.base import Engine, StepResult
 from cleave.engine.batches import make_batch
@@ -45,7 +47,9 @@ class EncoderEngine(Engine):
         if not chunks:
             return StepResult([], False)
         batch = make_batch(chunks, [range(chunk.stop) for chunk in chunks])
-        hidden = self._tensors.to_numpy(self._model.forward(batch))
+        second = [chunk.stop - chunk.sequence.job.second_segment for chunk in chunks]  # where each pair's begins
+        segment_ids = (batch.positions >= np.repeat(second, np.diff(batch.starts))).astype(np.int32)
+        hidden = self._tensors.to_numpy(self._model.forward(batch, segment_ids))
         for chunk, first in zip(chunks, batch.starts, strict=False):
             self._waiting.remove(sequence := chunk.sequence)
             for position in sequence.outputs(0, chunk.stop):

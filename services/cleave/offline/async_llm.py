@@ -2,10 +2,10 @@
 
 import asyncio
 import os
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from cleave.errors import CleaveError
 from cleave.offline.params import SamplingParams
@@ -15,14 +15,31 @@ from cleave.offline.requests import (
     Json,
     Messages,
     Prompt,
+    ScoreOptions,
+    Texts,
     chat_request,
+    classify_request,
     completion_request,
+    each_pair,
     each_prompt,
     embedding_request,
+    score_request,
 )
-from cleave.offline.results import EmbeddingOutput, RequestOutput, request_output
+from cleave.offline.results import (
+    ClassificationOutput,
+    EmbeddingOutput,
+    RequestOutput,
+    ScoringOutput,
+    classification_output,
+    embedding_output,
+    request_output,
+    scoring_output,
+)
 from cleave.protocol.replies.reports import ReportsFirst
-from cleave.v1.inference_pb2 import Delta, PromptReport, Request
+from cleave.v1.inference_pb2 import Delta, Embedding, PromptReport, Request
+
+Given = TypeVar("Given")
+Output = TypeVar("Output")
 
 
 class AsyncLLM:
@@ -67,20 +84,35 @@ class AsyncLLM:
         truncate_prompt_tokens: int | None = None,
     ) -> list[EmbeddingOutput]:
         """Pools each prompt into one vector, as the model's own pooling settings say."""
-        requests = (
-            embedding_request(prompt, dimensions, normalize, truncate_prompt_tokens) for prompt in each_prompt(prompts)
+        request = partial(
+            embedding_request, dimensions=dimensions, normalize=normalize, truncate=truncate_prompt_tokens
         )
-        batch, size = self._pipeline.batch(), self._pipeline.batch_size
+        return await self._pool(each_prompt(prompts), request, embedding_output)
 
-        def prepare() -> None:
-            for request in requests:
-                batch.add(request, pooling=True)
+    async def score(
+        self,
+        text_1: Texts,
+        text_2: Texts,
+        *,
+        instruction: str | None = None,
+        use_activation: bool | None = None,
+        truncate_prompt_tokens: int | None = None,
+        max_tokens_per_doc: int | None = None,
+    ) -> list[ScoringOutput]:
+        """Has a reranker score each of `text_2` as a document, against one query or against one for each."""
+        options = ScoreOptions(instruction, use_activation, truncate_prompt_tokens, max_tokens_per_doc)
+        return await self._pool(each_pair(text_1, text_2), partial(score_request, options=options), scoring_output)
 
-        await asyncio.to_thread(prepare)
-        results: list[EmbeddingOutput] = []
-        for at in range(0, len(batch.tasks), size):
-            results += await asyncio.wrap_future(self._pipeline.embed(batch.tasks[at : at + size]))
-        return results
+    async def classify(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        *,
+        use_activation: bool | None = None,
+        truncate_prompt_tokens: int | None = None,
+    ) -> list[ClassificationOutput]:
+        """Gives a classifier's probabilities for each prompt."""
+        request = partial(classify_request, use_activation=use_activation, truncate=truncate_prompt_tokens)
+        return await self._pool(each_prompt(prompts), request, classification_output)
 
     async def close(self) -> None:
         """Frees the model and its KV pool. Unfinished streams end with an error."""
@@ -91,6 +123,17 @@ class AsyncLLM:
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+    async def _pool(
+        self,
+        prompts: Sequence[Given],
+        to_request: Callable[[Given], Request],
+        to_output: Callable[[list[int], Embedding], Output],
+    ) -> list[Output]:
+        batch = self._pipeline.batch()
+        await asyncio.to_thread(batch.add_pooled, map(to_request, prompts), len(prompts))
+        pooled = await self._pipeline.pooled(batch.tasks)
+        return [to_output(task.token_ids, each) for task, each in zip(batch.tasks, pooled, strict=True)]
 
     async def _stream(self, given: object, request: Request) -> AsyncGenerator[RequestOutput, None]:
         batch = self._pipeline.batch()

@@ -1,9 +1,11 @@
 """Prepares the prompts of one call. Neighbours with the same options share them, as a request's prompts do."""
 
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, fields
 
+from cleave.errors import CleaveError
 from cleave.offline.params import SamplingParams
 from cleave.preprocessor.core import Preprocessor
 from cleave.preprocessor.preparation import PreparedJobs
@@ -30,6 +32,10 @@ class Task:
     def priority(self) -> int:
         return self.preparation.shared.priority
 
+    @property
+    def token_ids(self) -> list[int]:
+        return list(self.preparation.own[self.index].token_ids)
+
     def job(self) -> Job:
         return self.preparation.job(self.index)
 
@@ -41,11 +47,24 @@ class TaskBatch:
         self._last: tuple[SamplingParams, Request] | None = None
 
     def add(self, request: Request, *, pooling: bool = False) -> None:
-        """Takes a request of one prompt."""
         check_request(request)
         call = PrepareRequest(request_id=uuid.uuid4().hex, request=request, pooling=pooling)
-        self.tasks.append(Task(self._preprocessor.prepare(call), 0))
+        preparation = self._preprocessor.prepare(call)
+        self.tasks += [Task(preparation, index) for index in range(len(preparation.own))]
         self._last = None
+
+    def add_pooled(self, requests: Iterable[Request], count: int) -> None:
+        with self.checking(count):
+            for request in requests:
+                self.add(request, pooling=True)
+
+    @contextmanager
+    def checking(self, count: int) -> Iterator[None]:
+        """Of a call's `count` prompts, an error names the one that was being added."""
+        try:
+            yield
+        except CleaveError as error:
+            raise about_prompt(error, len(self.tasks), count) from None
 
     def add_sampled(self, request_with: Callable[[SamplingParams], Request], params: SamplingParams) -> None:
         if self._last is None or any(getattr(params, name) is not getattr(self._last[0], name) for name in _OPTIONS):
@@ -58,3 +77,9 @@ class TaskBatch:
         own = self._preprocessor.add_prompt(preparation, self._last[1], bare.prompts[0])
         own.request_id, own.sampling.seed = uuid.uuid4().hex, bare.sampling.seed
         self.tasks.append(Task(preparation, len(preparation.own) - 1))
+
+
+def about_prompt(error: CleaveError, index: int, count: int) -> CleaveError:
+    named = type(error)(f"The prompt at index {index}: " * (count > 1) + error.message, param=error.param)
+    named.index = index
+    return named

@@ -12,26 +12,41 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TextColumn
 
 from cleave.errors import CleaveError
-from cleave.offline.batch import TaskBatch
+from cleave.offline.batch import about_prompt
 from cleave.offline.params import SamplingParams
-from cleave.offline.pipeline import Pipeline, offline_settings
+from cleave.offline.pipeline import WHOLE_CALL, Pipeline, offline_settings
 from cleave.offline.requests import (
     ChatOptions,
     Json,
     Messages,
     Prompt,
+    ScoreOptions,
+    Texts,
     chat_request,
+    classify_request,
     completion_request,
     each_conversation,
+    each_pair,
     each_params,
     each_prompt,
     embedding_request,
+    score_request,
 )
-from cleave.offline.results import EmbeddingOutput, RequestOutput, request_output
+from cleave.offline.results import (
+    ClassificationOutput,
+    EmbeddingOutput,
+    RequestOutput,
+    ScoringOutput,
+    classification_output,
+    embedding_output,
+    request_output,
+    scoring_output,
+)
 from cleave.protocol.replies.whole import WholeReply
-from cleave.v1.inference_pb2 import Delta, GenerateResponse, Request
+from cleave.v1.inference_pb2 import Delta, Embedding, GenerateResponse, Request
 
 Given = TypeVar("Given")
+Output = TypeVar("Output")
 
 
 class LLM:
@@ -80,16 +95,37 @@ class LLM:
         progress: bool = True,
     ) -> list[EmbeddingOutput]:
         """Pools each prompt into one vector, as the model's own pooling settings say."""
-        each = each_prompt(prompts)
-        with self._checking(len(each)) as batch:
-            for prompt in each:
-                batch.add(embedding_request(prompt, dimensions, normalize, truncate_prompt_tokens), pooling=True)
-        results: list[EmbeddingOutput] = []
-        with _progress_bar("Embedding", len(each), progress) as show:
-            for at in range(0, len(each), self._pipeline.batch_size):
-                results += self._pipeline.embed(batch.tasks[at : at + self._pipeline.batch_size]).result()
-                show(len(results), sum(len(result.prompt_token_ids) for result in results[at:]))
-        return results
+        request = partial(
+            embedding_request, dimensions=dimensions, normalize=normalize, truncate=truncate_prompt_tokens
+        )
+        return self._pool(each_prompt(prompts), request, embedding_output, progress)
+
+    def score(
+        self,
+        text_1: Texts,
+        text_2: Texts,
+        *,
+        instruction: str | None = None,
+        use_activation: bool | None = None,
+        truncate_prompt_tokens: int | None = None,
+        max_tokens_per_doc: int | None = None,
+        progress: bool = True,
+    ) -> list[ScoringOutput]:
+        """Has a reranker score each of `text_2` as a document, against one query or against one for each."""
+        options = ScoreOptions(instruction, use_activation, truncate_prompt_tokens, max_tokens_per_doc)
+        return self._pool(each_pair(text_1, text_2), partial(score_request, options=options), scoring_output, progress)
+
+    def classify(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        *,
+        use_activation: bool | None = None,
+        truncate_prompt_tokens: int | None = None,
+        progress: bool = True,
+    ) -> list[ClassificationOutput]:
+        """Gives a classifier's probabilities for each prompt."""
+        request = partial(classify_request, use_activation=use_activation, truncate=truncate_prompt_tokens)
+        return self._pool(each_prompt(prompts), request, classification_output, progress)
 
     def close(self) -> None:
         """Frees the model and its KV pool."""
@@ -101,16 +137,23 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    @contextmanager
-    def _checking(self, count: int) -> Iterator[TaskBatch]:
-        """Every prompt is checked before any is run, so that a bad one wastes no work."""
-        batch = self._pipeline.batch()
-        try:
-            yield batch
-        except CleaveError as error:
-            if count > 1:
-                error.add_note(f"This is about the prompt at index {len(batch.tasks)}.")
-            raise
+    def _pool(
+        self,
+        prompts: Sequence[Given],
+        to_request: Callable[[Given], Request],
+        to_output: Callable[[list[int], Embedding], Output],
+        progress: bool,
+    ) -> list[Output]:
+        batch, size = self._pipeline.batch(), self._pipeline.batch_size
+        batch.add_pooled(map(to_request, prompts), len(prompts))
+        results: list[Output] = []
+        with _progress_bar("Pooling", len(prompts), progress) as show:
+            for at in range(0, len(prompts), size):
+                tasks = batch.tasks[at : at + size]
+                token_ids = [task.token_ids for task in tasks]
+                results += map(to_output, token_ids, self._pipeline.pool(tasks).result())
+                show(len(results), sum(map(len, token_ids)))
+        return results
 
     def _run(
         self,
@@ -121,7 +164,8 @@ class LLM:
     ) -> list[RequestOutput]:
         count = len(prompts)
         pairs = zip(prompts, each_params(sampling_params, count), strict=True)
-        with self._checking(count) as batch:
+        batch = self._pipeline.batch()
+        with batch.checking(count):  # all before any is run, so that a bad one wastes no work
             for prompt, params in pairs:
                 batch.add_sampled(partial(to_request, prompt), params)
         events: SimpleQueue[tuple[int, Delta | CleaveError]] = SimpleQueue()
@@ -135,7 +179,9 @@ class LLM:
             while len(results) < count:
                 place, event = events.get()
                 if isinstance(event, CleaveError):
-                    raise event
+                    if place == WHOLE_CALL:
+                        raise event
+                    raise about_prompt(event, place, count) from event.__cause__
                 replies[place].add(GenerateResponse(deltas=[event]))
                 unfinished[place] -= bool(event.finish_reason)
                 if not unfinished[place]:

@@ -1,5 +1,6 @@
 """Preprocessor, postprocessor and engine in one process. The engine has a thread of its own."""
 
+import asyncio
 import logging
 import threading
 from collections import deque
@@ -7,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import count, islice
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
@@ -16,7 +17,6 @@ from cleave.checkpoint.source import open_checkpoint
 from cleave.engine.local import LocalEngine
 from cleave.errors import CleaveError, StartupError, Unavailable
 from cleave.offline.batch import Task, TaskBatch
-from cleave.offline.results import EmbeddingOutput
 from cleave.postprocessor.backlog import Backlog
 from cleave.postprocessor.core import Postprocessor
 from cleave.postprocessor.stream import ReplyStream
@@ -25,7 +25,7 @@ from cleave.resources.allotment import allot
 from cleave.resources.backend import release_memory
 from cleave.settings import MODEL_SERVICES, Settings, declared
 from cleave.v1.decode_pb2 import DecodeStart, Output
-from cleave.v1.inference_pb2 import Delta
+from cleave.v1.inference_pb2 import Delta, Embedding
 from cleave.v1.job_pb2 import Choice
 
 log = logging.getLogger(__name__)
@@ -33,6 +33,8 @@ log = logging.getLogger(__name__)
 Result = TypeVar("Result")
 # Called on the engine's thread with a task's place in its call and a delta of it, or with an error that ends the call.
 Listener = Callable[[int, Delta | CleaveError], None]
+WHOLE_CALL = -1  # the place of an error that is no one task's
+_Pooling = tuple[Sequence[Task], Future[list[Embedding]]]
 
 _OF_SERVICES = {
     *("bind_host", "bind_port", "advertise_host", "kv_port", "kv_transport"),
@@ -95,6 +97,7 @@ class Pipeline:
         self._preprocessor = Preprocessor(settings, checkpoint)
         self._postprocessor = Postprocessor(settings, checkpoint)
         self._stream_ids = count(1)
+        self._pooling: deque[_Pooling] = deque()
         self._closed = False
         self._lock = threading.Lock()
         # The rest belongs to this thread, which takes orders between steps.
@@ -119,15 +122,17 @@ class Pipeline:
             with suppress(Unavailable):
                 self._submit(lambda: self._guarded(lambda: self._cancel(call)))
 
-    def embed(self, tasks: Sequence[Task]) -> Future[list[EmbeddingOutput]]:
-        jobs = [task.job() for task in tasks]
-        pixels = {digest: item for task in tasks for digest, item in task.preparation.pixels.items()}
-        return self._submit(
-            lambda: [
-                EmbeddingOutput(list(job.token_ids), list(embedding.values))
-                for job, embedding in zip(jobs, self._engine.embed(jobs, pixels), strict=True)
-            ]
-        )
+    def pool(self, tasks: Sequence[Task]) -> Future[list[Embedding]]:
+        """For up to `batch_size` tasks. Calls that wait for the engine together share its batches."""
+        self._pooling.append((tasks, future := Future[list[Embedding]]()))
+        self._submit(self._pool_waiting)
+        return future
+
+    async def pooled(self, tasks: Sequence[Task]) -> list[Embedding]:
+        results: list[Embedding] = []
+        for at in range(0, len(tasks), self.batch_size):
+            results += await asyncio.wrap_future(self.pool(tasks[at : at + self.batch_size]))
+        return results
 
     def close(self) -> None:
         with self._lock:
@@ -141,6 +146,28 @@ class Pipeline:
             if self._closed:
                 raise Unavailable("The model has been closed.")
             return self._thread.submit(work)
+
+    def _pool_waiting(self) -> None:
+        calls: list[_Pooling] = []
+        while self._pooling and sum(len(tasks) for tasks, _ in calls) < self.batch_size:
+            if (call := self._pooling.popleft())[1].set_running_or_notify_cancel():
+                calls.append(call)
+        self._pool(calls)
+
+    def _pool(self, calls: list[_Pooling]) -> None:
+        tasks = [task for own, _ in calls for task in own]
+        pixels = {digest: item for task in tasks for digest, item in task.preparation.pixels.items()}
+        try:
+            results = iter(self._engine.embed(map(Task.job, tasks), pixels))
+        except Exception as error:
+            for call in calls:
+                if len(calls) > 1:  # alone, only the one at fault fails
+                    self._pool([call])
+                else:
+                    call[1].set_exception(_reported(error))
+        else:
+            for own, future in calls:
+                future.set_result(list(islice(results, len(own))))
 
     def _begin(self, call: _Submission) -> None:
         self._calls.append(call)
@@ -210,7 +237,7 @@ class Pipeline:
     def _fail_all(self, error: CleaveError) -> None:
         for call in list(self._calls):
             if call.streams or call.waiting:
-                call.listener(0, error)
+                call.listener(WHOLE_CALL, error)
             self._cancel(call)
 
     def _shut_down(self) -> None:

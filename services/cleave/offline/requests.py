@@ -11,9 +11,11 @@ from cleave.offline.params import SamplingParams
 from cleave.protocol.chat.body import ChatBody
 from cleave.protocol.completions.body import CompletionBody
 from cleave.protocol.pooling.body import EmbeddingBody
+from cleave.protocol.pooling.scoring import ClassifyBody, ScoreBody
 from cleave.v1.inference_pb2 import Request
 
 Prompt = str | Sequence[int]
+Texts = str | Sequence[str]
 Messages = Sequence[Mapping[str, Any]]
 Json = Mapping[str, Any]
 
@@ -27,6 +29,25 @@ class ChatOptions(NamedTuple):
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     chat_template_kwargs: Json | None = None
+
+
+class ScoreOptions(NamedTuple):
+    """Named as in a request's body."""
+
+    instruction: str | None
+    use_activation: bool | None
+    truncate_prompt_tokens: int | None
+    max_tokens_per_doc: int | None
+
+
+def each_pair(queries: Texts, documents: Texts) -> list[tuple[str, str]]:
+    first, second = (_each(texts, element=Integral) for texts in (queries, documents))
+    if len(first) not in (1, len(second)):
+        raise InvalidRequest(
+            f"`text_1` must be one text, or one for each of `text_2`: there are {len(first)} for {len(second)}.",
+            param="text_1",
+        )
+    return list(zip(first * len(second) if len(first) == 1 else first, second, strict=True))
 
 
 def each_prompt(prompts: Prompt | Iterable[Prompt]) -> list[Prompt]:
@@ -69,6 +90,15 @@ def chat_request(messages: Messages, params: SamplingParams, options: ChatOption
 def embedding_request(prompt: Prompt, dimensions: int | None, normalize: bool | None, truncate: int | None) -> Request:
     body = {"input": _plain(prompt), "dimensions": dimensions, "normalize": normalize}
     return _only_prompt(EmbeddingBody.parse({**body, "truncate_prompt_tokens": truncate}).to_request())
+
+
+def score_request(pair: tuple[str, str], options: ScoreOptions) -> Request:
+    return ScoreBody.parse({"text_1": [pair[0]], "text_2": [pair[1]], **options._asdict()}).to_request()
+
+
+def classify_request(prompt: Prompt, use_activation: bool | None, truncate: int | None) -> Request:
+    body = {"input": _plain(prompt), "use_activation": use_activation, "truncate_prompt_tokens": truncate}
+    return _only_prompt(ClassifyBody.parse(body).to_request())
 
 
 def _fields(params: SamplingParams) -> dict[str, Any]:

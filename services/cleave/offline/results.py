@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Self
 
 from cleave.protocol.replies.choices import FINISH_NAMES, stop_reason
 from cleave.protocol.replies.shapes import FinishName
@@ -67,6 +68,46 @@ class RequestOutput:
 class EmbeddingOutput:
     prompt_token_ids: list[int]
     embedding: list[float]
+
+
+@dataclass(frozen=True, slots=True)
+class ScoringOutput:
+    prompt_token_ids: list[int]
+    score: float
+
+    @property
+    def outputs(self) -> Self:
+        """vLLM has the score at `outputs.score`."""
+        return self
+
+
+@dataclass(frozen=True, slots=True)
+class ClassificationOutput:
+    prompt_token_ids: list[int]
+    # The likeliest class.
+    label: str
+    probs: list[float]
+
+    @property
+    def num_classes(self) -> int:
+        return len(self.probs)
+
+    @property
+    def outputs(self) -> Self:
+        """vLLM has the probabilities at `outputs.probs`."""
+        return self
+
+
+def embedding_output(token_ids: list[int], pooled: api.Embedding) -> EmbeddingOutput:
+    return EmbeddingOutput(token_ids, list(pooled.values))
+
+
+def scoring_output(token_ids: list[int], pooled: api.Embedding) -> ScoringOutput:
+    return ScoringOutput(token_ids, pooled.values[0])
+
+
+def classification_output(token_ids: list[int], pooled: api.Embedding) -> ClassificationOutput:
+    return ClassificationOutput(token_ids, pooled.label, list(pooled.values))
 
 
 def request_output(

@@ -1,1 +1,1 @@
-"""OpenAI's Embeddings API, and vLLM's pooling API."""
+"""OpenAI's Embeddings API, vLLM's pooling, score and classify APIs, and Cohere's rerank API."""

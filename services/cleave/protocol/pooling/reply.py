@@ -64,7 +64,7 @@ def embedding_list(body: EmbeddingBody, response: EmbedResponse) -> EmbeddingLis
             {"object": "embedding", "index": index, "embedding": _encoded(body, embedding)}
             for index, embedding in enumerate(response.embeddings)
         ),
-        "usage": _usage(response),
+        "usage": pooling_usage(response),
     }
 
 
@@ -80,7 +80,7 @@ def pooling_list(body: PoolingBody, response: EmbedResponse) -> PoolingList:
             {"object": "pooling", "index": index, "data": _rows(embedding) if as_rows else _encoded(body, embedding)}
             for index, embedding in enumerate(response.embeddings)
         ),
-        "usage": _usage(response),
+        "usage": pooling_usage(response),
     }
 
 
@@ -102,5 +102,5 @@ def _slices(embedding: Embedding, size: int) -> Iterator[list[float]]:
     return (values[start : start + size] for start in range(0, len(values), size))
 
 
-def _usage(response: EmbedResponse) -> PoolingUsage:
+def pooling_usage(response: EmbedResponse) -> PoolingUsage:
     return {"prompt_tokens": response.usage.prompt_tokens, "total_tokens": response.usage.prompt_tokens}
