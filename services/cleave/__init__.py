@@ -14,10 +14,12 @@ if TYPE_CHECKING:
     from cleave.offline.async_llm import AsyncLLM as AsyncLLM
     from cleave.offline.llm import LLM as LLM
     from cleave.offline.params import SamplingParams as SamplingParams
+    from cleave.offline.results import ClassificationOutput as ClassificationOutput
     from cleave.offline.results import CompletionOutput as CompletionOutput
     from cleave.offline.results import EmbeddingOutput as EmbeddingOutput
     from cleave.offline.results import Logprob as Logprob
     from cleave.offline.results import RequestOutput as RequestOutput
+    from cleave.offline.results import ScoringOutput as ScoringOutput
     from cleave.offline.results import ToolCall as ToolCall
 
 _EXPORTS = {
@@ -26,7 +28,15 @@ _EXPORTS = {
     "cleave.offline.async_llm": ("AsyncLLM",),
     "cleave.offline.llm": ("LLM",),
     "cleave.offline.params": ("SamplingParams",),
-    "cleave.offline.results": ("CompletionOutput", "EmbeddingOutput", "Logprob", "RequestOutput", "ToolCall"),
+    "cleave.offline.results": (
+        "ClassificationOutput",
+        "CompletionOutput",
+        "EmbeddingOutput",
+        "Logprob",
+        "RequestOutput",
+        "ScoringOutput",
+        "ToolCall",
+    ),
 }
 __all__ = [name for names in _EXPORTS.values() for name in names]
 

@@ -20,6 +20,7 @@ class CleaveError(Exception):
         self.message = message
         self.param = param
         self.member = member
+        self.index: int | None = None  # offline, of the prompt that it is about
 
     def __init_subclass__(cls) -> None:
         _BY_CODE[cls.code] = cls

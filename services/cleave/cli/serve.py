@@ -13,6 +13,7 @@ from pathlib import Path
 import click
 
 from cleave.checkpoint.pin import Pin
+from cleave.checkpoint.source import Checkpoint
 from cleave.cli.host import many_files
 from cleave.cli.launcher import REDIS_WAIT, Launcher
 from cleave.cli.lineup import ModelEntry
@@ -62,11 +63,16 @@ def _check(settings: Settings, entries: list[ModelEntry]) -> None:
         raise StartupError("--bind-port and --kv-port name one process's port, and `cleave serve` starts several.")
 
 
+def _example(checkpoint: Checkpoint) -> tuple[str, object]:
+    if checkpoint.config.generates:
+        return "/v1/chat/completions", {"messages": [{"role": "user", "content": "Hello!"}]}
+    if checkpoint.classifier and len(checkpoint.classifier.labels) == 1:
+        return "/v1/rerank", {"query": "Who purrs?", "documents": ["Dogs bark.", "Cats purr."]}
+    return "/classify" if checkpoint.classifier else "/v1/embeddings", {"input": "Hello!"}
+
+
 def _greet(settings: Settings, plan: HostPlan, began: float, gateway: Member) -> None:
-    if not plan.checkpoint(0).config.generates:
-        route, body = "embeddings", json.dumps({"input": "Hello!"})
-    else:
-        route, body = "chat/completions", json.dumps({"messages": [{"role": "user", "content": "Hello!"}]})
+    route, body = _example(plan.checkpoint(0))
     url = gateway.http_url.replace("//0.0.0.0:", "//127.0.0.1:")
     key = ' -H "Authorization: Bearer $API_KEY"' if settings.api_key else ""
     names = [entry.name for entry in plan.entries]
@@ -76,7 +82,7 @@ def _greet(settings: Settings, plan: HostPlan, began: float, gateway: Member) ->
     click.echo(
         f"\nCleave is ready in {time.monotonic() - began:.0f} s: {served} at {url} "
         f"(gRPC {gateway.peer.address}). Try:\n\n"
-        f"  curl {url}/v1/{route} -H 'Content-Type: application/json'{key} \\\n    -d {shlex.quote(body)}\n"
+        f"  curl {url}{route} -H 'Content-Type: application/json'{key} \\\n    -d {shlex.quote(json.dumps(body))}\n"
     )
 
 

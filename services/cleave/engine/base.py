@@ -7,6 +7,7 @@ from typing import NamedTuple
 from cleave.checkpoint.source import Checkpoint
 from cleave.engine.sequence import Sequence
 from cleave.errors import ContextLengthExceeded, InvalidRequest, PeerUnavailable
+from cleave.models.classifier import ClassifierHead
 from cleave.v1.cluster_pb2 import Load, Member
 from cleave.v1.job_pb2 import Job
 
@@ -22,6 +23,7 @@ class Engine(ABC):
     def __init__(self, checkpoint: Checkpoint, fingerprint: str) -> None:
         self.checkpoint = checkpoint
         self.fingerprint = fingerprint  # equal among workers that give equal bits
+        self.head = ClassifierHead(checkpoint, checkpoint.classifier) if checkpoint.classifier else None
         self.held = ExitStack()  # what ends with the engine
 
     @abstractmethod

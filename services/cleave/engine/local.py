@@ -77,7 +77,7 @@ class LocalEngine:
                     self._step()
                 if sequence.error is not None:
                     raise sequence.error
-                embeddings.append(sequence.take_embedding())
+                embeddings.append(sequence.take_embedding(engine.head))
         return embeddings
 
     def close(self) -> None:

@@ -14,6 +14,7 @@ from cleave.gateway.budget import Budget
 from cleave.gateway.call import Call
 from cleave.gateway.dispatch import Dispatcher
 from cleave.gateway.grpc_calls import SERVICE, Calls
+from cleave.gateway.scoring import classify, score
 from cleave.protocol import limits
 from cleave.rpc.status import Context
 from cleave.settings import Settings
@@ -65,7 +66,16 @@ class _Inference:
 
     async def Embed(self, request: api.Request, call: Call) -> AsyncGenerator[api.EmbedResponse, None]:
         limits.check_request(request)
+        request.ClearField("scoring")
         yield await self._dispatcher.embed(request, call)
+
+    async def Score(self, request: api.Request, call: Call) -> AsyncGenerator[api.ScoreResponse, None]:
+        limits.check_request(request)
+        yield await score(self._dispatcher, request, call)
+
+    async def Classify(self, request: api.Request, call: Call) -> AsyncGenerator[api.ClassifyResponse, None]:
+        limits.check_request(request)
+        yield await classify(self._dispatcher, request, call)
 
     async def Tokenize(self, request: api.Request, call: Call) -> AsyncGenerator[api.TokenizeResponse, None]:
         limits.check_request(request)

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 
 from cleave.errors import InvalidRequest
-from cleave.ops.base import Batch, Floats, KVLayout, Tensor
+from cleave.ops.base import Batch, Floats, Ints, KVLayout, Tensor
 from cleave.v1.preprocessor_pb2 import Pixels
 
 
@@ -29,5 +29,5 @@ class Encoder(ABC):
     """A model that reads each sequence whole, and can only be pooled."""
 
     @abstractmethod
-    def forward(self, batch: Batch) -> Tensor:
-        """The final hidden states [rows, hidden] of whole sequences."""
+    def forward(self, batch: Batch, segment_ids: Ints) -> Tensor:
+        """The final hidden states [rows, hidden] of whole sequences. A row's segment is 1 in a pair's second text."""

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from cleave.checkpoint.progress import show_progress
 from cleave.checkpoint.shards import list_tensors
 from cleave.checkpoint.source import Checkpoint
-from cleave.models import bert, ernie, granite, llama, qwen, smollm3
+from cleave.models import bert, ernie, granite, llama, mpnet, qwen, smollm3
 from cleave.models.base import Decoder, Encoder
 from cleave.models.parallel import Sharding
 from cleave.models.vision.ernie import ErnieVLModel
@@ -25,12 +25,15 @@ FAMILIES: dict[str, Callable[[Checkpoint, Weights, Settings], Decoder | Encoder]
     "granitemoe": granite.GraniteMoe,
     "idefics3": SmolVLMModel,
     "llama": llama.Llama,
+    "mpnet": mpnet.MPNet,
     "qwen2": qwen.Qwen2,
     "qwen2_5_vl": QwenVLModel,
     "qwen3": qwen.Qwen3,
     "qwen3_moe": qwen.Qwen3Moe,
+    "roberta": bert.Roberta,
     "smollm3": smollm3.SmolLM3,
     "smolvlm": SmolVLMModel,
+    "xlm-roberta": bert.Roberta,
 }
 
 

@@ -9,8 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cleave.checkpoint.progress import Advance
-from cleave.checkpoint.shards import Stored
-from cleave.errors import StartupError
+from cleave.checkpoint.shards import Stored, find_tensor
 from cleave.models.parallel import OutputShard, Sharding, read_shards
 from cleave.ops.base import Floats, Ops, Read, Tensor, Weight
 
@@ -60,16 +59,7 @@ class Weights:
 
     def find(self, name: str, *shape: int) -> Stored:
         """A tensor to be read, now or when `Ops` asks. It counts as loaded."""
-        name = self.prefix + name
-        if name not in self.stored:
-            raise StartupError(f"The checkpoint lacks the tensor {name}.")
-        tensor = self.stored[name]
-        tensor.float_type()
-        if tensor.shape != shape:
-            raise StartupError(
-                f"The tensor {name} in {tensor.path.name} has the shape {list(tensor.shape)}, "
-                f"but config.json calls for {list(shape)}."
-            )
+        tensor = find_tensor(self.stored, self.prefix + name, *shape)
         self.advance(tensor.size)
         return tensor
 

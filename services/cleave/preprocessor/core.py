@@ -17,6 +17,7 @@ from cleave.preprocessor.preparation import PreparedJobs, check_output
 from cleave.preprocessor.prompt import PromptEncoder, TokenRoom
 from cleave.preprocessor.reasoning import check_reasoning
 from cleave.preprocessor.reply import ReplyShaper
+from cleave.preprocessor.scoring import Scorer, wrong_kind
 from cleave.settings import Settings
 from cleave.text.tokenizer import load_tokenizer
 from cleave.v1.inference_pb2 import (
@@ -59,6 +60,7 @@ class Preprocessor:
         self._media = media_expander(settings, checkpoint, tokenizer)
         self._chats = ChatReader(settings, checkpoint, tokenizer)
         self._replies = ReplyShaper(self._chats, tokenizer)
+        self._scorer = Scorer(settings, checkpoint, tokenizer)
         # What makes one request into other jobs at another preprocessor of this model.
         facts = self._chats.facts
         self.fingerprint = xxhash.xxh3_64_hexdigest(repr((facts, checkpoint.max_model_len)).encode())
@@ -91,6 +93,9 @@ class Preprocessor:
         shared, grammar = preparation.shared, ""
         pooling = shared.HasField("pooling")
         room = self._room(request, prompt, self._checkpoint.max_model_len, pooling=pooling)
+        if pooling and request.scoring.queries:
+            preparation.add(self._scorer.pair_job(request, prompt, len(preparation.own), room, tokens_before), grammar)
+            return preparation.own[-1]
         reading = self._read(request, prompt, room)
         job = reading.job
         if not job.token_ids or (prompt.HasField("text") and not prompt.text):
@@ -134,12 +139,14 @@ class Preprocessor:
         )
 
     def _pooling_job(self, request: Request) -> Job:
+        if self._checkpoint.classifier or request.HasField("scoring"):
+            return self._scorer.shared_job(request)
         return Job(pooling=options.checked_pooling(request.pooling, self._checkpoint))
 
     def _generating_job(self, request: Request) -> Job:
         """What the jobs of all of the request's prompts have in common."""
         if not self._checkpoint.config.generates:
-            raise InvalidRequest("This model only makes embeddings: it cannot generate text.", param="model")
+            raise wrong_kind(self._checkpoint, "generate text")
         vocab_size, reasoning = self._tokenizer.vocab_size, request.reasoning
         check_reasoning(reasoning)
         limited = reasoning.HasField("response_max_tokens") and reasoning.response_max_tokens >= 0

@@ -1,7 +1,6 @@
 """Puts the routes, the middleware and the OpenAPI document together."""
 
 import asyncio
-import re
 from functools import cache
 
 from fastapi import FastAPI, Request, Response
@@ -15,6 +14,7 @@ from cleave.gateway.http.intake import Intake
 from cleave.gateway.http.middleware import RequestMiddleware
 from cleave.gateway.http.openapi import Operation, document
 from cleave.gateway.http.routes import HttpRoutes
+from cleave.gateway.http.scoring import scoring_operations
 from cleave.gateway.http.sending import error_response, json_response
 from cleave.gateway.http.sites import Sites
 from cleave.gateway.http.views import Views
@@ -24,7 +24,7 @@ from cleave.protocol.completions.body import CompletionBody
 from cleave.protocol.completions.reply import TextCompletion
 from cleave.protocol.pooling.body import EmbeddingBody, PoolingBody
 from cleave.protocol.pooling.reply import EmbeddingList, PoolingList
-from cleave.protocol.replies.errors import ErrorDetail, ErrorReply
+from cleave.protocol.replies.errors import ErrorDetail, ErrorReply, respelled
 from cleave.protocol.responses.body import ResponseBody
 from cleave.protocol.responses.shapes import ModelResponse
 from cleave.protocol.status import ClusterView, Health, ModelCard, ModelList
@@ -41,6 +41,7 @@ def make_app(settings: Settings, dispatcher: Dispatcher, access: Access, sites: 
         Operation("/v1/responses", routes.responses, ModelResponse, ResponseBody),
         Operation("/v1/embeddings", routes.embeddings, EmbeddingList, EmbeddingBody),
         Operation("/pooling", routes.pooling, PoolingList, PoolingBody),
+        *scoring_operations(dispatcher),
         Operation("/tokenize", routes.tokenize, Tokenized, TokenizeBody),
         Operation("/detokenize", routes.detokenize, Detokenized, DetokenizeBody),
         Operation("/tokenizer_info", routes.tokenizer_info, TokenizerFacts),
@@ -83,10 +84,7 @@ def make_app(settings: Settings, dispatcher: Dispatcher, access: Access, sites: 
 
 
 async def _bad_request(http: Request, error: InvalidRequest) -> Response:
-    """Names the field as the client's body did, where the typed request has another name for it."""
-    if name := http.state.spellings.get(error.param.partition("[")[0]):
-        message = re.sub(rf"(^|(?<=`)){re.escape(error.param)}(?=[` ])", name, error.message)
-        error = type(error)(message, param=name)
+    error = respelled(error, http.state.spellings)
     http.state.call.outcome = error.code
     return error_response(error)
 

@@ -1,8 +1,11 @@
 """An error in OpenAI's form."""
 
+import re
+from collections.abc import Mapping
+
 from typing_extensions import TypedDict
 
-from cleave.errors import CleaveError
+from cleave.errors import CleaveError, InvalidRequest
 
 
 class ErrorDetail(TypedDict):
@@ -14,6 +17,13 @@ class ErrorDetail(TypedDict):
 
 class ErrorReply(TypedDict):
     error: ErrorDetail
+
+
+def respelled(error: InvalidRequest, spellings: Mapping[str, str]) -> InvalidRequest:
+    """Names the field as the client's body did, where the typed request has another name for it."""
+    if not (name := spellings.get(error.param.partition("[")[0])):
+        return error
+    return type(error)(re.sub(rf"(^|(?<=`)){re.escape(error.param)}(?=[` ])", name, error.message), param=name)
 
 
 def error_reply(error: CleaveError) -> ErrorReply:
