@@ -15,7 +15,7 @@ CHART = Path(__file__).parent / "cleave"
 _MANAGED = {
     *("model", "revision", "api_key", "cluster_secret", "redis_url", "cluster_name", "cache_dir", "gpu_ids"),
     *("port", "grpc_port", "bind_host", "bind_port", "advertise_host", "kv_port", "metrics_port"),
-    *("namespace", "lease", "admin_api_key"),
+    *("namespace", "lease", "admin_api_key", "hf_token"),
     *(f"{role}_{what}" for role in ("prefill", "decode") for what in ("deployment", "min", "max", "gpus")),
 }
 

@@ -108,7 +108,7 @@ def test_a_value_is_what_it_would_be_as_a_flag(file):
         ("models:\n\t- model: a", "line 2: YAML allows no tab"),
         ("port:8000", "line 1: expected lines of `flag: value`"),
         ("host: 'a\nport: 1", "not valid YAML: while scanning a quoted scalar on line 1"),
-        ("\nprot: 1", "line 2): there is no such flag. Did you mean port?"),
+        ("\nprot: 1", "line 2): there is no such setting. Did you mean port?"),
         ("port: high", "line 1): Input should be a valid integer"),
         ("models:\n- model: a\n  port: 1", "line 3) is the whole cluster's"),
         ("models:\n- decode: 1", "line 2: each entry of `models` needs one `model`"),

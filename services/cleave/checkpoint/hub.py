@@ -2,6 +2,7 @@
 
 import errno
 import io
+import os
 import re
 import shutil
 from collections.abc import Iterator, Sequence
@@ -27,10 +28,12 @@ _CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EAC
 class HubModel:
     """One commit of a hub model. `folder` holds the files that have been fetched, and `sizes` lists them all."""
 
-    def __init__(self, name: str, revision: str | None) -> None:
+    def __init__(self, name: str, revision: str | None, cache: Path | None = None, token: str | None = None) -> None:
         # FastDeploy's documents use the names that ERNIE has on Baidu's own hub.
         self._repo = "baidu/" + name.partition("/")[2] if name.lower().startswith("paddlepaddle/ernie-") else name
-        self._revision = revision
+        self._revision, self._token = revision, token
+        self._cache = os.path.abspath(os.path.expanduser(cache or huggingface_hub.constants.HF_HUB_CACHE))
+        self._cache_setting = "--download-dir" if cache else "HF_HOME"
         self._guessed = False  # `sizes` is only what the cache holds
         with self._explained(["config.json"]):
             self.folder, self.sizes = self._cached() or self._listed()
@@ -46,8 +49,8 @@ class HubModel:
         total, free = sum(self.sizes[name] for name in missing), shutil.disk_usage(self.folder).free
         if total > free:
             raise StartupError(
-                f"{self._repo} needs {readable(total)} of disk, and {huggingface_hub.constants.HF_HUB_CACHE} has "
-                f"{readable(free)} free. Make room, or set HF_HOME to a larger disk."
+                f"{self._repo} needs {readable(total)} of disk, and {self._cache} has "
+                f"{readable(free)} free. Make room, or set {self._cache_setting} to a larger disk."
             )
         # An error names the weights too, or a user who is offline would have to fetch files twice.
         shards = filter(_SHARD.fullmatch, self.sizes)
@@ -56,7 +59,12 @@ class HubModel:
             for done, name in enumerate(missing):
                 with self._explained(missing[done:] + later):
                     huggingface_hub.hf_hub_download(
-                        self._repo, name, revision=self.commit, tqdm_class=_reporting(advance)
+                        self._repo,
+                        name,
+                        revision=self.commit,
+                        cache_dir=self._cache,
+                        token=self._token,
+                        tqdm_class=_reporting(advance),
                     )
 
     def require_guessed(self) -> None:
@@ -70,17 +78,17 @@ class HubModel:
                 raise StartupError(f"The hub is out of reach, and the cache lacks {_named(missing)} of {self._repo}.")
 
     def _cached(self) -> tuple[Path, dict[str, int]] | None:
-        config = huggingface_hub.try_to_load_from_cache(self._repo, "config.json", revision=self._revision)
+        config = huggingface_hub.try_to_load_from_cache(self._repo, "config.json", self._cache, self._revision)
         if isinstance(config, str):
             with suppress(errors.CachedRepoTreeNotFoundError):
                 return Path(config).parent, self._tree(Path(config).parent.name)
         return None
 
     def _listed(self) -> tuple[Path, dict[str, int]]:
-        config = huggingface_hub.try_to_load_from_cache(self._repo, "config.json", revision=self._revision)
+        config = huggingface_hub.try_to_load_from_cache(self._repo, "config.json", self._cache, self._revision)
         try:
             # Asked first because the download itself would wait on a silent network for ever.
-            huggingface_hub.model_info(self._repo, revision=self._revision, timeout=_ANSWER_SECONDS)
+            huggingface_hub.model_info(self._repo, revision=self._revision, timeout=_ANSWER_SECONDS, token=self._token)
         except Exception:
             if not isinstance(config, str):
                 raise
@@ -89,13 +97,19 @@ class HubModel:
             return folder, folder_sizes(folder)
         folder = Path(
             huggingface_hub.snapshot_download(
-                self._repo, revision=self._revision, allow_patterns="config.json", tqdm_class=_reporting(lambda _: None)
+                self._repo,
+                revision=self._revision,
+                cache_dir=self._cache,
+                token=self._token,
+                allow_patterns="config.json",
+                tqdm_class=_reporting(lambda _: None),
             )
         )
         return folder, self._tree(folder.name)
 
     def _tree(self, commit: str) -> dict[str, int]:
-        return {file.path: file.size for file in huggingface_hub.get_cached_repo_tree(self._repo, revision=commit)}
+        files = huggingface_hub.get_cached_repo_tree(self._repo, revision=commit, cache_dir=self._cache)
+        return {file.path: file.size for file in files}
 
     @contextmanager
     def _explained(self, files: Sequence[str]) -> Iterator[None]:
@@ -120,8 +134,8 @@ class HubModel:
         except Exception as error:  # the client's transports each have errors of their own
             if isinstance(error, OSError) and error.errno in _CANNOT_WRITE:
                 raise StartupError(
-                    f"Cannot download {self._repo} to {huggingface_hub.constants.HF_HUB_CACHE}: {error.strerror}. "
-                    "Set HF_HOME to a writable folder with room."
+                    f"Cannot download {self._repo} to {self._cache}: {error.strerror}. "
+                    f"Set {self._cache_setting} to a writable folder with room."
                 ) from None
             reason = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
             if huggingface_hub.constants.HF_HUB_OFFLINE:

@@ -6,14 +6,18 @@ from collections import deque
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 from cleave.errors import StartupError
-
-Arity = Literal["switch", "one", "many"]
+from cleave.migration.flags import SHORT
+from cleave.migration.rules import Arity
 
 _FLAG = re.compile(r"--?[A-Za-z][^\s=]*(=|$)")
 _TRUTHS = ("true", "false", "yes", "no", "on", "off", "1", "0")
+
+
+def flag_name(setting: str) -> str:
+    return "--" + setting.replace("_", "-")
 
 
 @dataclass(frozen=True)
@@ -41,24 +45,31 @@ def read_command_line(words: Sequence[str], arities: Mapping[str, Arity], others
                 line.arguments.append(Argument("model", word, 0))
                 models = 1
             continue
-        flag, equals, attached = word.partition("=")
+        flag, equals, attached = re.sub(r"^-O(?=\w)", "-O=", word).partition("=")
         if (own := flag.replace("_", "-")) in others:
             line.rest.append(own + equals + attached)
             line.rest += [left.popleft() for _ in range(0 if equals else min(others[own], len(left)))]
             continue
         spelled, *keys = flag.lstrip("-").split(".")
-        name = spelled.replace("-", "_")
+        name = _full_name(spelled.replace("-", "_"), arities)
         if name not in arities and arities.get(name.removeprefix("no_")) == "switch" and not equals:
             name, values = name.removeprefix("no_"), ["false"]
         elif name in arities:
             values = _values(flag, "one" if keys else arities[name], [attached] if equals else [], left)
-        else:
-            line.rest += [word, *_bare_words(left)]
-            continue
+        else:  # it is refused later, with whatever else is wrong
+            values = [" ".join([attached, *_bare_words(left)])]
         for value in values:
             models += name == "model"
             line.arguments.append(Argument(name, _nested(keys, value) if keys else value, max(models - 1, 0)))
     return line
+
+
+def _full_name(name: str, known: Collection[str]) -> str:
+    """A flag may be cut short, as long as it begins no other."""
+    if name in known or name in SHORT:
+        return SHORT.get(name, name)
+    longer = [other for other in known if other.startswith(name)]
+    return longer[0] if len(longer) == 1 else name
 
 
 def _values(flag: str, arity: Arity, values: list[str], left: deque[str]) -> list[str]:

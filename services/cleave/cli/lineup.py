@@ -12,6 +12,7 @@ from cleave.settings import MODEL_SERVICES, Settings, declared
 OF_THE_FIRST = (
     *("served_model_name", "deployment", "revision", "hf_overrides", "lora_modules"),
     *("chat_template", "reasoning_parser", "tool_call_parser", "image_token_ids"),
+    *("tokenizer", "tokenizer_revision", "rope_scaling", "rope_theta"),
 )
 
 

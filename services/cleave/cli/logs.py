@@ -5,8 +5,8 @@ import os
 import warnings
 from collections.abc import Sequence
 
+from cleave.cli.arguments import flag_name
 from cleave.cli.host import SPARE_HOME
-from cleave.cli.options import flag_name
 from cleave.settings import Settings
 from cleave.telemetry.logs import JsonFormatter
 

@@ -1,40 +1,36 @@
 """Flags, CLEAVE_* variables and the keys of `--config`, made from the settings' declarations."""
 
 import json
+import logging
 import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from difflib import get_close_matches
 from pathlib import Path
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, get_args
 
 import click
-from pydantic import ByteSize, ValidationError
+from pydantic import ByteSize
 from pydantic.fields import FieldInfo
 
-from cleave.cli.arguments import Argument, Arity, read_command_line
+from cleave.cli.arguments import Argument, flag_name, read_command_line
 from cleave.cli.config_file import Given, Values, read_config
 from cleave.cli.lineup import ModelEntry, check_names, line_up, of_a_model
+from cleave.cli.logs import start_logging
 from cleave.errors import StartupError
+from cleave.migration.flags import FOREIGN
+from cleave.migration.rules import Arity
+from cleave.migration.translate import choices, refuse, translate
 from cleave.settings import GPU_DEFAULTS, Settings, declared
+
+log = logging.getLogger(__name__)
 
 _JSON_LIST = re.compile(r'\s*\[\s*["{\]]')
 _CONFIG_HELP = "A YAML file with any of these flags as keys, and with `models`, a list of entries that have their own."
 
 
-def flag_name(setting: str) -> str:
-    return "--" + setting.replace("_", "-")
-
-
 def variable_name(setting: str) -> str:
     return "CLEAVE_" + setting.upper()
-
-
-def choices(annotation: Any) -> tuple[Any, ...]:
-    if get_origin(annotation) is Literal:
-        return get_args(annotation)
-    return tuple(choice for part in get_args(annotation) for choice in choices(part))
 
 
 def shown_default(setting: str, field: FieldInfo) -> str:
@@ -68,6 +64,8 @@ class SettingsCommand(click.Command):
             for setting, field in model.model_fields.items()
             if role is None or role in declared(field).roles or setting in shared
         }
+        self._arities = {name: flag.arity for name, flag in FOREIGN.items()}
+        self._arities |= {setting: _arity(field) for setting, field in model.model_fields.items()}
         self._run = run
         self._several = several
         config = click.Option(["--config"], metavar="FILE", envvar=variable_name("config"), help=_CONFIG_HELP)
@@ -83,15 +81,14 @@ class SettingsCommand(click.Command):
             for flag in (*option.opts, *option.secondary_opts)
         }
         try:
-            line = read_command_line(args, {setting: self._arity(setting) for setting in self._fields}, others)
+            line = read_command_line(args, self._arities | {"model": "many"}, others)
         except StartupError as error:
             raise click.UsageError(error.message, ctx) from None
+        for argument in line.arguments:
+            if argument.name in self._model.model_fields.keys() - self._fields.keys():
+                raise click.NoSuchOption(flag_name(argument.name), ctx=ctx)
         ctx.params["arguments"] = line.arguments
         return super().parse_args(ctx, line.rest)
-
-    def _arity(self, setting: str) -> Arity:
-        field = self._fields[setting]
-        return "switch" if field.annotation is bool else "many" if field.default == () or setting == "model" else "one"
 
     def _call(self, arguments: list[Argument], config: str | None, **others: Any) -> None:
         try:
@@ -116,8 +113,8 @@ class SettingsCommand(click.Command):
             asked = [{"model": Given(name, model.place)} for name in names]
         lineup = line_up(common, asked, listed)
         entries = [
-            ModelEntry(self._validated(shared | own), frozenset(shared.keys() - own if lineup[1:] else ()))
-            for shared, own in lineup
+            ModelEntry(settings, frozenset(shared.keys() - own if lineup[1:] else ()))
+            for settings, (shared, own) in zip(self._settings([a | b for a, b in lineup]), lineup, strict=True)
         ]
         check_names(entries)
         if listed:  # so a service that is started by hand from the same file joins the right model
@@ -125,6 +122,24 @@ class SettingsCommand(click.Command):
         if "default_model" in self._fields and (listed or self._several):
             entries[0] = entries[0].changed(default_model=entries[0].settings.default_model or entries[0].name)
         return entries
+
+    def _settings(self, models: Sequence[Values]) -> list[Settings]:
+        """Refuses all that is wrong at once. A file may have other services' keys too, so that one serves them all."""
+        results = [
+            translate(
+                {name: _listed(name, each, self._arities.get(name, "one")) for name, each in given.items()},
+                self._fields,
+                self._model,
+            )
+            for given in models
+        ]
+        pairs = list(zip(models, results, strict=True))
+        refuse((given[name].place, reason) for given, result in pairs for name, reason in result.faults.items())
+        notes = {(given[name].place, note): None for given, result in pairs for name, note in result.notes.items()}
+        for place, note in notes:
+            start_logging(self.name or "", results[0].settings)
+            log.warning("%s is accepted but has no effect: %s", place, note)
+        return [result.settings for result in results]
 
     def _flags(self, arguments: list[Argument]) -> tuple[Values, list[Values]]:
         """A model's flag that is repeated after another `--model` is the own flag of each that it follows."""
@@ -135,7 +150,7 @@ class SettingsCommand(click.Command):
         common: Values = {}
         for name, group in groups.items():
             for at, values in group.items():
-                value = values if self._arity(name) == "many" else _last(values)
+                value = values if self._arities.get(name) == "many" else _last(values)
                 (asked[at] if len(group) > 1 else common)[name] = Given(value, _place(name))
         return common, asked
 
@@ -146,25 +161,13 @@ class SettingsCommand(click.Command):
             if (text := os.environ.get(variable_name(setting), "").strip())
         }
 
-    def _validated(self, given: Values) -> Settings:
-        """A file may have the keys of other services too, so that one serves them all."""
-        fields, values = self._model.model_fields, {}
-        for setting, each in given.items():
-            if setting not in fields:
-                near = get_close_matches(setting, fields, 1)
-                hint = f" Did you mean {flag_name(near[0])[2:]}?" if near else ""
-                raise StartupError(f"{each.place}: there is no such flag.{hint}")
-            values[setting] = _spelled(setting, fields[setting], each)
-        try:
-            return self._model.model_validate(values)
-        except ValidationError as error:
-            first = error.errors()[0]
-            place = f"{given[str(first['loc'][0])].place}: " if first["loc"] else ""
-            raise StartupError(f"{place}{first['msg'].removeprefix('Value error, ').removesuffix('.')}.") from None
+
+def _arity(field: FieldInfo) -> Arity:
+    return "switch" if field.annotation is bool else "many" if field.default == () else "one"
 
 
-def _place(setting: str) -> str:
-    return f"{flag_name(setting)} ({variable_name(setting)})"
+def _place(name: str) -> str:
+    return flag_name(name) + (f" ({variable_name(name)})" if name in Settings.model_fields else "")
 
 
 def _last(values: Sequence[Any]) -> Any:
@@ -175,15 +178,14 @@ def _last(values: Sequence[Any]) -> Any:
     return values[-1]
 
 
-def _spelled(setting: str, field: FieldInfo, given: Given) -> Any:
-    """As the settings take it."""
-    value = given.value
-    if field.default == ():
-        words = value if isinstance(value, list) else [value]
-        value = [item for word in words for item in _items(word, given.place)]
-    if setting == "gpu_ids" and value:  # also as CUDA_VISIBLE_DEVICES has them; an empty list is not "any"
-        value = re.findall(r"[^,\s]+", ",".join(value)) or value
-    return {str(choice): choice for choice in choices(field.annotation)}.get(str(value).lower(), value)
+def _listed(name: str, given: Given, arity: Arity) -> Any:
+    if arity != "many":
+        return given.value
+    words = given.value if isinstance(given.value, list) else [given.value]
+    items = [item for word in words for item in _items(word, given.place)]
+    if name in ("gpu_ids", "device_ids"):  # also as CUDA_VISIBLE_DEVICES has them; an empty list is not "any"
+        return re.findall(r"[^,\s]+", ",".join(items)) or items
+    return items
 
 
 def _split(text: str) -> list[str]:
