@@ -72,6 +72,7 @@ def _as_json(value: Any) -> Any:
     return json.dumps(value) if isinstance(value, dict) else value
 
 
+JsonText = Annotated[str | None, BeforeValidator(_json_object)]
 Count = Annotated[int, Field(ge=0)]
 Positive = Annotated[int, Field(ge=1)]
 Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
@@ -116,6 +117,8 @@ class Settings(BaseModel):
     hf_overrides: Annotated[
         str | None, BeforeValidator(_json_object), _model("A JSON object whose fields replace those of config.json.")
     ] = None
+    download_dir: Annotated[Path | None, _model("Where hub models are kept. Default: Hugging Face's cache.")] = None
+    hf_token: Annotated[str | None, _model("The token for a private or gated hub model. Default: HF_TOKEN.")] = None
     served_model_name: Annotated[
         tuple[str, ...], _model("A name that requests call the model by; repeatable. Default: --model.")
     ] = ()
@@ -126,6 +129,18 @@ class Settings(BaseModel):
         Positive | None, _model("The most tokens in a prompt and its reply. Default: the model's context.")
     ] = None
     chat_template: Annotated[str | None, _preprocessor("A Jinja chat template, or its file.")] = None
+    default_chat_template_kwargs: Annotated[
+        JsonText, _preprocessor("A JSON object of the template's variables, under a request's own.")
+    ] = None
+    generation_config: Annotated[
+        Literal["auto", "vllm"], _preprocessor("Sampling defaults: auto takes the publisher's, and vllm neutral ones.")
+    ] = "auto"
+    override_generation_config: Annotated[
+        JsonText, _preprocessor("A JSON object of sampling defaults over those. max_new_tokens caps every reply.")
+    ] = None
+    seed: Annotated[
+        int | None, _gateway("Requests with no seed get theirs from this one, in their order. Default: random.")
+    ] = None
     reasoning_parser: Annotated[ReasoningParser, _preprocessor("How the model marks its reasoning.")] = "auto"
     tool_call_parser: Annotated[ToolParser, _preprocessor("How the model writes tool calls.")] = "auto"
     max_logprobs: Annotated[Count, _preprocessor("The most alternatives per token that a request may ask for.")] = 20
@@ -156,6 +171,12 @@ class Settings(BaseModel):
     max_media_bytes: Annotated[ByteSize, _preprocessor("The largest image or video file.")] = ByteSize(20 << 20)
     max_media_pixels: Annotated[Positive, _preprocessor("The most pixels in an image or a frame.")] = 64_000_000
     max_media_items: Annotated[Positive, _preprocessor("The most images and videos in a request.")] = 32
+    limit_mm_per_prompt: Annotated[
+        JsonText, _preprocessor('The most of each kind in a request, such as {"image": 4, "video": 0}.')
+    ] = None
+    mm_processor_kwargs: Annotated[
+        JsonText, _preprocessor('How images and video are sized, such as {"max_pixels": 1003520, "fps": 1}.')
+    ] = None
     enable_mm_output: Annotated[bool, Flag("Return replies as text and image parts.", ("gateway", "postprocessor"))] = (
         False
     )

@@ -110,7 +110,7 @@ def _locate(settings: Settings) -> tuple[Path, dict[str, int], HubModel | None]:
         raise StartupError(f"{settings.model} is a file. Pass the folder that holds config.json and the safetensors.")
     if settings.model.startswith(("/", ".", "~")):
         raise StartupError(f"Unknown model: the folder {settings.model} does not exist.")
-    hub = HubModel(settings.model, settings.revision)
+    hub = HubModel(settings.model, settings.revision, settings.download_dir, settings.hf_token)
     return hub.folder, hub.sizes, hub
 
 

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from functools import partial
+from random import Random
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import grpc
@@ -46,6 +47,7 @@ class Dispatcher:
         self.history = History()
         self.leaving = False  # load balancers are told so, while requests are still taken
         self._settings = settings
+        self._seeds = Random(settings.seed)
         self._member = new_member("gateway")
         self._admission = Admission(settings, self._member)
         self._roster = self._admission.roster
@@ -181,7 +183,7 @@ class Dispatcher:
                 request_id=call.id, pooling=kind == "embed", traceparent=timeline.traceparent, caller=timeline.caller
             )
             prepare.request.CopyFrom(request)
-            with Preparation(prepare, self._roster, self._channels) as preparation:
+            with Preparation(prepare, self._roster, self._channels, self._seeds) as preparation:
                 yield timeline, recovery, preparation
 
     @contextlib.contextmanager

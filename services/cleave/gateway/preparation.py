@@ -1,7 +1,7 @@
 """A request's jobs, and the lease on their pixels."""
 
-import secrets
 from collections.abc import Sequence
+from random import Random
 from typing import Any, Self
 
 import grpc
@@ -20,7 +20,7 @@ from cleave.v1.preprocessor_pb2_grpc import PreprocessorStub
 class Preparation:
     """A resumed reply keeps its jobs. Their pixels are made again when the preprocessor that held them is gone."""
 
-    def __init__(self, request: PrepareRequest, roster: Roster, channels: Channels) -> None:
+    def __init__(self, request: PrepareRequest, roster: Roster, channels: Channels, seeds: Random) -> None:
         self.jobs: Sequence[Job] = []  # only what is each prompt's own
         self.model = ""  # the name of the model that made them
         self.has_media = False
@@ -29,7 +29,7 @@ class Preparation:
         self._request = request
         self._seeded = request.request.sampling.HasField("seed")
         if not self._seeded:
-            request.request.sampling.seed = secrets.randbits(62)
+            request.request.sampling.seed = seeds.getrandbits(62)
         self._roster = roster
         self._channels = channels
         self._call: grpc.aio.UnaryStreamCall[Any, Prepared] | None = None

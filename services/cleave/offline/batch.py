@@ -3,7 +3,8 @@
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
+from random import Random
 
 from cleave.errors import CleaveError
 from cleave.offline.params import SamplingParams
@@ -41,9 +42,10 @@ class Task:
 
 
 class TaskBatch:
-    def __init__(self, preprocessor: Preprocessor) -> None:
+    def __init__(self, preprocessor: Preprocessor, seeds: Random | None = None) -> None:
         self.tasks: list[Task] = []
         self._preprocessor = preprocessor
+        self._seeds = seeds
         self._last: tuple[SamplingParams, Request] | None = None
 
     def add(self, request: Request, *, pooling: bool = False) -> None:
@@ -67,6 +69,8 @@ class TaskBatch:
             raise about_prompt(error, len(self.tasks), count) from None
 
     def add_sampled(self, request_with: Callable[[SamplingParams], Request], params: SamplingParams) -> None:
+        if self._seeds and params.seed is None:
+            params = replace(params, seed=self._seeds.getrandbits(62))
         if self._last is None or any(getattr(params, name) is not getattr(self._last[0], name) for name in _OPTIONS):
             self.add(request := request_with(params))
             self._last = params, request

@@ -9,13 +9,13 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import count, islice
+from random import Random
 from typing import Any, TypeVar
-
-from pydantic import ValidationError
 
 from cleave.checkpoint.source import open_checkpoint
 from cleave.engine.local import LocalEngine
-from cleave.errors import CleaveError, StartupError, Unavailable
+from cleave.errors import CleaveError, Unavailable
+from cleave.migration.keywords import keyword_settings
 from cleave.offline.batch import Task, TaskBatch
 from cleave.postprocessor.backlog import Backlog
 from cleave.postprocessor.core import Postprocessor
@@ -23,7 +23,7 @@ from cleave.postprocessor.stream import ReplyStream
 from cleave.preprocessor.core import Preprocessor
 from cleave.resources.allotment import allot
 from cleave.resources.backend import release_memory
-from cleave.settings import MODEL_SERVICES, Settings, declared
+from cleave.settings import Settings
 from cleave.v1.decode_pb2 import DecodeStart, Output
 from cleave.v1.inference_pb2 import Delta, Embedding
 from cleave.v1.job_pb2 import Choice
@@ -71,17 +71,7 @@ class _OpenChoice:
 
 
 def offline_settings(options: Mapping[str, Any]) -> Settings:
-    """Refuses the settings that would do nothing without a cluster."""
-    for name in options.keys() & Settings.model_fields.keys():
-        flag = declared(Settings.model_fields[name])
-        if name in _OF_SERVICES or not flag.roles or not set(flag.roles) <= set(MODEL_SERVICES):
-            raise StartupError(f"`{name}` is a setting of a cluster, and has no meaning offline.")
-    try:
-        return Settings(**options)
-    except ValidationError as error:
-        first = error.errors()[0]
-        reason = "there is no such setting" if first["type"] == "extra_forbidden" else first["msg"]
-        raise StartupError(f"Invalid `{first['loc'][0]}`: {reason}.") from None
+    return keyword_settings(options, _OF_SERVICES)
 
 
 class Pipeline:
@@ -96,6 +86,7 @@ class Pipeline:
         self.batch_size = settings.max_num_seqs
         self._preprocessor = Preprocessor(settings, checkpoint)
         self._postprocessor = Postprocessor(settings, checkpoint)
+        self._seeds = None if settings.seed is None else Random(settings.seed)
         self._stream_ids = count(1)
         self._pooling: deque[_Pooling] = deque()
         self._closed = False
@@ -109,7 +100,7 @@ class Pipeline:
         self._engine = self._submit(lambda: LocalEngine(settings, checkpoint)).result()
 
     def batch(self) -> TaskBatch:
-        return TaskBatch(self._preprocessor)
+        return TaskBatch(self._preprocessor, self._seeds)
 
     @contextmanager
     def running(self, tasks: Sequence[Task], listener: Listener) -> Iterator[None]:

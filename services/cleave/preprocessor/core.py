@@ -12,6 +12,7 @@ from cleave.preprocessor import options
 from cleave.preprocessor.chat import RenderedChat
 from cleave.preprocessor.chats import ChatReader
 from cleave.preprocessor.conversation import media_parts
+from cleave.preprocessor.defaults import RequestDefaults
 from cleave.preprocessor.media.expand import media_expander
 from cleave.preprocessor.preparation import PreparedJobs, check_output
 from cleave.preprocessor.prompt import PromptEncoder, TokenRoom
@@ -56,13 +57,14 @@ class Preprocessor:
         self._checkpoint = checkpoint
         self._tokenizer = tokenizer = load_tokenizer(checkpoint)
         self._tokenizer_class = str((checkpoint.read_json("tokenizer_config.json") or {}).get("tokenizer_class") or "")
+        self._defaults = RequestDefaults(settings, checkpoint.generation)
         self._encoder = PromptEncoder(tokenizer)
         self._media = media_expander(settings, checkpoint, tokenizer)
         self._chats = ChatReader(settings, checkpoint, tokenizer)
         self._replies = ReplyShaper(self._chats, tokenizer)
         self._scorer = Scorer(settings, checkpoint, tokenizer)
         # What makes one request into other jobs at another preprocessor of this model.
-        facts = self._chats.facts
+        facts = self._chats.facts, self._defaults.facts
         self.fingerprint = xxhash.xxh3_64_hexdigest(repr((facts, checkpoint.max_model_len)).encode())
 
     def prepare(self, call: PrepareRequest) -> PreparedJobs:
@@ -151,7 +153,7 @@ class Preprocessor:
         check_reasoning(reasoning)
         limited = reasoning.HasField("response_max_tokens") and reasoning.response_max_tokens >= 0
         job = Job(
-            sampling=options.checked_sampling(request.sampling, self._checkpoint.generation, vocab_size),
+            sampling=options.checked_sampling(request.sampling, self._defaults.generation, vocab_size),
             reporting=options.checked_reporting(request.reporting, min(self._settings.max_logprobs, vocab_size)),
             end_token_ids=self._tokenizer.end_ids,
             banned=options.banned_runs(request.sampling.bad_words, self._tokenizer),
@@ -196,7 +198,7 @@ class Preprocessor:
         media = media_parts(chat)
         if media and self._media is None:
             raise InvalidRequest("This model reads text only: messages cannot hold images or video.", param="messages")
-        rendered = self._chats.render(chat, request.reasoning)
+        rendered = self._chats.render(self._defaults.chat(chat), request.reasoning)
         self._encoder.refuse_if_far_too_long(rendered.text, room)
         text, literal = (rendered.text, frozenset()) if self._settings.allow_special_tokens else rendered.guarded()
         token_ids, cut = self._encoder.encode(text, room, special=request.add_special_tokens, literal=literal)
@@ -228,6 +230,7 @@ class Preprocessor:
         if shared.sampling.HasField("max_tokens"):
             job.sampling.max_tokens = shared.sampling.max_tokens
         _limit_length(job, room)
+        self._defaults.cap(job.sampling)
         if shared.reporting.echo:
             job.prompt_text = self._tokenizer.decode(job.token_ids) if reading.text is None else reading.text
         return self._replies.shape(job, preparation, request, prompt, reading.chat)

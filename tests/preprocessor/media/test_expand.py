@@ -8,6 +8,7 @@ from PIL import Image
 
 from cleave.checkpoint.source import open_checkpoint
 from cleave.errors import ContextLengthExceeded, InvalidRequest
+from cleave.migration.objects import ProcessorKwargs
 from cleave.preprocessor.media.expand import FAMILIES, media_expander
 from cleave.settings import Settings
 from cleave.text.tokenizer import load_tokenizer
@@ -138,5 +139,5 @@ def test_token_counts_match_transformers_at_the_published_sizes(tmp_path, spelli
     (folder / "config.json").write_text(json.dumps(fields))
     (folder / "preprocessor_config.json").write_text(json.dumps(processor))
     checkpoint = open_checkpoint(Settings(model=str(folder)), weights=False)
-    family = FAMILIES[checkpoint.config.model_type](checkpoint, load_tokenizer(checkpoint))
+    family = FAMILIES[checkpoint.config.model_type](checkpoint, load_tokenizer(checkpoint), ProcessorKwargs())
     assert [len(family.image(Image.new("1", size)).rows) for size in SIZES] == expected()[f"{spelling}: sizes"]

@@ -9,8 +9,10 @@ from PIL import Image, ImageDraw, ImageFont
 from cleave.checkpoint.processor import ProcessorConfig, image_config, video_config
 from cleave.checkpoint.source import Checkpoint
 from cleave.checkpoint.vision import vision_config
+from cleave.migration.objects import ProcessorKwargs
 from cleave.preprocessor.media.family import Layout, MediaProcessor, Placeholder, marker_id
 from cleave.preprocessor.media.grid import FRAMES_PER_SECOND, FRAMES_PER_STEP, Grid, spread
+from cleave.preprocessor.media.kwargs import for_images, for_videos
 from cleave.preprocessor.media.video import Video
 from cleave.text.tokenizer import Tokenizer
 
@@ -20,8 +22,9 @@ _FONT = "Roboto-Regular.ttf"
 class ErnieVLProcessor(MediaProcessor):
     takes_video = True
 
-    def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
-        vision, videos = vision_config(checkpoint.config), video_config(checkpoint) or ProcessorConfig()
+    def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer, given: ProcessorKwargs) -> None:
+        vision, images = vision_config(checkpoint.config), for_images(image_config(checkpoint), given)
+        videos = for_videos(video_config(checkpoint) or ProcessorConfig(), given)
         cell = vision.patch_size * vision.merge
         self._image_id = marker_id(tokenizer, "<|IMAGE_PLACEHOLDER|>")
         self._video_id = tokenizer.token_id("<|VIDEO_PLACEHOLDER|>") or self._image_id
@@ -29,8 +32,9 @@ class ErnieVLProcessor(MediaProcessor):
             marker_id(tokenizer, f"<|{kind}_START|>"): (marker_id(tokenizer, f"<|{kind}_END|>"), kind == "VIDEO")
             for kind in ("IMAGE", "VIDEO")
         }
-        self._images = Grid(cell, 4 * cell**2, 6177 * cell**2).configured(image_config(checkpoint))
+        self._images = Grid(cell, 4 * cell**2, 6177 * cell**2).configured(images)
         self._frames = Grid(cell, 299 * cell**2, 1196 * cell**2).configured(videos)
+        self._rate = Fraction(str(given.fps or FRAMES_PER_SECOND))
         self._min_frames = videos.min_frames or 16
         self._max_frames = videos.max_frames or 180
         font = checkpoint.folder / _FONT
@@ -51,7 +55,7 @@ class ErnieVLProcessor(MediaProcessor):
         return self._images.layout(self._image_id, image.size, [0], lambda: [image])
 
     def video(self, video: Video, budget: int) -> Layout:
-        wanted = max(video.length / video.rate * FRAMES_PER_SECOND, Fraction(self._min_frames))
+        wanted = max(video.length / video.rate * self._rate, Fraction(self._min_frames))
         indices = spread(video.length, min(wanted, Fraction(min(self._max_frames, video.length))))
 
         def frames() -> Iterator[Image.Image]:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from cleave.checkpoint.source import Checkpoint
 from cleave.errors import ContextLengthExceeded, InvalidRequest
+from cleave.migration.objects import MediaLimits, ProcessorKwargs, read_setting
 from cleave.preprocessor.media.ernie import ErnieVLProcessor
 from cleave.preprocessor.media.family import Layout, MediaProcessor, Placeholder
 from cleave.preprocessor.media.fetch import MediaFetcher
@@ -28,7 +29,7 @@ FETCH_SECONDS = 15  # for one URL, redirects included
 REQUEST_SECONDS = 120  # for fetching and decoding all of a request's media
 VIDEO_SHARE = 0.9  # of the context; the rest is left to the text and the reply
 
-FAMILIES: dict[str, Callable[[Checkpoint, Tokenizer], MediaProcessor]] = {
+FAMILIES: dict[str, Callable[[Checkpoint, Tokenizer, ProcessorKwargs], MediaProcessor]] = {
     "idefics3": SmolVLMProcessor,
     "smolvlm": SmolVLMProcessor,
     "qwen2_5_vl": QwenVLProcessor,
@@ -50,6 +51,7 @@ class MediaExpander:
 
     def __init__(self, settings: Settings, family: MediaProcessor, context: int) -> None:
         self._settings, self._family, self._context = settings, family, context
+        self._limits = read_setting(MediaLimits, settings.limit_mm_per_prompt)
         self._fetcher = MediaFetcher(settings.allowed_media_domains, settings.max_media_bytes)
 
     def expand(self, token_ids: list[int], parts: Sequence[Content]) -> Expanded:
@@ -89,6 +91,12 @@ class MediaExpander:
                 param="messages",
             )
         videos = [part.HasField("video_url") for part in parts]
+        for kind, most in (("image", self._limits.image), ("video", self._limits.video)):
+            if most is not None and (count := videos.count(kind == "video")) > most:
+                raise InvalidRequest(
+                    f"The messages have {count} {kind}(s); the limit is {most} (--limit-mm-per-prompt).",
+                    param="messages",
+                )
         if any(videos) and not self._family.takes_video:
             raise InvalidRequest("This model takes images, but no video.", param="messages")
         places = self._family.placeholders(token_ids)
@@ -112,7 +120,8 @@ class MediaExpander:
 def media_expander(settings: Settings, checkpoint: Checkpoint, tokenizer: Tokenizer) -> MediaExpander | None:
     """None for a model that takes only text."""
     family = FAMILIES.get(checkpoint.config.model_type)
-    return MediaExpander(settings, family(checkpoint, tokenizer), checkpoint.max_model_len) if family else None
+    given = read_setting(ProcessorKwargs, settings.mm_processor_kwargs)
+    return MediaExpander(settings, family(checkpoint, tokenizer, given), checkpoint.max_model_len) if family else None
 
 
 @contextmanager

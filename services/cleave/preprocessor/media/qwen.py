@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from fractions import Fraction
 
 import numpy as np
 from PIL import Image
@@ -9,8 +10,10 @@ from PIL import Image
 from cleave.checkpoint.processor import image_config, video_config
 from cleave.checkpoint.source import Checkpoint
 from cleave.checkpoint.vision import vision_config
+from cleave.migration.objects import ProcessorKwargs
 from cleave.preprocessor.media.family import Layout, MediaProcessor, Placeholder, marker_id
 from cleave.preprocessor.media.grid import FRAMES_PER_SECOND, FRAMES_PER_STEP, Grid, spread
+from cleave.preprocessor.media.kwargs import for_images, for_videos
 from cleave.preprocessor.media.video import Video
 from cleave.text.tokenizer import Tokenizer
 
@@ -20,14 +23,17 @@ _FRAME_TOKENS = 768  # the publisher's limit; its checkpoints state only the far
 class QwenVLProcessor(MediaProcessor):
     takes_video = True
 
-    def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
+    def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer, given: ProcessorKwargs) -> None:
         vision, images = vision_config(checkpoint.config), image_config(checkpoint)
-        videos = video_config(checkpoint) or images
+        images, videos = for_images(images, given), for_videos(video_config(checkpoint) or images, given)
         cell = vision.patch_size * vision.merge
         self._image_id, self._video_id = marker_id(tokenizer, "<|image_pad|>"), marker_id(tokenizer, "<|video_pad|>")
         self._images = Grid(cell, 4 * cell**2, 1280 * cell**2).configured(images)
         frames = Grid(cell, 128 * cell**2, _FRAME_TOKENS * cell**2).configured(videos)
-        self._frames = replace(frames, max_pixels=min(frames.max_pixels, _FRAME_TOKENS * cell**2))
+        self._frames = replace(
+            frames, max_pixels=given.video_max_pixels or min(frames.max_pixels, _FRAME_TOKENS * cell**2)
+        )
+        self._rate = Fraction(str(given.fps or FRAMES_PER_SECOND))
         self._min_frames = videos.min_frames or 4
         self._max_frames = videos.max_frames or 768
         self._ticks_per_second = vision.tokens_per_second
@@ -40,7 +46,7 @@ class QwenVLProcessor(MediaProcessor):
         return self._images.layout(self._image_id, image.size, [0], lambda: [image])
 
     def video(self, video: Video, budget: int) -> Layout:
-        wanted = max(int(video.length / video.rate * FRAMES_PER_SECOND), self._min_frames)
+        wanted = max(int(video.length / video.rate * self._rate), self._min_frames)
         steps = max(min(wanted, self._max_frames, video.length) // FRAMES_PER_STEP, 1)
         indices = spread(video.length, steps * FRAMES_PER_STEP)
         ticks = np.float32(video.length / video.rate / steps) * np.float32(self._ticks_per_second)

@@ -7,7 +7,9 @@ from PIL import Image
 from cleave.checkpoint.processor import image_config
 from cleave.checkpoint.source import Checkpoint
 from cleave.checkpoint.vision import vision_config
+from cleave.migration.objects import ProcessorKwargs
 from cleave.preprocessor.media.family import Layout, MediaProcessor, Placeholder, marker_id
+from cleave.preprocessor.media.kwargs import for_images
 from cleave.text.tokenizer import Tokenizer
 
 _IMAGE, _BORDER = "<image>", "<fake_token_around_image>"
@@ -15,8 +17,8 @@ _LONGEST_EDGE = 4096
 
 
 class SmolVLMProcessor(MediaProcessor):
-    def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
-        config, vision = image_config(checkpoint), vision_config(checkpoint.config)
+    def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer, given: ProcessorKwargs) -> None:
+        config, vision = for_images(image_config(checkpoint), given), vision_config(checkpoint.config)
         self._tokenizer = tokenizer
         self._image_id = marker_id(tokenizer, _IMAGE)
         self._tile = vision.image_size
