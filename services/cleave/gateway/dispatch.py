@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from functools import partial
-from random import Random
+from random import Random, SystemRandom
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import grpc
@@ -47,7 +47,7 @@ class Dispatcher:
         self.history = History()
         self.leaving = False  # load balancers are told so, while requests are still taken
         self._settings = settings
-        self._seeds = Random(settings.seed)
+        self._seeds = SystemRandom() if settings.seed is None else Random(settings.seed)
         self._member = new_member("gateway")
         self._admission = Admission(settings, self._member)
         self._roster = self._admission.roster
