@@ -1,5 +1,6 @@
 """Allocates a rank's KV pool where its model runs, and lists the transports that can fill it."""
 
+import logging
 from typing import Any
 
 from cleave.checkpoint.progress import readable
@@ -11,6 +12,9 @@ from cleave.kv.transports.frames import Frames
 from cleave.kv.transports.shared_memory import SharedMemory
 from cleave.ops.base import KVLayout
 from cleave.ops.device import Device, DeviceError
+from cleave.settings import Settings
+
+log = logging.getLogger(__name__)
 
 
 def allocate_memory(
@@ -30,10 +34,28 @@ def allocate_memory(
         ) from None
 
 
-def transports_for(memory: Any) -> list[Transport[Any]]:
-    """Best first. The last must reach any sender."""
-    if isinstance(memory, HostMemory):
-        return [SharedMemory(memory), Frames(memory)]
-    from cleave.kv.transports.cuda_ipc import CudaIpc
+def transports_for(memory: Any, settings: Settings, *, receiving: bool) -> list[Transport[Any]]:
+    """Best first. The last must reach any sender. A sender has all that a receiver may choose, but NIXL unasked."""
+    transports: list[Transport[Any]] = []
+    if settings.kv_transport == "nixl":
+        transports.append(_nixl(memory, settings, receiving=receiving))
+    if settings.kv_transport == "auto" or not receiving:
+        if isinstance(memory, HostMemory):
+            transports.append(SharedMemory(memory))
+        else:
+            from cleave.kv.transports.cuda_ipc import CudaIpc
 
-    return [CudaIpc(memory), Frames(memory)]
+            transports.append(CudaIpc(memory))
+    return [*transports, Frames(memory)]
+
+
+def _nixl(memory: KVMemory, settings: Settings, *, receiving: bool) -> Transport[Any]:
+    try:
+        from cleave.kv.transports.nixl import Nixl
+    except ImportError as error:
+        raise StartupError(
+            f"--kv-transport nixl needs `pip install 'cleave-serve[nixl]'`, on Linux: {error}."
+        ) from None
+    if not receiving:
+        log.warning("NIXL neither encrypts nor authenticates: whoever reaches this host can read and write its KV.")
+    return Nixl(memory, settings, receiving=receiving)

@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 class KVReceiver:
     def __init__(self, settings: Settings, memory: KVMemory) -> None:
         self._block_bytes = memory.block_bytes
-        self._transports = [each for each in transports_for(memory) if settings.kv_transport in ("auto", each.name)]
+        self._transports = transports_for(memory, settings, receiving=True)
         self._context = zmq.asyncio.Context(io_threads=LANES)
         self._context.set(zmq.MAX_SOCKETS, 8192 + settings.max_num_seqs)
         self._io_threads = cycle(range(LANES))

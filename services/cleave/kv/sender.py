@@ -100,9 +100,11 @@ class Transfer:
 
 
 class KVSender:
-    def __init__(self, router: zmq.asyncio.Socket, memory: KVMemory, fingerprint: str, password: str) -> None:
+    def __init__(
+        self, settings: Settings, router: zmq.asyncio.Socket, memory: KVMemory, fingerprint: str, password: str
+    ) -> None:
         self.socket = router
-        self.transports = {transport.name: transport for transport in transports_for(memory)}
+        self.transports = {each.name: each for each in transports_for(memory, settings, receiving=False)}
         self.fingerprint = fingerprint
         self.blocks_sent = 0
         self._place, self._password = memory.place, password
@@ -113,6 +115,8 @@ class KVSender:
     def transfer(self, first_block: int) -> Iterator[Transfer]:
         lease = Lease(id=secrets.token_bytes(16), port=self._port, pool=self._place, lanes=LANES)
         lease.key, lease.password = secrets.token_bytes(KEY_BYTES), self._password
+        for transport in self.transports.values():
+            transport.describe(lease.pool)
         self._transfers[lease.id] = Transfer(self, lease, first_block)
         try:
             yield self._transfers[lease.id]
@@ -145,7 +149,7 @@ async def open_sender(settings: Settings, memory: KVMemory, fingerprint: str) ->
         router.plain_server = True
         router.zap_domain, router.zap_enforce_domain = _ZAP_DOMAIN.encode(), True
         _bind(router, settings.bind_host, settings.kv_port)
-        sender = KVSender(router, memory, fingerprint, password)
+        sender = KVSender(settings, router, memory, fingerprint, password)
         stack.callback(asyncio.create_task(sender.listen()).cancel)
         yield sender
 

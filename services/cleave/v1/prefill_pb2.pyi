@@ -149,6 +149,7 @@ class SharedPool(_message.Message):
     IPC_HANDLE_FIELD_NUMBER: _builtins.int
     BOOT_ID_FIELD_NUMBER: _builtins.int
     SHARDS_FIELD_NUMBER: _builtins.int
+    NIXL_FIELD_NUMBER: _builtins.int
     token: _builtins.bytes
     """Random. It is part of a memory file's name, and the first bytes of a GPU's pool."""
     blocks: _builtins.int
@@ -165,6 +166,10 @@ class SharedPool(_message.Message):
     def shards(self) -> _containers.RepeatedCompositeFieldContainer[Global___SharedPool]:
         """A group's pool is these, one for each rank, and has no bytes of its own."""
 
+    @_builtins.property
+    def nixl(self) -> Global___NixlRegion:
+        """Only from a worker with --kv-transport nixl."""
+
     def __init__(
         self,
         *,
@@ -177,14 +182,44 @@ class SharedPool(_message.Message):
         ipc_handle: _builtins.bytes = ...,
         boot_id: _builtins.str = ...,
         shards: _abc.Iterable[Global___SharedPool] | None = ...,
+        nixl: Global___NixlRegion | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["nixl", b"nixl"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "boot_id", b"boot_id", "descriptor", b"descriptor", "first_head", b"first_head", "heads", b"heads", "ipc_handle", b"ipc_handle", "pid", b"pid", "shards", b"shards", "token", b"token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "boot_id", b"boot_id", "descriptor", b"descriptor", "first_head", b"first_head", "heads", b"heads", "ipc_handle", b"ipc_handle", "nixl", b"nixl", "pid", b"pid", "shards", b"shards", "token", b"token"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___SharedPool: _TypeAlias = SharedPool  # noqa: Y015
+
+@_typing.final
+class NixlRegion(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    AGENT_FIELD_NUMBER: _builtins.int
+    METADATA_FIELD_NUMBER: _builtins.int
+    ADDRESS_FIELD_NUMBER: _builtins.int
+    GPU_FIELD_NUMBER: _builtins.int
+    agent: _builtins.str
+    metadata: _builtins.bytes
+    """How to reach the agent. Only a pool's first shard has it."""
+    address: _builtins.int
+    gpu: _builtins.int
+    def __init__(
+        self,
+        *,
+        agent: _builtins.str = ...,
+        metadata: _builtins.bytes = ...,
+        address: _builtins.int = ...,
+        gpu: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "agent", b"agent", "gpu", b"gpu", "metadata", b"metadata"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___NixlRegion: _TypeAlias = NixlRegion  # noqa: Y015
 
 @_typing.final
 class Prefilled(_message.Message):

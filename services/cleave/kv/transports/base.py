@@ -29,6 +29,9 @@ class Transport(ABC, Generic[Local]):
     lane_bytes: ClassVar[int] = sys.maxsize  # of KV, that make one more connection worth its while
     encloses: ClassVar[bool] = False
 
+    def describe(self, place: SharedPool) -> None:
+        """At the sender: adds to a lease what the receiver needs besides the memory's own `place`."""
+
     def enclose(self, handle: Handle) -> Frame:
         """At the sender and off the event loop, if it `encloses`: the frame that follows the handle."""
         raise NotImplementedError

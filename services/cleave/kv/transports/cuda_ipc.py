@@ -30,6 +30,10 @@ class CudaIpc(DirectTransport[GpuMemory, Buffer]):
         return self.memory.map(place)
 
     def _pull(self, shards: list[Shard[Buffer]], theirs: Sequence[int], blocks: Sequence[int]) -> None:
+        self.gather(shards, theirs, blocks)
+
+    def gather(self, shards: list[Shard[Buffer]], theirs: Sequence[int], blocks: Sequence[int]) -> None:
+        """From any memory that this GPU can address."""
         pairs = np.array([theirs, blocks], np.int32).T
         for first in range(0, len(pairs), _MOVES):
             some = pairs[first : first + _MOVES]
