@@ -27,7 +27,9 @@ async def classify(dispatcher: Dispatcher, request: Request, call: Call) -> Clas
     return ClassifyResponse(
         id=pooled.id,
         model=pooled.model,
-        classifications=[{"label": each.label, "probs": each.values} for each in pooled.embeddings],
+        classifications=[
+            ClassifyResponse.Classification(label=each.label, probs=each.values) for each in pooled.embeddings
+        ],
         usage=pooled.usage,
         system_fingerprint=pooled.system_fingerprint,
     )

@@ -54,7 +54,7 @@ class PairsBody(ScoringBody):
                 raise InvalidRequest(f"`{param}` cannot be empty.", param=param)
         request = super().to_request()
         request.scoring.MergeFrom(
-            Scoring(queries=queries, instruction=self.instruction, max_tokens_per_doc=self.max_tokens_per_doc)
+            Scoring(queries=queries, instruction=self.instruction or "", max_tokens_per_doc=self.max_tokens_per_doc)
         )
         return request
 
@@ -77,13 +77,13 @@ class ScoreBody(PairsBody):
         return {side: max(own, key=lambda name: getattr(self, name) is not None) for side, own in names.items()}
 
 
-class Document(Body):
+class TextDocument(Body):
     text: str
 
 
 class RerankBody(PairsBody):
     query: str
-    documents: Annotated[list[str | Document], at_most(limits.PROMPTS)]
+    documents: Annotated[list[str | TextDocument], at_most(limits.PROMPTS)]
     top_n: Annotated[Int32, Field(ge=0)] | None = None  # 0 gives all, as in vLLM
     return_documents: Bool | None = None
     rank_fields: list[str] | None = None
