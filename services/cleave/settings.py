@@ -14,6 +14,7 @@ from cleave.errors import StartupError
 
 WORKERS = ("prefill", "decode")
 MODEL_SERVICES = ("preprocessor", "postprocessor", *WORKERS)
+NO_NAME = ("", "null", "default")  # what FastDeploy's clients send in place of a model's name
 SERVICES = ("gateway", *MODEL_SERVICES)
 # The fields' own defaults suit CPUs. A GPU needs more rows in a step to be kept busy, and hardly notices a few more.
 # Its steps are short, while a few cores may rightly spend many minutes on a long chunk or a large image.

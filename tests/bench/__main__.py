@@ -25,6 +25,7 @@ PARTS = {
             "detokenizer",
             "limits",
             "loading",
+            "run_batch",
         )
     },
 }

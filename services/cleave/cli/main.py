@@ -7,7 +7,7 @@ import click
 from cleave.cli.host import provide_home
 from cleave.settings import MODEL_SERVICES, SERVICES
 
-_MODULES = ("serve", "chat", "status", "bench", "controller")
+_MODULES = ("serve", "chat", "run-batch", "status", "bench", "controller")
 
 
 class _Commands(click.Group):
@@ -17,7 +17,7 @@ class _Commands(click.Group):
     def resolve_command(
         self, ctx: click.Context, args: list[str]
     ) -> tuple[str | None, click.Command | None, list[str]]:
-        if args[0] in ("serve", *MODEL_SERVICES):
+        if args[0] in ("serve", "run-batch", *MODEL_SERVICES):
             provide_home()
         return super().resolve_command(ctx, args)
 
@@ -26,7 +26,7 @@ class _Commands(click.Group):
         if cmd_name in SERVICES:
             command = importlib.import_module("cleave.cli.service").command_for(cmd_name)
         elif cmd_name in _MODULES:
-            command = importlib.import_module(f"cleave.cli.{cmd_name}").command
+            command = importlib.import_module(f"cleave.cli.{cmd_name.replace('-', '_')}").command
         return command
 
 

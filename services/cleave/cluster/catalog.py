@@ -7,11 +7,8 @@ from dataclasses import dataclass
 
 from cleave.cluster.ticket import Missing
 from cleave.errors import ModelNotFound
-from cleave.settings import Settings
+from cleave.settings import NO_NAME, Settings
 from cleave.v1.cluster_pb2 import Member
-
-# What FastDeploy's clients send in place of a name.
-_NO_NAME = ("", "null", "default")
 
 
 @dataclass
@@ -67,7 +64,7 @@ class Catalog:
             return asked
         if not names:
             raise Missing("preprocessor")
-        if asked not in (*_NO_NAME, self._default):
+        if asked not in (*NO_NAME, self._default):
             raise ModelNotFound(
                 f"The model {asked[:200]!r} does not exist. This server has {', '.join(names)}.", param="model"
             )

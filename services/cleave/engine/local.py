@@ -43,6 +43,11 @@ class LocalEngine:
         return self._engine
 
     @property
+    def fingerprint(self) -> str:
+        """As a decode worker's."""
+        return self.engine.fingerprint + ("" if self._streams is None else self._streams.sampler.fingerprint_suffix)
+
+    @property
     def busy(self) -> bool:
         return self._streams is not None and (len(self._streams) > 0 or self._streams.has_outputs)
 

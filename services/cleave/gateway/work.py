@@ -2,9 +2,6 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from functools import lru_cache
-
-import xxhash
 
 from cleave.cluster.admission import Admission
 from cleave.cluster.catalog import deployment_name
@@ -12,6 +9,7 @@ from cleave.cluster.ticket import Need, Placement, Ticket
 from cleave.gateway.preparation import Preparation
 from cleave.gateway.recovery import Recovery
 from cleave.gateway.timeline import Timeline
+from cleave.protocol.replies.fingerprint import system_fingerprint
 from cleave.telemetry.traffic import traffic_of
 
 
@@ -32,7 +30,7 @@ class Work(ABC):
 
     @property
     def system_fingerprint(self) -> str:
-        return _shortened(self.fingerprint + self._preparation.preparer.fingerprint)
+        return system_fingerprint(self.fingerprint, self._preparation.preparer.fingerprint)
 
     @abstractmethod
     def wanted(self) -> Need | None: ...
@@ -90,8 +88,3 @@ class Work(ABC):
         """A ticket has given its first result."""
         for member in filter(None, (placement.postprocessor, placement.worker)):
             self._failures.clear(member.peer.id)
-
-
-@lru_cache
-def _shortened(fingerprint: str) -> str:
-    return f"fp_{xxhash.xxh3_64_hexdigest(fingerprint.encode())}"

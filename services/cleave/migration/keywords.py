@@ -5,22 +5,20 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from cleave.migration.translate import refuse, translate
-from cleave.settings import MODEL_SERVICES, Settings, declared
+from cleave.settings import Settings
 
 log = logging.getLogger(__name__)
 
 
-def keyword_settings(options: Mapping[str, Any], of_services: Collection[str]) -> Settings:
-    """Refuses what would do nothing without a cluster, as those named in `of_services` would."""
-    roles = {name: set(declared(field).roles) for name, field in Settings.model_fields.items()}
-    read = {name for name, own in roles.items() if own and own <= set(MODEL_SERVICES)} - set(of_services) | {"seed"}
-    result = translate(options, read)
+def keyword_settings(options: Mapping[str, Any], read: Collection[str]) -> Settings:
+    """Refuses what would do nothing without a cluster: any setting but those that are `read`."""
+    result, of_cluster = translate(options, read), Settings.model_fields.keys() - set(read)
     refuse(
         (f"`{name}` is a setting of a cluster", "it has no meaning offline")
-        if name in roles and name not in read
+        if name in of_cluster
         else (f"`{name}`", result.faults[name])
         for name in options
-        if name in result.faults or (name in roles and name not in read)
+        if name in result.faults or name in of_cluster
     )
     for name, reason in result.notes.items():
         log.warning("`%s` is accepted but has no effect: %s", name, reason)

@@ -87,8 +87,9 @@ class Bert(Encoder):
             return batch.positions
         counts = batch.token_ids != padding
         counted = np.concatenate([[0], np.cumsum(counts)])
-        own: Ints = counted[1:] - np.repeat(counted[batch.starts[:-1]], np.diff(batch.starts))
-        return padding + own * counts
+        own = counted[1:] - np.repeat(counted[batch.starts[:-1]], np.diff(batch.starts))
+        position_ids: Ints = padding + own * counts
+        return position_ids
 
 
 class Roberta(Bert):

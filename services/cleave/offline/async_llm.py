@@ -9,7 +9,7 @@ from typing import Any, Self, TypeVar
 
 from cleave.errors import CleaveError
 from cleave.offline.params import SamplingParams
-from cleave.offline.pipeline import Pipeline, offline_settings
+from cleave.offline.pipeline import Pipeline
 from cleave.offline.requests import (
     ChatOptions,
     Json,
@@ -35,6 +35,7 @@ from cleave.offline.results import (
     request_output,
     scoring_output,
 )
+from cleave.offline.settings import offline_settings
 from cleave.protocol.replies.reports import ReportsFirst
 from cleave.v1.inference_pb2 import Delta, Embedding, PromptReport, Request
 

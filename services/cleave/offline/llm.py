@@ -14,7 +14,7 @@ from rich.progress import MofNCompleteColumn, Progress, TextColumn
 from cleave.errors import CleaveError
 from cleave.offline.batch import about_prompt
 from cleave.offline.params import SamplingParams
-from cleave.offline.pipeline import WHOLE_CALL, Pipeline, offline_settings
+from cleave.offline.pipeline import WHOLE_CALL, Pipeline
 from cleave.offline.requests import (
     ChatOptions,
     Json,
@@ -42,6 +42,7 @@ from cleave.offline.results import (
     request_output,
     scoring_output,
 )
+from cleave.offline.settings import offline_settings
 from cleave.protocol.replies.whole import WholeReply
 from cleave.v1.inference_pb2 import Delta, Embedding, GenerateResponse, Request
 

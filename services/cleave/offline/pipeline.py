@@ -4,23 +4,23 @@ import asyncio
 import logging
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import count, islice
 from random import Random
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from cleave.checkpoint.source import open_checkpoint
 from cleave.engine.local import LocalEngine
 from cleave.errors import CleaveError, Unavailable
-from cleave.migration.keywords import keyword_settings
 from cleave.offline.batch import Task, TaskBatch
 from cleave.postprocessor.backlog import Backlog
 from cleave.postprocessor.core import Postprocessor
 from cleave.postprocessor.stream import ReplyStream
 from cleave.preprocessor.core import Preprocessor
+from cleave.protocol.replies.fingerprint import system_fingerprint
 from cleave.resources.allotment import allot
 from cleave.resources.backend import release_memory
 from cleave.settings import Settings
@@ -36,10 +36,6 @@ Listener = Callable[[int, Delta | CleaveError], None]
 WHOLE_CALL = -1  # the place of an error that is no one task's
 _Pooling = tuple[Sequence[Task], Future[list[Embedding]]]
 
-_OF_SERVICES = {
-    *("bind_host", "bind_port", "advertise_host", "kv_port", "kv_transport"),
-    *("local_prefill_tokens", "step_timeout"),
-}
 _BACKLOG_SECONDS = 0.02  # between two steps
 
 
@@ -68,10 +64,6 @@ class _OpenChoice:
     def crash(self, error: Exception) -> None:
         self.end(self.id)
         self.call.listener(self.place, _reported(error))
-
-
-def offline_settings(options: Mapping[str, Any]) -> Settings:
-    return keyword_settings(options, _OF_SERVICES)
 
 
 class Pipeline:
@@ -112,6 +104,10 @@ class Pipeline:
         finally:
             with suppress(Unavailable):
                 self._submit(lambda: self._guarded(lambda: self._cancel(call)))
+
+    @property
+    def fingerprint(self) -> str:
+        return system_fingerprint(self._engine.fingerprint, self._preprocessor.fingerprint)
 
     def pool(self, tasks: Sequence[Task]) -> Future[list[Embedding]]:
         """For up to `batch_size` tasks. Calls that wait for the engine together share its batches."""
