@@ -12,6 +12,7 @@ from cleave.errors import Overloaded, RequestTooLarge, UploadTimedOut
 from cleave.gateway.budget import SMALL_BODY, Budget, Reservation
 from cleave.gateway.call import Call
 from cleave.gateway.http.leaving import while_connected
+from cleave.gateway.http.unpacking import is_packed, unpacked
 from cleave.gateway.pacing import BULKY, give_way_on_loop
 from cleave.gateway.weights import weigh_json
 from cleave.settings import Settings
@@ -57,8 +58,11 @@ class Intake:
         expected = int(request.headers.get("content-length", 0))  # the HTTP parser has checked its form
         self._check_size(expected)
         call.size = expected
+        body = bytearray()
+        chunks: AsyncIterator[bytes] = request.stream()
+        if is_packed(",".join(request.headers.getlist("content-encoding"))):
+            chunks, expected = unpacked(chunks, self._check_size), 0
         upload.restart(expected := expected or _SHORT_CHUNKED)
-        body, chunks = bytearray(), request.stream()
         # Waiting for the client uses its patience up, and bytes earn it back. Waiting for room is not held against it.
         patience = most = self._settings.upload_timeout
         while True:
