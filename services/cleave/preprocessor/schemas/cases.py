@@ -7,9 +7,9 @@ is narrowed until the two are apart: a tag becomes required, or the other's requ
 from collections import Counter
 from typing import Any
 
-from cleave.preprocessor.schemas.document import ANY, NEVER, Document, Node
+from cleave.preprocessor.schemas.document import ANY, NEVER, Node, SchemaDocument
 from cleave.preprocessor.schemas.scalars import Scalars, span
-from cleave.preprocessor.schemas.shape import Nodes, Shape, forbidding, kind_of, requiring
+from cleave.preprocessor.schemas.shape import Nodes, ValueShape, forbidding, kind_of, requiring
 
 _MOST_NESTED = 40  # unions that lie directly in one another
 _LOOK_DOWN = 3  # levels of properties in which two shapes may differ
@@ -23,13 +23,13 @@ _CHECKED |= {"items", "prefixItems", "minItems", "maxItems"}
 
 
 class Cases:
-    def __init__(self, document: Document, scalars: Scalars) -> None:
+    def __init__(self, document: SchemaDocument, scalars: Scalars) -> None:
         self._document = document
         self._scalars = scalars
-        self._free = Shape((), scalars)
-        self._known: dict[tuple[Nodes, bool], list[Shape]] = {}
+        self._free = ValueShape((), scalars)
+        self._known: dict[tuple[Nodes, bool], list[ValueShape]] = {}
 
-    def of(self, nodes: Nodes, *, wide: bool = False, depth: int = 0) -> list[Shape]:
+    def of(self, nodes: Nodes, *, wide: bool = False, depth: int = 0) -> list[ValueShape]:
         """Shapes that lie within the nodes; or, if `wide`, that cover them."""
         if (nodes, wide) not in self._known:
             self._known[nodes, wide] = self._apply(self._free, nodes, wide, depth)
@@ -38,7 +38,7 @@ class Cases:
     def admit(self, nodes: Nodes, value: Any, *, wide: bool = False) -> bool:
         return any(self.fits(shape, value, wide=wide) for shape in self.of(nodes, wide=wide))
 
-    def fits(self, shape: Shape, value: Any, *, wide: bool = False) -> bool:
+    def fits(self, shape: ValueShape, value: Any, *, wide: bool = False) -> bool:
         self._document.spend()
         if not shape.lists(value):
             return False
@@ -56,14 +56,14 @@ class Cases:
         members = (self.admit(shape.member(name), item, wide=wide) for name, item in value.items())
         return shape.required.keys() <= value.keys() and all(members)
 
-    def _apply(self, shape: Shape, nodes: Nodes, wide: bool, depth: int) -> list[Shape]:
+    def _apply(self, shape: ValueShape, nodes: Nodes, wide: bool, depth: int) -> list[ValueShape]:
         atoms = self._document.flatten(nodes)
         shapes = self._with(shape, *atoms)
         if depth > _MOST_NESTED:
             self._document.fault(nodes[0], "anyOf", f"has itself as a branch, or lies in over {_MOST_NESTED} unions")
             return []
 
-        def split(*branches: Nodes) -> list[Shape]:
+        def split(*branches: Nodes) -> list[ValueShape]:
             return [new for old in shapes for branch in branches for new in self._apply(old, branch, wide, depth + 1)]
 
         for atom in atoms:
@@ -84,7 +84,7 @@ class Cases:
                 shapes = self._excluding(shapes, given["not"], atom, "not", depth)
         return shapes
 
-    def _with(self, shape: Shape, *atoms: Node) -> list[Shape]:
+    def _with(self, shape: ValueShape, *atoms: Node) -> list[ValueShape]:
         """The narrower shape, unless it is plain that nothing has it."""
         joined = self._shape(tuple(dict.fromkeys(shape.atoms + atoms)))
         if shape.atoms and "object" in joined.kinds:
@@ -95,14 +95,14 @@ class Cases:
                 joined = self._shape((*joined.atoms, Node({"type": joined.kinds - {"object"}})))
         return [joined] if joined.kinds else []
 
-    def _shape(self, atoms: Nodes) -> Shape:
+    def _shape(self, atoms: Nodes) -> ValueShape:
         self._document.spend(sum(1 + len(atom.keywords.get("enum", ())) // 8 for atom in atoms))
-        return Shape(atoms, self._scalars)
+        return ValueShape(atoms, self._scalars)
 
-    def _member(self, shape: Shape, name: str) -> Shape:
+    def _member(self, shape: ValueShape, name: str) -> ValueShape:
         return self._shape(self._document.flatten(shape.member(name)))
 
-    def _one_of(self, atom: Node, branches: list[list[Shape]], depth: int) -> list[Shape]:
+    def _one_of(self, atom: Node, branches: list[list[ValueShape]], depth: int) -> list[ValueShape]:
         nodes = atom.keywords["oneOf"]
         covers = [self.of((node,), wide=True, depth=depth + 1) for node in nodes]
         every = [shape for shapes in branches for shape in shapes]
@@ -123,7 +123,9 @@ class Cases:
             found += rest or shapes
         return found
 
-    def _excluding(self, shapes: list[Shape], node: Node, atom: Node, keyword: str, depth: int) -> list[Shape]:
+    def _excluding(
+        self, shapes: list[ValueShape], node: Node, atom: Node, keyword: str, depth: int
+    ) -> list[ValueShape]:
         self._document.spend()
         for other in self.of((node,), wide=True, depth=depth + 1):
             narrowed = []
@@ -135,7 +137,7 @@ class Cases:
             shapes = narrowed
         return shapes
 
-    def _ways_apart(self, shape: Shape, other: Shape) -> list[Nodes] | None:
+    def _ways_apart(self, shape: ValueShape, other: ValueShape) -> list[Nodes] | None:
         """Each narrows the shape to values that the other has not. None if some kind of value has no such way."""
         if self._are_apart(shape, other, _LOOK_DOWN):
             return [()]
@@ -160,7 +162,7 @@ class Cases:
                 return None
         return ways
 
-    def _objects_apart(self, shape: Shape, other: Shape) -> list[Node]:
+    def _objects_apart(self, shape: ValueShape, other: ValueShape) -> list[Node]:
         differing = [name for name in shape.named if self._never_both(shape.member(name), other.member(name), 1)]
         differing = [name for name in differing if NEVER not in shape.member(name)]
         if tags := [name for name in differing if name in other.named and self._member(shape, name).values]:
@@ -179,14 +181,14 @@ class Cases:
         ours, theirs = self.of(one, wide=True), self.of(other, wide=True)
         return all(self._are_apart(shape, rival, levels) for shape in ours for rival in theirs)
 
-    def _are_apart(self, shape: Shape, other: Shape, levels: int) -> bool:
+    def _are_apart(self, shape: ValueShape, other: ValueShape, levels: int) -> bool:
         self._document.spend()
         for one, rival in ((shape, other), (other, shape)):
             if one.values is not None:
                 return not any(self.fits(rival, value, wide=True) for value in one.values.values())
         return all(self._differ(shape, other, kind, levels) for kind in shape.kinds & other.kinds)
 
-    def _differ(self, shape: Shape, other: Shape, kind: str, levels: int) -> bool:
+    def _differ(self, shape: ValueShape, other: ValueShape, kind: str, levels: int) -> bool:
         """Whether it is certain that no value of this kind has both shapes."""
         both = shape.atoms + other.atoms
         if kind == "string":
@@ -201,7 +203,7 @@ class Cases:
         return any(self._never_both(shape.member(name), other.member(name), levels - 1) for name in names)
 
 
-def _are_distinct(groups: list[list[Shape]]) -> bool:
+def _are_distinct(groups: list[list[ValueShape]]) -> bool:
     """Whether every shape lists its values, and no value is in two groups."""
     if any(shape.values is None for group in groups for shape in group):
         return False

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator
 from itertools import chain, combinations, islice, permutations
 
 from cleave.preprocessor.schemas.cases import Cases
-from cleave.preprocessor.schemas.document import NEVER, Document, Node, Schema
+from cleave.preprocessor.schemas.document import NEVER, Node, Schema, SchemaDocument
 from cleave.preprocessor.schemas.scalars import ENDLESS, FORMAT_PATTERNS, Scalars, span, span_keywords
-from cleave.preprocessor.schemas.shape import Nodes, Shape, identity
+from cleave.preprocessor.schemas.shape import Nodes, ValueShape, identity
 
 _MOST_LISTED = 400  # ways to choose properties, or to order unique items
 _KEY_FORMATS = {"uuid": "^[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}$", **FORMAT_PATTERNS}
@@ -18,14 +18,14 @@ class Containers:
     """`write` gives the schema of a member or an item, or None if it can have no value."""
 
     def __init__(
-        self, document: Document, scalars: Scalars, cases: Cases, write: Callable[[Nodes], Schema | None]
+        self, document: SchemaDocument, scalars: Scalars, cases: Cases, write: Callable[[Nodes], Schema | None]
     ) -> None:
         self._document = document
         self._scalars = scalars
         self._cases = cases
         self._write = write
 
-    def objects(self, shape: Shape) -> list[Schema]:
+    def objects(self, shape: ValueShape) -> list[Schema]:
         keys = tuple(shape.each("propertyNames"))
         listed, key_pattern = self._free_names(shape, keys)
         unevaluated = [(atom, self._evaluators(shape, atom)) for atom in shape.atoms if _UNEVALUATED in atom.keywords]
@@ -51,7 +51,7 @@ class Containers:
         schema |= self._others(shape, rest, key_pattern) if listed is None else {"additionalProperties": False}
         return self._counted(shape, schema, members)
 
-    def array(self, shape: Shape) -> Schema | None:
+    def array(self, shape: ValueShape) -> Schema | None:
         least, most = span(shape.atoms, "Items")
         for atom in shape.atoms:
             given = atom.keywords
@@ -84,7 +84,7 @@ class Containers:
     def _member(self, nodes: Nodes) -> Schema | bool:
         return False if (schema := self._write(nodes)) is None else schema
 
-    def _evaluators(self, shape: Shape, atom: Node) -> list[Node]:
+    def _evaluators(self, shape: ValueShape, atom: Node) -> list[Node]:
         """The atoms whose properties an `unevaluatedProperties` sees: its own, and those applied from within it."""
         present, found = set(shape.atoms), list(self._document.flatten([atom]))
         for node in found:
@@ -93,7 +93,7 @@ class Containers:
             found += [each for each in self._document.flatten(present.intersection(branches)) if each not in found]
         return found
 
-    def _free_names(self, shape: Shape, keys: Nodes) -> tuple[list[str] | None, str]:
+    def _free_names(self, shape: ValueShape, keys: Nodes) -> tuple[list[str] | None, str]:
         """What `propertyNames` allows: a list of names, or else a pattern, which is empty for any name."""
         cases = [case for case in self._cases.of(keys) if "string" in case.kinds]
         if all(case.values is not None for case in cases):
@@ -114,7 +114,7 @@ class Containers:
         self._document.fault(shape.holder("propertyNames"), "propertyNames", advice)
         return None, ""
 
-    def _others(self, shape: Shape, rest: Nodes, key_pattern: str) -> Schema:
+    def _others(self, shape: ValueShape, rest: Nodes, key_pattern: str) -> Schema:
         """The keywords for the properties that have no name in the schema."""
         holders = [atom for atom in shape.atoms if atom.keywords.get("patternProperties")]
         if not (holders or key_pattern):
@@ -147,7 +147,7 @@ class Containers:
         patterns = {pattern: self._member(nodes) for pattern, nodes in clear.items()}
         return ({"patternProperties": patterns} if patterns else {}) | {"additionalProperties": other}
 
-    def _counted(self, shape: Shape, schema: Schema, members: dict[str, Nodes]) -> list[Schema]:
+    def _counted(self, shape: ValueShape, schema: Schema, members: dict[str, Nodes]) -> list[Schema]:
         """Applies `minProperties` and `maxProperties`, which llguidance takes only where no named one is optional."""
         least, most = span(shape.atoms, "Properties")
         required = list(shape.required)

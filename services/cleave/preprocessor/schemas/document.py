@@ -28,7 +28,7 @@ _TEXTS = {"$ref", "$dynamicRef", "$recursiveRef", "pattern", "format"}
 _KEYWORDS = _ONE | _SEVERAL | _BY_NAME | _COUNTS | _NUMBERS | _TEXTS | {"type", "enum", "required", "uniqueItems"}
 
 
-class Unenforceable(Exception):
+class SchemaFault(Exception):
     """The message names the place and the keyword, and says what would work."""
 
 
@@ -44,7 +44,7 @@ class Node:
 ANY, NEVER = Node({}), Node({"type": frozenset()})
 
 
-class Document:
+class SchemaDocument:
     def __init__(self, root: Schema, *, strict: bool) -> None:
         self.strict = strict
         self._raw = root
@@ -61,12 +61,12 @@ class Document:
     def spend(self, steps: int = 1) -> None:
         self._steps -= steps
         if self._steps < 0 or time.thread_time() > self._deadline:
-            raise Unenforceable("its unions, conditions and patterns make too many cases. Use fewer of them")
+            raise SchemaFault("its unions, conditions and patterns make too many cases. Use fewer of them")
 
     def fault(self, node: Node, keyword: str, reason: str) -> None:
         """Returns only if the keyword may be passed over."""
         if self.strict:
-            raise Unenforceable(f"`{keyword}` at {node.path} {reason}")
+            raise SchemaFault(f"`{keyword}` at {node.path} {reason}")
 
     def flatten(self, nodes: Iterable[Node]) -> tuple[Node, ...]:
         """These nodes, and those that `$ref` and `allOf` add to them."""
@@ -114,7 +114,7 @@ class Document:
     def _read(self, raw: Any, path: str, resource: Any) -> Node:
         if not isinstance(raw, dict):
             if not isinstance(raw, bool) and self.strict:
-                raise Unenforceable(f"{path} should be a schema: an object, true or false")
+                raise SchemaFault(f"{path} should be a schema: an object, true or false")
             return NEVER if raw is False else ANY
         if id(raw) not in self._nodes:
             node = self._nodes[id(raw)] = Node({}, path, raw if _is_resource(raw) else resource)

@@ -9,7 +9,7 @@ from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-from cleave.preprocessor.schemas.document import Document, Node, Schema
+from cleave.preprocessor.schemas.document import Node, Schema, SchemaDocument
 from cleave.preprocessor.schemas.patterns import portable
 from cleave.preprocessor.trial import GrammarFault, try_out
 
@@ -42,7 +42,7 @@ def span_keywords(least: int, most: int, unit: str) -> Schema:
 class Scalars:
     """`string` and `number` give the schema of what satisfies all the atoms, or None if nothing does."""
 
-    def __init__(self, document: Document) -> None:
+    def __init__(self, document: SchemaDocument) -> None:
         self._document = document
         self._matchers: dict[str, LLMatcher | None] = {}
 

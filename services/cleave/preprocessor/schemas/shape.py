@@ -35,7 +35,7 @@ def identity(value: Any) -> Hashable:
     return (list, *map(identity, value)) if isinstance(value, list) else (isinstance(value, bool), value)
 
 
-class Shape:
+class ValueShape:
     def __init__(self, atoms: Nodes, scalars: Scalars) -> None:
         self.atoms = atoms
         self._scalars = scalars

@@ -6,9 +6,9 @@ from typing import Any
 from cleave.errors import InvalidRequest
 from cleave.preprocessor.schemas.cases import Cases
 from cleave.preprocessor.schemas.containers import Containers
-from cleave.preprocessor.schemas.document import KINDS, NEVER, Document, Node, Schema, Unenforceable
+from cleave.preprocessor.schemas.document import KINDS, NEVER, Node, Schema, SchemaDocument, SchemaFault
 from cleave.preprocessor.schemas.scalars import Scalars
-from cleave.preprocessor.schemas.shape import Nodes, Shape
+from cleave.preprocessor.schemas.shape import Nodes, ValueShape
 
 _DEFS = "#/$defs/"
 _EXACT = 2**53  # llguidance holds a constant as a float
@@ -21,15 +21,15 @@ def enforceable(schema: Schema, *, strict: bool, param: str = "response_format")
     its place. Otherwise what cannot be enforced is passed over, and nothing is raised.
     """
     try:
-        return _Writer(Document(schema, strict=strict)).write()
-    except Unenforceable as fault:
+        return _Writer(SchemaDocument(schema, strict=strict)).write()
+    except SchemaFault as fault:
         if strict:
             raise InvalidRequest(f"`{param}` cannot be enforced: {fault}.", param=param) from None
         return {"type": schema["type"]} if schema.get("type") in KINDS else {}
 
 
 class _Writer:
-    def __init__(self, document: Document) -> None:
+    def __init__(self, document: SchemaDocument) -> None:
         self._document = document
         self._scalars = Scalars(document)
         self._cases = Cases(document, self._scalars)
@@ -37,7 +37,7 @@ class _Writer:
         self._written: dict[Nodes, Schema | None] = {}
         self._definitions: dict[str, Schema | None] = {}
         self._names: dict[Nodes, str] = {}  # of the shapes that references lead to
-        self._waiting: deque[Shape] = deque()
+        self._waiting: deque[ValueShape] = deque()
         self._empty: set[Nodes] = set()  # those of them that no value has
         self._last_empty: list[str] = []
 
@@ -52,7 +52,7 @@ class _Writer:
             self._empty |= empty
             self._written, self._definitions, self._names = {}, {}, {}
         if root is None:
-            raise Unenforceable(
+            raise SchemaFault(
                 f"no value satisfies {self._last_empty[-1] if self._last_empty else '#'} (Unsatisfiable schema). Look "
                 "for bounds that cross, a required property that is forbidden, or an object that must hold itself"
             )
@@ -87,12 +87,12 @@ class _Writer:
             del self._last_empty[blamed:]
         elif len(nodes) == 1 and nodes[0] is not NEVER and "not" not in nodes[0].keywords:
             if not self._document.strict:  # it contradicts itself, by a slip
-                return _either(self._alternatives(Shape(_type_alone(nodes[0]), self._scalars)))
+                return _either(self._alternatives(ValueShape(_type_alone(nodes[0]), self._scalars)))
             if len(self._last_empty) == blamed:
                 self._last_empty.append(nodes[0].path)
         return _either(found)
 
-    def _alternatives(self, shape: Shape) -> list[Schema]:
+    def _alternatives(self, shape: ValueShape) -> list[Schema]:
         kinds = [kind for kind in KINDS if kind in shape.kinds and (kind != "integer" or "number" not in shape.kinds)]
         if shape.values is not None:
             values = [value for value in shape.values.values() if self._cases.fits(shape, value)]
