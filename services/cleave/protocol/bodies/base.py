@@ -62,7 +62,7 @@ class Body(BaseModel):
         return {}
 
 
-def json_text(value: JsonObject | str | None, param: str) -> str:
+def json_text(value: object, param: str) -> str:
     """A JSON field of the typed request. A string is taken to be JSON already."""
     if value is None or isinstance(value, str):
         return value or ""

@@ -12,39 +12,36 @@ from cleave.v1.inference_pb2 import OutputFormat
 
 Options = Annotated[list[str], at_most(limits.FORMAT_OPTIONS)]
 
-
-class TextFormat(Body):
-    type: Literal["text"]
-
-    def to_format(self) -> OutputFormat | None:
-        return None
+_WRAPPER_KEYS = {"name", "description", "strict"}
+_SCHEMA_KEYS = {"type", "properties", "items", "enum", "const", "anyOf", "oneOf", "allOf", "$ref"}
 
 
-class JsonObjectFormat(Body):
-    type: Literal["json_object"]
+class ResponseFormat(Body):
+    """Servers and clients differ on where the schema goes. It is enforced wherever it is, whatever the type."""
 
-    def to_format(self) -> OutputFormat:
-        return OutputFormat(json_object=True)
-
-
-class NamedSchema(Body):
+    type: Literal["text", "json_object", "json_schema"]
     name: str | None = None
     description: str | None = None
-    json_schema: JsonObject | None = Field(None, alias="schema")
     strict: Bool | None = None
+    own_schema: JsonObject | Bool | str | None = Field(None, alias="schema")
+    # `name`, `schema` and `strict`; or else the schema itself.
+    json_schema: JsonObject | None = None
 
-    def to_format(self) -> OutputFormat:
-        if self.json_schema is None:
-            return OutputFormat(json_object=True)
-        return OutputFormat(json_schema=json_text(self.json_schema, "response_format"))
-
-
-class JsonSchemaFormat(Body):
-    type: Literal["json_schema"]
-    json_schema: NamedSchema
-
-    def to_format(self) -> OutputFormat:
-        return self.json_schema.to_format()
+    def to_format(self, param: str) -> OutputFormat | None:
+        inner = self.json_schema or {}
+        bare = any(value is not None for name, value in inner.items() if name not in _WRAPPER_KEYS)
+        given = [each for each in (self.own_schema, inner.get("schema")) if each is not None]
+        if bare and not given:
+            if _SCHEMA_KEYS.isdisjoint(inner):
+                raise InvalidRequest(f"`{param}.json_schema.schema` is required.", param=f"{param}.json_schema.schema")
+            given = [inner]
+        if len(given) > 1 and given[0] != given[1]:
+            raise InvalidRequest(f"`{param}` has two schemas, in `schema` and in `json_schema`.", param=param)
+        if given:
+            return OutputFormat(json_schema=json_text(given[0], param))
+        if self.type == "json_schema" and self.json_schema is None and self.name is None:
+            raise InvalidRequest(f"`{param}.json_schema` is required.", param=f"{param}.json_schema")
+        return None if self.type == "text" else OutputFormat(json_object=True)
 
 
 class StructuredOutputs(Body):
@@ -58,11 +55,11 @@ class StructuredOutputs(Body):
 
 
 class FormatFields(Body):
-    response_format: Annotated[TextFormat | JsonObjectFormat | JsonSchemaFormat, Field(discriminator="type")] | None = (
-        None
-    )
+    response_format: ResponseFormat | None = None
+    json_schema: JsonObject | str | None = None  # as llama.cpp and SGLang have it
     structured_outputs: StructuredOutputs | None = None
     guided_json: JsonObject | str | None = None
+    guided_json_object: Bool | None = None
     guided_regex: str | None = None
     guided_choice: Options | None = None
     guided_grammar: str | None = None
@@ -77,9 +74,13 @@ class FormatFields(Body):
 
     def constraints(self) -> dict[str, OutputFormat]:
         """Every constraint that was given, by the name of its field."""
-        output = self.response_format.to_format() if self.response_format else None
+        output = self.response_format.to_format("response_format") if self.response_format else None
         given = {} if output is None else {"response_format": output}
         given.update(_spelled("guided_", self.guided_json, self.guided_regex, self.guided_choice, self.guided_grammar))
+        if self.guided_json_object:
+            given["guided_json_object"] = OutputFormat(json_object=True)
+        if self.json_schema is not None:
+            given["json_schema"] = OutputFormat(json_schema=json_text(self.json_schema, "json_schema"))
         if inner := self.structured_outputs:
             given.update(_spelled("structured_outputs.", inner.json_schema, inner.regex, inner.choice, inner.grammar))
             if inner.json_object:
