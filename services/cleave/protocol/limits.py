@@ -23,6 +23,7 @@ STOP_TOKEN_IDS = 4096
 LOGIT_BIAS = 16_384
 BAD_WORDS = 4096
 BAD_WORD_LENGTH = 256
+BAD_TOKENS = 16_384
 FORMAT_OPTIONS = 16_384
 GRAMMAR_LENGTH = 1 << 20
 TOOLS_LENGTH = 4 << 20
@@ -85,6 +86,7 @@ def _check_sampling(sampling: Sampling) -> None:
     _at_most("logit_bias", len(sampling.logit_bias), LOGIT_BIAS, "items")
     _at_most("bad_words", len(sampling.bad_words), BAD_WORDS, "items")
     _at_most("bad_words", max(map(len, sampling.bad_words), default=0), BAD_WORD_LENGTH, "characters in one word")
+    _at_most("bad_words_token_ids", len(sampling.bad_words_token_ids), BAD_TOKENS, "items")
     _check_json_fields("logits_processors_args", [sampling.logits_processors_args], PROCESSOR_ARGUMENTS_LENGTH)
 
 
@@ -100,6 +102,7 @@ def _check_chats(chats: list[Chat]) -> None:
     """Counts are totals: a gRPC request may hold several chats."""
     _at_most("messages", sum(len(chat.messages) for chat in chats), MESSAGES, "items")
     _at_most("tools", sum(len(chat.tools) for chat in chats), TOOLS, "items")
+    _at_most("tool_choice", sum(len(chat.tool_choice.allowed) for chat in chats), TOOLS, "items")
     messages = [message for chat in chats for message in chat.messages]
     _at_most("messages", sum(len(message.content) for message in messages), CONTENT_PARTS, "content parts")
     _at_most("messages", sum(len(message.tool_calls) for message in messages), TOOL_CALLS, "tool calls")

@@ -39,7 +39,9 @@ class GenerationBody(PromptedBody, FormatFields):
         "allowed_token_ids": "use `logit_bias` or `guided_choice`",
         "chat_template": "the server takes one with --chat-template",
         "prompt_embeds": "send text or token ids",
+        "structural_tag": "use `tools` with `tool_choice`",
     }
+    generates: ClassVar[bool] = True  # False for a body whose tokens are only counted
 
     stream: Bool | None = None
 
@@ -56,6 +58,7 @@ class GenerationBody(PromptedBody, FormatFields):
     stop: str | Annotated[list[str], at_most(limits.STOPS)] | None = None
     stop_token_ids: Annotated[list[TokenId], at_most(limits.STOP_TOKEN_IDS)] | None = None
     bad_words: Annotated[list[str], at_most(limits.BAD_WORDS)] | None = None
+    bad_words_token_ids: Annotated[list[TokenId], at_most(limits.BAD_TOKENS)] | None = None
     ignore_eos: Bool | None = None
     include_stop_str_in_output: Bool | None = None
     skip_special_tokens: Bool | None = None
@@ -89,6 +92,10 @@ class GenerationBody(PromptedBody, FormatFields):
     def token_limit(self) -> int | None:
         raise NotImplementedError
 
+    def hosted_tools(self) -> list[str]:
+        """The types of the tools that are left out, because only the API's own vendor can run them."""
+        return []
+
     def _sampling(self) -> Sampling:
         arguments = self.logits_processors_args.model_dump(exclude_unset=True) if self.logits_processors_args else None
         return Sampling(
@@ -106,6 +113,7 @@ class GenerationBody(PromptedBody, FormatFields):
             stop=[self.stop] if isinstance(self.stop, str) and self.stop else self.stop or None,
             stop_token_ids=self.stop_token_ids,
             bad_words=self.bad_words,
+            bad_words_token_ids=self.bad_words_token_ids,
             ignore_eos=bool(self.ignore_eos),
             logits_processors_args=json_text(arguments, "logits_processors_args"),
         )

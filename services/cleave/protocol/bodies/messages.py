@@ -2,10 +2,11 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import AliasChoices, Field, model_validator
 
 from cleave.protocol import limits
 from cleave.protocol.bodies.base import Body, Bool, JsonObject, at_most, json_text
+from cleave.protocol.bodies.fastdeploy import with_fastdeploy_fields
 from cleave.v1.inference_pb2 import Chat, Content, Message, Tool, ToolCall, ToolChoice
 
 ToolMode = Literal["auto", "none", "required"]
@@ -52,7 +53,19 @@ def _url(source: MediaUrl | str) -> str:
     return source if isinstance(source, str) else source.url
 
 
-ContentPart = Annotated[TextPart | RefusalPart | ImagePart | VideoPart, Field(discriminator="type")]
+class ThinkingPart(Body):
+    """An earlier turn's reasoning: a text for Anthropic, a list of parts for Mistral, and `text` for others."""
+
+    type: Literal["thinking", "reasoning", "redacted_thinking"]
+    thinking: str | Annotated[list[TextPart], at_most(limits.CONTENT_PARTS)] | None = None
+    text: str | None = None
+
+    def to_text(self) -> str:
+        given = self.thinking or self.text or ""
+        return given if isinstance(given, str) else "".join(part.text for part in given)
+
+
+ContentPart = Annotated[TextPart | RefusalPart | ImagePart | VideoPart | ThinkingPart, Field(discriminator="type")]
 
 
 class CalledFunction(Body):
@@ -80,15 +93,18 @@ class ChatMessage(Body):
     tool_call_id: str | None = None
 
     def to_message(self) -> Message:
+        parts = [] if isinstance(self.content, str) else self.content or []
+        content = [part.to_content() for part in parts if not isinstance(part, ThinkingPart)]
+        thought = "".join(part.to_text() for part in parts if isinstance(part, ThinkingPart))
         if isinstance(self.content, str):
             content = [Content(text=self.content)]
-        else:
-            content = [part.to_content() for part in self.content or ()]
+        elif thought and self.role != "assistant":  # templates show no other role's reasoning
+            content.insert(0, Content(text=thought))
         return Message(
             role=self.role,
             content=content,
             name=self.name or "",
-            reasoning_content=self.reasoning_content or self.reasoning or "",
+            reasoning_content=self.reasoning_content or self.reasoning or (thought if self.role == "assistant" else ""),
             tool_calls=[call.to_call(index) for index, call in enumerate(self.tool_calls or ())],
             tool_call_id=self.tool_call_id or "",
         )
@@ -97,7 +113,7 @@ class ChatMessage(Body):
 class Function(Body):
     name: str
     description: str | None = None
-    parameters: JsonObject | None = None
+    parameters: JsonObject | None = Field(None, validation_alias=AliasChoices("parameters", "input_schema"))
     strict: Bool | None = None
 
     def to_tool(self) -> Tool:
@@ -119,6 +135,16 @@ class NamedTool(Body):
     function: FunctionName
 
 
+class AllowedFunctions(Body):
+    mode: Literal["auto", "required"]
+    tools: Annotated[list[NamedTool], at_most(limits.TOOLS), Field(min_length=1)]
+
+
+class AllowedToolChoice(Body):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedFunctions
+
+
 Messages = Annotated[list[ChatMessage], at_most(limits.MESSAGES)]
 
 
@@ -127,15 +153,23 @@ class ConversationFields(Body):
 
     messages: Messages | None = None
     tools: Annotated[list[FunctionTool], at_most(limits.TOOLS)] | None = None
-    tool_choice: ToolMode | NamedTool | None = None
+    tool_choice: ToolMode | NamedTool | AllowedToolChoice | None = None
     parallel_tool_calls: Bool | None = None
     add_generation_prompt: Bool | None = None
     continue_final_message: Bool | None = None
     chat_template_kwargs: JsonObject | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _read_fastdeploys(cls, data: object) -> object:
+        return with_fastdeploy_fields(data) if isinstance(data, dict) else data
+
     def to_chat(self) -> Chat:
         if isinstance(self.tool_choice, NamedTool):
             choice = ToolChoice(mode=ToolChoice.NAMED, name=self.tool_choice.function.name)
+        elif isinstance(self.tool_choice, AllowedToolChoice):
+            allowed = self.tool_choice.allowed_tools
+            choice = ToolChoice(mode=TOOL_MODES[allowed.mode], allowed=[tool.function.name for tool in allowed.tools])
         else:
             choice = ToolChoice(mode=TOOL_MODES[self.tool_choice or "auto"])
         return Chat(

@@ -17,6 +17,8 @@ class ChatBody(ChoicesBody, ConversationFields):
         "audio": "replies are text",
         "web_search_options": "offer the search as one of `tools`",
         "echo": "use /v1/completions, or `prompt_logprobs`",
+        "prompt_token_ids": "send them as the `prompt` of /v1/completions",
+        "disable_chat_template": "send the text to /v1/completions",
     }
 
     messages: Messages

@@ -14,6 +14,7 @@ class CompletionBody(ChoicesBody):
     unsupported: ClassVar[Advice] = {
         **ChoicesBody.unsupported,
         "suffix": "write the model's fill-in markers into `prompt`",
+        "prompt_token_ids": "send them as `prompt`",
     }
 
     prompt: PlainPrompts
