@@ -1,12 +1,14 @@
-"""The output items of a response as they grow: reasoning, a message or a function call."""
+"""The output items of a response as they grow: reasoning, a message or a call."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
+from cleave.protocol.replies.arguments import arguments_object, read_arguments
 from cleave.protocol.replies.pieces import Runs, long_list
 from cleave.protocol.replies.shapes import TokenLogprob
 from cleave.protocol.responses.shapes import (
     ItemStatus,
+    OutputCustomCall,
     OutputFunctionCall,
     OutputItem,
     OutputMessage,
@@ -14,7 +16,7 @@ from cleave.protocol.responses.shapes import (
     OutputText,
     ReasoningText,
 )
-from cleave.v1.inference_pb2 import ToolCall
+from cleave.protocol.responses.tools import CUSTOM_INPUT, Callee
 
 # An event's type, less its "response." prefix, and its fields.
 Event = tuple[str, dict[str, object]]
@@ -114,16 +116,17 @@ class GrowingAnswer(_Prose):
 class GrowingCall(Item):
     prefix = "fc"
 
-    def __init__(self, request_id: str, index: int, first: ToolCall) -> None:
+    def __init__(self, request_id: str, index: int, call_id: str, callee: Callee) -> None:
         super().__init__(request_id, index)
-        self._call_id, self._name = first.id, first.name
+        self._call_id = call_id
+        self._namespace, self._name = callee.key
 
-    def add(self, arguments: str) -> Event:
+    def add(self, arguments: str) -> list[Event]:
         self._pieces.append(arguments)
-        return "function_call_arguments.delta", {**self._place, "delta": arguments}
+        return [("function_call_arguments.delta", {**self._place, "delta": arguments})]
 
-    def render(self) -> OutputFunctionCall:
-        return {
+    def render(self) -> OutputItem:
+        call: OutputFunctionCall = {
             "type": "function_call",
             "id": self.id,
             "status": self.status,
@@ -131,6 +134,63 @@ class GrowingCall(Item):
             "name": self._name,
             "arguments": self.text,
         }
+        return {**call, "namespace": self._namespace} if self._namespace else call
 
     def _closing(self) -> list[Event]:
         return [("function_call_arguments.done", {**self._place, "name": self._name, "arguments": self.text})]
+
+
+class _WholeCall(GrowingCall):
+    """Its arguments are read once they are all there."""
+
+    def add(self, arguments: str) -> list[Event]:
+        self._pieces.append(arguments)
+        return []
+
+
+class GrowingCustomCall(_WholeCall):
+    prefix = "ctc"
+
+    def render(self) -> OutputItem:
+        call: OutputCustomCall = {
+            "type": "custom_tool_call",
+            "id": self.id,
+            "status": self.status,
+            "call_id": self._call_id,
+            "name": self._name,
+            "input": self._input(),
+        }
+        return {**call, "namespace": self._namespace} if self._namespace else call
+
+    def _closing(self) -> list[Event]:
+        text = self._input()
+        return [
+            ("custom_tool_call_input.delta", {**self._place, "delta": text}),
+            ("custom_tool_call_input.done", {**self._place, "input": text}),
+        ]
+
+    def _input(self) -> str:
+        """A model may give the one parameter another name. Whatever else it wrote goes to the tool as it is."""
+        arguments = read_arguments(self.text)
+        values = [arguments[CUSTOM_INPUT]] if CUSTOM_INPUT in arguments else list(arguments.values())
+        return values[0] if len(values) == 1 and isinstance(values[0], str) else self.text if arguments else ""
+
+
+class GrowingSearch(_WholeCall):
+    prefix = "tsc"
+
+    def render(self) -> OutputItem:
+        return {
+            "type": "tool_search_call",
+            "id": self.id,
+            "status": self.status,
+            "call_id": self._call_id,
+            "execution": "client",
+            "arguments": arguments_object(self.text),
+        }
+
+    def _closing(self) -> list[Event]:
+        return []
+
+
+CALL_ITEMS = {"function": GrowingCall, "custom": GrowingCustomCall, "tool_search": GrowingSearch}

@@ -6,12 +6,13 @@ from collections.abc import Iterable, Iterator
 from cleave.errors import CleaveError, Overloaded
 from cleave.protocol.replies.errors import error_reply
 from cleave.protocol.replies.logprobs import token_logprobs
+from cleave.protocol.replies.order import around_text
 from cleave.protocol.replies.pieces import Runs, pieces
 from cleave.protocol.replies.shapes import TokenLogprob
 from cleave.protocol.responses.body import ResponseBody
-from cleave.protocol.responses.items import Event, GrowingAnswer, GrowingCall, GrowingReasoning, Item
+from cleave.protocol.responses.items import CALL_ITEMS, Event, GrowingAnswer, GrowingCall, GrowingReasoning, Item
 from cleave.protocol.responses.shapes import ItemStatus, ModelResponse, ResponseUsage
-from cleave.v1.inference_pb2 import LENGTH, Delta, GenerateResponse, Usage
+from cleave.v1.inference_pb2 import LENGTH, Delta, GenerateResponse, ToolCall, Usage
 
 
 class ResponseBuilder:
@@ -20,6 +21,7 @@ class ResponseBuilder:
     def __init__(self, body: ResponseBody, request_id: str) -> None:
         self._request_id = request_id
         self._response = _empty_response(body, request_id)
+        self._tools = body.toolbox
         self._items: list[Item] = []
         self._calls: dict[int, GrowingCall] = {}
         # Of tokens whose text is still held back.
@@ -67,25 +69,27 @@ class ResponseBuilder:
             if not isinstance(reasoning := self._last(), GrowingReasoning):
                 events += self._begin(reasoning := GrowingReasoning(self._request_id, len(self._items)))
             events.append(reasoning.add(delta.reasoning))
-        # The end of a call that is under way comes before any text in the same delta.
-        calls = list(delta.tool_calls)
-        while calls and calls[0].index in self._calls:
-            piece = calls.pop(0)
-            events.append(self._calls[piece.index].add(piece.arguments))
+        before, after = around_text(delta, self._calls)
+        self._add_calls(before, events)
         if delta.text:
             if not isinstance(answer := self._last(), GrowingAnswer):
                 events += self._begin(answer := GrowingAnswer(self._request_id, len(self._items)))
             events.append(answer.add(delta.text, self._logprobs))
-        for piece in calls:
-            if piece.index not in self._calls:
-                self._calls[piece.index] = GrowingCall(self._request_id, len(self._items), piece)
-                events += self._begin(self._calls[piece.index])
-            if piece.arguments:
-                events.append(self._calls[piece.index].add(piece.arguments))
+        self._add_calls(after, events)
         if delta.text or delta.reasoning or delta.tool_calls:
             self._logprobs = []
         if delta.finish_reason == LENGTH:
             self._status = "incomplete"
+
+    def _add_calls(self, pieces: list[ToolCall], events: list[Event]) -> None:
+        for piece in pieces:
+            if piece.index not in self._calls:
+                callee = self._tools.callee(piece.name)
+                kind = CALL_ITEMS[callee.tool.type]
+                self._calls[piece.index] = kind(self._request_id, len(self._items), piece.id, callee)
+                events += self._begin(self._calls[piece.index])
+            if piece.arguments:
+                events += self._calls[piece.index].add(piece.arguments)
 
     def _last(self) -> Item | None:
         return self._items[-1] if self._items else None

@@ -1,6 +1,6 @@
 """The JSON of a response and of its items."""
 
-from typing import Any, Literal
+from typing import Any, Literal, NotRequired
 
 from typing_extensions import TypedDict
 
@@ -43,10 +43,30 @@ class OutputFunctionCall(TypedDict):
     status: ItemStatus
     call_id: str
     name: str
+    namespace: NotRequired[str]
     arguments: str
 
 
-OutputItem = OutputMessage | OutputReasoning | OutputFunctionCall
+class OutputCustomCall(TypedDict):
+    type: Literal["custom_tool_call"]
+    id: str
+    status: ItemStatus
+    call_id: str
+    name: str
+    namespace: NotRequired[str]
+    input: str
+
+
+class OutputSearchCall(TypedDict):
+    type: Literal["tool_search_call"]
+    id: str
+    status: ItemStatus
+    call_id: str
+    execution: Literal["client"]
+    arguments: dict[str, Any]
+
+
+OutputItem = OutputMessage | OutputReasoning | OutputFunctionCall | OutputCustomCall | OutputSearchCall
 
 
 class InputDetails(PromptDetails):
@@ -93,3 +113,8 @@ class ModelResponse(TypedDict):
     tools: list[dict[str, Any]]
     top_p: float | None
     truncation: Literal["disabled"]
+
+
+class InputTokens(TypedDict):
+    object: Literal["response.input_tokens"]
+    input_tokens: int
