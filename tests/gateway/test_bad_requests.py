@@ -52,7 +52,7 @@ SMALLEST = {CHAT: {"messages": HELLO}, TEXT: {"prompt": "a"}, RESPONSES: {"input
         (CHAT, {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": 1}}}}, "response_format"),
         (CHAT, {"logits_processors_args": {"thinking_budget": "10"}}, "logits_processors_args.thinking_budget"),
         (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id"),
-        (RESPONSES, {"tools": [{"type": "web_search"}]}, "tools[0].type"),
+        (RESPONSES, {"tools": [{"type": "web_search"}], "tool_choice": "required"}, "tool_choice"),
         (RESPONSES, {"input": []}, "input"),
         (RESPONSES, {"input": [{"role": "wizard", "content": "a"}]}, "input"),
         (RESPONSES, {"max_output_tokens": -1}, "max_output_tokens"),

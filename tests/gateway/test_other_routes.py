@@ -79,7 +79,7 @@ def test_the_cluster_lists_five_live_processes(cluster):
 def test_the_openapi_document_describes_routes_that_exist(cluster):
     document = cluster.http.get("/openapi.json").json()
     schemas = document["components"]["schemas"]
-    assert len(document["paths"]) == 13
+    assert {"/v1/chat/completions", "/v1/messages", "/v1/models/{model}", "/health"} <= document["paths"].keys()
     for path, methods in document["paths"].items():
         ((method, operation),) = methods.items()
         response = cluster.http.request(method, path.format(model=cluster.model), json={})

@@ -42,17 +42,17 @@ class Access:
     def callers(self) -> int:
         return len(self._digests) + self._open
 
-    def identify(self, authorization: bytes) -> Caller:
-        """From the value of an Authorization header."""
+    def identify(self, authorization: bytes, api_key: bytes = b"") -> Caller:
+        """From the values of the Authorization and X-Api-Key headers. Anthropic's clients may send both."""
         scheme, _, key = authorization.strip().partition(b" ")
-        bearer = scheme.lower() == b"bearer"
-        # Digests are of one length and all are compared, so the time taken says nothing about any key.
-        presented = _digest(key.strip())
-        if bearer and sum(hmac.compare_digest(presented, digest) for digest in self._digests):
-            return Caller(_name(presented), presented in self._admins, self._shares_cache)
+        keys = [key] * (scheme.lower() == b"bearer") + [api_key] * bool(api_key)
+        for presented in (_digest(key.strip()) for key in keys):
+            # Digests are of one length and all are compared, so the time taken says nothing about any key.
+            if sum(hmac.compare_digest(presented, digest) for digest in self._digests):
+                return Caller(_name(presented), presented in self._admins, self._shares_cache)
         if self._open:
             return Caller(shares_cache=self._shares_cache)
-        if bearer:
+        if keys:
             raise Unauthenticated("The API key is not valid.")
         raise Unauthenticated("This server needs an API key. Send it as `Authorization: Bearer KEY`.")
 

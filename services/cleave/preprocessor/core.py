@@ -156,7 +156,7 @@ class Preprocessor:
             sampling=options.checked_sampling(request.sampling, self._defaults.generation, vocab_size),
             reporting=options.checked_reporting(request.reporting, min(self._settings.max_logprobs, vocab_size)),
             end_token_ids=self._tokenizer.end_ids,
-            banned=options.banned_runs(request.sampling.bad_words, self._tokenizer),
+            banned=options.banned_runs(request.sampling, self._tokenizer),
             response_max_tokens=reasoning.response_max_tokens if limited else None,
         )
         job.sampling.ClearField("min_tokens")  # a prompt may make it 0, which a merge cannot
@@ -229,7 +229,7 @@ class Preprocessor:
         job.sampling.min_tokens = request.sampling.min_tokens
         if shared.sampling.HasField("max_tokens"):
             job.sampling.max_tokens = shared.sampling.max_tokens
-        _limit_length(job, room)
+        _limit_length(job, room, fit=request.sampling.fit_max_tokens)
         self._defaults.cap(job.sampling)
         if shared.reporting.echo:
             job.prompt_text = self._tokenizer.decode(job.token_ids) if reading.text is None else reading.text
@@ -243,8 +243,10 @@ def _prompts(request: Request, *, pooling: bool) -> Sequence[Prompt]:
     return request.prompts
 
 
-def _limit_length(job: Job, room: TokenRoom) -> None:
+def _limit_length(job: Job, room: TokenRoom, *, fit: bool) -> None:
     sampling, length = job.sampling, len(job.token_ids)
+    if fit and length + sampling.max_tokens > room.context:
+        sampling.ClearField("max_tokens")
     if not sampling.HasField("max_tokens"):
         if length == room.context:
             raise room.exceeded(f"{length} tokens, which leaves none for the reply")

@@ -1,6 +1,6 @@
 """Checks a request's sampling, reporting and pooling options against the model, and fills in their defaults."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
 from cleave.checkpoint.generation import GenerationDefaults
 from cleave.checkpoint.source import Checkpoint
@@ -58,6 +58,8 @@ def checked_sampling(given: Sampling, defaults: GenerationDefaults, vocab_size: 
     for bias in sampling.logit_bias.values():
         check_range("logit_bias", bias, -100, 100)
     check_token_ids("stop_token_ids", sampling.stop_token_ids, vocab_size)
+    check_token_ids("bad_words_token_ids", sampling.bad_words_token_ids, vocab_size)
+    sampling.ClearField("bad_words_token_ids")  # a job has them among its banned runs
     if "" in sampling.stop:
         raise InvalidRequest("stop cannot hold an empty string.", param="stop")
     read_object(sampling.logits_processors_args, "logits_processors_args")
@@ -69,8 +71,9 @@ def checked_sampling(given: Sampling, defaults: GenerationDefaults, vocab_size: 
     return sampling
 
 
-def banned_runs(bad_words: Sequence[str], tokenizer: Tokenizer) -> list[TokenIds]:
-    """Each word's tokens, as it stands after a space and as it stands without one."""
+def banned_runs(sampling: Sampling, tokenizer: Tokenizer) -> list[TokenIds]:
+    """Each bad word's tokens, as it stands after a space and as it stands without one, and each bad token."""
+    bad_words = sampling.bad_words
     if len(bad_words) > MAX_BAD_WORDS:
         raise InvalidRequest(f"bad_words may hold at most {MAX_BAD_WORDS} words.", param="bad_words")
     if not all(0 < len(word) <= MAX_BAD_WORD_CHARACTERS for word in bad_words):
@@ -80,6 +83,7 @@ def banned_runs(bad_words: Sequence[str], tokenizer: Tokenizer) -> list[TokenIds
     words = (word.lstrip() or word for word in bad_words)
     forms = (form for word in words for form in (word, f" {word}"))
     runs = dict.fromkeys(tuple(tokenizer.encode_continuation(form)) for form in forms)
+    runs |= {(token_id,): None for token_id in sampling.bad_words_token_ids}
     return [TokenIds(ids=run) for run in runs if run and max(run) < tokenizer.vocab_size]
 
 

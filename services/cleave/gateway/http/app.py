@@ -3,7 +3,7 @@
 import asyncio
 from functools import cache
 
-from fastapi import FastAPI, Request, Response
+from fastapi import FastAPI, Response
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
@@ -13,20 +13,22 @@ from cleave.gateway.dispatch import Dispatcher
 from cleave.gateway.http.intake import Intake
 from cleave.gateway.http.middleware import RequestMiddleware
 from cleave.gateway.http.openapi import Operation, document
+from cleave.gateway.http.refusals import bad_request, no_such_route
 from cleave.gateway.http.routes import HttpRoutes
 from cleave.gateway.http.scoring import scoring_operations
-from cleave.gateway.http.sending import error_response, json_response
+from cleave.gateway.http.sending import json_response
 from cleave.gateway.http.sites import Sites
 from cleave.gateway.http.views import Views
+from cleave.protocol.anthropic.body import MessagesBody, MessageTokensBody
+from cleave.protocol.anthropic.shapes import AssistantMessage, MessageTokens
 from cleave.protocol.chat.body import ChatBody
 from cleave.protocol.chat.reply import ChatCompletion
 from cleave.protocol.completions.body import CompletionBody
 from cleave.protocol.completions.reply import TextCompletion
 from cleave.protocol.pooling.body import EmbeddingBody, PoolingBody
 from cleave.protocol.pooling.reply import EmbeddingList, PoolingList
-from cleave.protocol.replies.errors import ErrorDetail, ErrorReply, respelled
-from cleave.protocol.responses.body import ResponseBody
-from cleave.protocol.responses.shapes import ModelResponse
+from cleave.protocol.responses.body import InputTokensBody, ResponseBody
+from cleave.protocol.responses.shapes import InputTokens, ModelResponse
 from cleave.protocol.status import ClusterView, Health, ModelCard, ModelList
 from cleave.protocol.tokens.body import DetokenizeBody, TokenizeBody
 from cleave.protocol.tokens.reply import Detokenized, Tokenized, TokenizerFacts
@@ -39,6 +41,9 @@ def make_app(settings: Settings, dispatcher: Dispatcher, access: Access, sites: 
         Operation("/v1/chat/completions", routes.chat, ChatCompletion, ChatBody),
         Operation("/v1/completions", routes.completions, TextCompletion, CompletionBody),
         Operation("/v1/responses", routes.responses, ModelResponse, ResponseBody),
+        Operation("/v1/responses/input_tokens", routes.input_tokens, InputTokens, InputTokensBody),
+        Operation("/v1/messages", routes.messages, AssistantMessage, MessagesBody),
+        Operation("/v1/messages/count_tokens", routes.count_tokens, MessageTokens, MessageTokensBody),
         Operation("/v1/embeddings", routes.embeddings, EmbeddingList, EmbeddingBody),
         Operation("/pooling", routes.pooling, PoolingList, PoolingBody),
         *scoring_operations(dispatcher),
@@ -54,7 +59,7 @@ def make_app(settings: Settings, dispatcher: Dispatcher, access: Access, sites: 
     app = FastAPI(
         openapi_url=None,
         redirect_slashes=False,
-        exception_handlers={HTTPException: _no_such_route, InvalidRequest: _bad_request},
+        exception_handlers={HTTPException: no_such_route, InvalidRequest: bad_request},
     )
     app.add_middleware(RequestMiddleware, access, sites, intake, lambda: dispatcher.leaving)
     if settings.allowed_origins:
@@ -64,7 +69,7 @@ def make_app(settings: Settings, dispatcher: Dispatcher, access: Access, sites: 
             allow_methods=["GET", "HEAD", "POST"],
             allow_headers=["*"],
             allow_private_network=True,
-            expose_headers=["x-request-id", "retry-after"],
+            expose_headers=["x-request-id", "request-id", "retry-after"],
         )
     for operation in operations:
         app.add_api_route(operation.path, operation.endpoint, methods=["POST"] if operation.body else ["GET", "HEAD"])
@@ -81,23 +86,3 @@ def make_app(settings: Settings, dispatcher: Dispatcher, access: Access, sites: 
         return json_response(await asyncio.to_thread(described))
 
     return app
-
-
-async def _bad_request(http: Request, error: InvalidRequest) -> Response:
-    error = respelled(error, http.state.spellings)
-    http.state.call.outcome = error.code
-    return error_response(error)
-
-
-async def _no_such_route(http: Request, refusal: HTTPException) -> Response:
-    """The router's 404 and 405, in OpenAI's form."""
-    code = http.state.call.outcome = "method_not_allowed" if refusal.status_code == 405 else "unknown_url"
-    detail = ErrorDetail(
-        message=f"{refusal.detail}: {http.method} {http.scope['path'][:200]}",
-        type=InvalidRequest.type,
-        param=None,
-        code=code,
-    )
-    response = json_response(ErrorReply(error=detail), refusal.status_code)
-    response.headers.update(refusal.headers or {})
-    return response

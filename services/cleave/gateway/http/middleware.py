@@ -16,9 +16,10 @@ from cleave.gateway.call import Call
 from cleave.gateway.faults import fit_to_show
 from cleave.gateway.http.intake import Intake
 from cleave.gateway.http.leaving import while_connected
-from cleave.gateway.http.sending import error_response
+from cleave.gateway.http.refusals import error_response
 from cleave.gateway.http.sites import Sites
 from cleave.gateway.page.document import page_response
+from cleave.protocol.anthropic.errors import is_anthropic
 from cleave.telemetry.metrics import HTTP_RESPONSES
 from cleave.telemetry.tracing import CALLER
 
@@ -50,6 +51,8 @@ class RequestMiddleware:
             if not status:
                 status = message["status"]
                 message["headers"] = [*message["headers"], (b"x-request-id", call.public_id.encode())]
+                if is_anthropic(scope["path"]):
+                    message["headers"].append((b"request-id", call.public_id.encode()))
                 if self._leaving() or status == UploadTimedOut.status:
                     message["headers"].append((b"connection", b"close"))
                 if request.method == "POST":
@@ -73,7 +76,8 @@ class RequestMiddleware:
         async def admit() -> None:
             self._sites.check(request.headers)
             if scope["path"] not in OPEN_PATHS:
-                call.caller = self._access.identify(request.headers.get("authorization", "").encode("latin-1"))
+                keys = (request.headers.get(name, "").encode("latin-1") for name in ("authorization", "x-api-key"))
+                call.caller = self._access.identify(*keys)
                 call.identified = True
                 if request.method == "POST":
                     self._access.charge(call.caller)
@@ -93,4 +97,4 @@ def _refusal(request: Request, call: Call, error: Exception) -> Response:
     shown = fit_to_show(error, call.id)
     call.outcome = shown.code
     browsing = request.scope["path"] == "/" and "text/html" in request.headers.get("accept", "")
-    return page_response(401) if browsing and isinstance(error, Unauthenticated) else error_response(shown)
+    return page_response(401) if browsing and isinstance(error, Unauthenticated) else error_response(request, shown)

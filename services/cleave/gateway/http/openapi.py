@@ -10,6 +10,7 @@ from fastapi import Response
 from pydantic import TypeAdapter
 
 from cleave.gateway.http.middleware import OPEN_PATHS
+from cleave.protocol.anthropic.errors import MessageError, is_anthropic
 from cleave.protocol.bodies.base import Body, JsonObject
 from cleave.protocol.bodies.generation import GenerationBody
 from cleave.protocol.replies.errors import ErrorReply
@@ -42,7 +43,9 @@ class Operation:
 
 
 def document(operations: Sequence[Operation], *, keys: bool) -> JsonObject:
-    kinds = dict.fromkeys([ErrorReply, *(kind for each in operations for kind in (each.body, each.reply) if kind)])
+    kinds = dict.fromkeys(
+        [ErrorReply, MessageError, *(kind for each in operations for kind in (each.body, each.reply) if kind)]
+    )
     references, definitions = TypeAdapter.json_schemas(
         [(kind, "validation", TypeAdapter(kind)) for kind in kinds], ref_template="#/components/schemas/{model}"
     )
@@ -56,7 +59,10 @@ def document(operations: Sequence[Operation], *, keys: bool) -> JsonObject:
         },
         "components": {
             "schemas": definitions["$defs"],
-            "securitySchemes": {"apiKey": {"type": "http", "scheme": "bearer"}},
+            "securitySchemes": {
+                "apiKey": {"type": "http", "scheme": "bearer"},
+                "xApiKey": {"type": "apiKey", "in": "header", "name": "x-api-key"},
+            },
         },
     }
 
@@ -68,19 +74,20 @@ def _describe(operation: Operation, content: dict[Any, JsonObject], *, keys: boo
     described: JsonObject = {
         "operationId": operation.endpoint.__name__,
         "summary": inspect.getdoc(operation.endpoint),
-        "security": [{"apiKey": []}] if guarded else [],
+        "security": [{"apiKey": []}, {"xApiKey": []}] if guarded else [],
     }
     if operation.body is not None:
         described["requestBody"] = {"required": True, "content": content[operation.body]}
         errors |= {400, 404, 408, 413, 429, 504}
-        if issubclass(operation.body, GenerationBody):
+        if issubclass(operation.body, GenerationBody) and operation.body.generates:
             success["text/event-stream"] = {"schema": {"description": "With `stream`: server-sent events."}}
             errors.add(502)
     if "{model" in operation.path:
         described["parameters"] = [{"name": "model", "in": "path", "required": True, "schema": {"type": "string"}}]
         errors.add(404)
+    refusal = content[MessageError if is_anthropic(operation.path) else ErrorReply]
     described["responses"] = {"200": {"description": "Success.", "content": success}} | {
-        str(status): {"description": _ERRORS[status], "content": content[ErrorReply]}
+        str(status): {"description": _ERRORS[status], "content": refusal}
         for status in sorted(errors if guarded else errors - {401})
     }
     return described

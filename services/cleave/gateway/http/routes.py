@@ -1,5 +1,6 @@
 """What each HTTP route does: read a body, ask the dispatcher, write the reply."""
 
+import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, nullcontext
 from typing import TypeVar
@@ -12,6 +13,10 @@ from cleave.gateway.http.holding import Holding
 from cleave.gateway.http.own_ids import OwnIds
 from cleave.gateway.http.reading import read_body, read_request
 from cleave.gateway.http.sending import Events, EventStream, LongJson, json_response
+from cleave.protocol.anthropic.body import MessagesBody, MessageTokensBody
+from cleave.protocol.anthropic.reply import MessageBuilder, MessageStream
+from cleave.protocol.anthropic.shapes import MessageTokens
+from cleave.protocol.bodies.prompts import PromptedBody
 from cleave.protocol.chat.body import ChatBody
 from cleave.protocol.chat.reply import ChatStream, chat_completion
 from cleave.protocol.completions.body import CompletionBody
@@ -19,8 +24,9 @@ from cleave.protocol.completions.reply import CompletionStream, text_completion
 from cleave.protocol.pooling.body import EmbeddingBody, PoolingBody
 from cleave.protocol.pooling.reply import embedding_list, pooling_list
 from cleave.protocol.replies.whole import WholeReply
-from cleave.protocol.responses.body import ResponseBody
+from cleave.protocol.responses.body import InputTokensBody, ResponseBody
 from cleave.protocol.responses.reply import ResponseBuilder, ResponseStream
+from cleave.protocol.responses.shapes import InputTokens
 from cleave.protocol.status import ClusterView, Health, ModelList, cluster_member, model_card
 from cleave.protocol.tokens.body import DetokenizeBody, TokenizeBody
 from cleave.protocol.tokens.reply import Detokenized, Tokenized, tokenizer_facts
@@ -28,6 +34,9 @@ from cleave.settings import Settings
 from cleave.v1 import inference_pb2 as api
 
 Completing = TypeVar("Completing", bound=ChatBody | CompletionBody)
+Building = TypeVar("Building", bound=ResponseBody | MessagesBody)
+
+log = logging.getLogger(__name__)
 
 
 class HttpRoutes:
@@ -48,19 +57,20 @@ class HttpRoutes:
 
     async def responses(self, http: Request) -> Response:
         """Answers a conversation in the form of the Responses API. Nothing is stored."""
-        body, request = await read_request(http, ResponseBody)
-        responses = self._dispatcher.generate(request, http.state.call)
-        if body.stream:
-            return EventStream(responses, ResponseStream(body, http.state.id), http.state.id)
+        return await self._build(http, ResponseBody, ResponseStream, ResponseBuilder)
 
-        @asynccontextmanager
-        async def reply() -> AsyncIterator[object]:
-            builder = ResponseBuilder(body, http.state.id)
-            async with self._holding.gathered(http.state.call.caller.name, request, responses, builder.add):
-                builder.finish()
-                yield builder.render()
+    async def input_tokens(self, http: Request) -> Response:
+        """Counts the tokens of a response's prompt."""
+        count = await self._count(http, InputTokensBody)
+        return json_response(InputTokens(object="response.input_tokens", input_tokens=count))
 
-        return LongJson(reply())
+    async def messages(self, http: Request) -> Response:
+        """Answers a conversation in the form of Anthropic's Messages API."""
+        return await self._build(http, MessagesBody, MessageStream, MessageBuilder)
+
+    async def count_tokens(self, http: Request) -> Response:
+        """Counts the tokens of a message's prompt."""
+        return json_response(MessageTokens(input_tokens=await self._count(http, MessageTokensBody)))
 
     async def embeddings(self, http: Request) -> Response:
         """Gives one vector for each input."""
@@ -125,6 +135,33 @@ class HttpRoutes:
     async def live(self) -> Response:
         """Answers 200 while this process runs."""
         return json_response(Health(status="ok"))
+
+    async def _count(self, http: Request, kind: type[PromptedBody]) -> int:
+        _, request = await read_request(http, kind)
+        return len((await self._dispatcher.tokenize(request, http.state.call)).prompts[0].ids)
+
+    async def _build(
+        self,
+        http: Request,
+        kind: type[Building],
+        events: Callable[[Building, str], Events],
+        build: Callable[[Building, str], ResponseBuilder | MessageBuilder],
+    ) -> Response:
+        body, request = await read_request(http, kind)
+        if hosted := list(dict.fromkeys(body.hosted_tools())):
+            log.info("Hosted tools are left out of request %s: %.300r", http.state.call.public_id, hosted)
+        responses = self._dispatcher.generate(request, http.state.call)
+        if body.stream:
+            return EventStream(responses, events(body, http.state.id), http.state.id)
+
+        @asynccontextmanager
+        async def reply() -> AsyncIterator[object]:
+            builder = build(body, http.state.id)
+            async with self._holding.gathered(http.state.call.caller.name, request, responses, builder.add):
+                builder.finish()
+                yield builder.render()
+
+        return LongJson(reply())
 
     async def _complete(
         self,

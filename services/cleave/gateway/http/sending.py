@@ -1,4 +1,4 @@
-"""Replies as ASGI responses: JSON, errors, and streams of server-sent events."""
+"""Replies as ASGI responses: JSON, and streams of server-sent events."""
 
 import asyncio
 import time
@@ -10,9 +10,8 @@ import orjson
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from cleave.errors import CleaveError, Overloaded, Unauthenticated
+from cleave.errors import CleaveError
 from cleave.gateway.faults import fit_to_show
-from cleave.protocol.replies.errors import error_reply
 from cleave.protocol.replies.pieces import pieces
 from cleave.protocol.replies.reports import Responses
 from cleave.v1.inference_pb2 import GenerateResponse
@@ -24,15 +23,6 @@ _TURN_BYTES = 1 << 18
 
 def json_response(content: object, status: int = 200) -> Response:
     return Response(orjson.dumps(content), status, media_type="application/json")
-
-
-def error_response(error: CleaveError) -> Response:
-    response = json_response(error_reply(error), error.status)
-    if isinstance(error, Overloaded):
-        response.headers["retry-after"] = str(error.retry_after)
-    elif isinstance(error, Unauthenticated):
-        response.headers["www-authenticate"] = "Bearer"
-    return response
 
 
 class Events(Protocol):
