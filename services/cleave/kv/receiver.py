@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 from itertools import cycle
@@ -99,5 +100,5 @@ class KVReceiver:
         return dealer
 
 
-def _open_and_copy(cipher: FrameCipher, copy: Copy, handle: Handle, frames: list[Frame], blocks: list[int]) -> None:
+def _open_and_copy(cipher: FrameCipher, copy: Copy, handle: Handle, frames: Sequence[Frame], blocks: list[int]) -> None:
     copy(handle, [cipher.open(frame) for frame in frames], blocks)

@@ -29,7 +29,7 @@ _SLOTS = 8
 _READ_SECONDS = 3.0  # less than a sender waits, so that frames can still take over from a first read
 _POLL_SECONDS = 0.0002
 _GPU_SEGMENT = nixl.VRAM_SEG
-_ERRORS = (
+_ERRORS: tuple[type[Exception], ...] = (
     RuntimeError,
     *(kind for kind in vars(nixl).values() if isinstance(kind, type) and issubclass(kind, Exception)),
 )

@@ -1,0 +1,1 @@
+"""Where a worker keeps KV below its pool: host memory, and a folder on disk."""
