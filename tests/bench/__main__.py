@@ -17,6 +17,7 @@ PARTS = {
             "kernels",
             "disaggregation",
             "transports",
+            "disk_tier",
             "speculation",
             "constraints",
             "frontend",

@@ -81,6 +81,13 @@ def test_workers_on_gpus_keep_neither_weights_nor_pools_in_the_hosts_memory(larg
         memory.check_fit(huge, [Settings(device="gpu", tensor_parallel_size=8)] * 9)
 
 
+def test_each_gpu_workers_host_tier_must_fit(large):
+    worker = Settings(device="gpu", kv_host_bytes=memory.memory_limit() * 2 // 3)
+    memory.check_fit(large, [worker])
+    with pytest.raises(StartupError, match="Lower --kv-host-bytes"):
+        memory.check_fit(large, [worker] * 2)
+
+
 def test_each_size_of_group_packs_weights_of_its_own(large):
     sizes = [Settings(tensor_parallel_size=size) for size in (2, 1)]
     memory.check_fit(replace(large, max_model_len=4096), sizes[:1] * 2)

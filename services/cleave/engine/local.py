@@ -11,6 +11,7 @@ from cleave.engine.images import PixelsByDigest
 from cleave.engine.loading import load_engine
 from cleave.engine.paged import PagedEngine
 from cleave.engine.streams import DecodeStreams
+from cleave.engine.tiers import tier_fetches
 from cleave.errors import CleaveError, InvalidRequest
 from cleave.settings import Settings
 from cleave.v1.decode_pb2 import DecodeStart, Output
@@ -31,7 +32,8 @@ class LocalEngine:
         self._grammar_ready = Event()
         if isinstance(engine, PagedEngine):
             try:
-                self._streams = DecodeStreams(settings, engine, None, self._grammar_ready.set)
+                fetches = tier_fetches(settings, engine, self._grammar_ready.set)
+                self._streams = DecodeStreams(settings, engine, fetches, self._grammar_ready.set)
             except BaseException:
                 engine.close()
                 raise

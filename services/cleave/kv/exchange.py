@@ -9,6 +9,7 @@ from cleave.kv.receiver import KVReceiver
 from cleave.kv.sender import KVSender, open_sender
 from cleave.kv.sources.base import BlockSource
 from cleave.kv.sources.prefill import PrefillSource
+from cleave.kv.tiers.opening import open_tiers
 from cleave.rpc.channels import Channels
 from cleave.settings import Settings
 
@@ -28,6 +29,6 @@ async def open_exchange(
         sender = await stack.enter_async_context(open_sender(settings, kv.memory, fingerprint))
         receiver = KVReceiver(settings, kv.memory)
         stack.push_async_callback(receiver.close)
-        sources: list[BlockSource] = []
+        sources = open_tiers(settings, kv, fingerprint, stack)
         sources.append(PrefillSource(settings, channels, receiver, fingerprint))
         yield KVExchange(sender, receiver, sources)

@@ -138,6 +138,9 @@ class KVCacheManager:
     def free(self, owner: BlockOwner) -> None:
         """At once, even with a step in flight: whatever writes to the blocks next comes after that on the device."""
         self._pool.release(owner.blocks)
+        if owner.chain is not None and (full := owner.chain.hashes[: owner.computed // self._size]):
+            for listener in self._pool.listeners:
+                listener.used(full)
         owner.blocks, owner.computed, owner.receiving = array("i"), 0, None
 
     def sendable(self, owner: BlockOwner, *, whole: bool) -> list[int]:

@@ -13,6 +13,9 @@ class CacheListener:
     def evicted(self, block_hash: bytes) -> None:
         """It has left, and may be written to at once."""
 
+    def used(self, hashes: Sequence[bytes]) -> None:
+        """These are all the cached blocks of a sequence that has used them, from its start."""
+
 
 class BlockPool:
     """A block is free, held by one or more owners, or idle in the cache until its room is needed."""

@@ -67,8 +67,12 @@ class ModelWorkers:
         return sum(size * _rank_part(self.checkpoint, pool, size) for size in self._sizes)
 
     @property
+    def tier_bytes(self) -> int:
+        return sum(worker.kv_host_bytes for worker in self.workers if worker.device == "gpu")
+
+    @property
     def total_bytes(self) -> int:
-        return self.weight_bytes + self.pool_bytes + sum(self._sizes) * _WORKER_BYTES
+        return self.weight_bytes + self.pool_bytes + self.tier_bytes + sum(self._sizes) * _WORKER_BYTES
 
     @property
     def _sizes(self) -> list[int]:
@@ -118,11 +122,12 @@ def check_fit(checkpoint: Checkpoint, workers: Sequence[Settings]) -> None:
     needed, weights, pools, limit = model.total_bytes, model.weight_bytes, model.pool_bytes, memory_limit()
     pool, fixed = kv_pool_bytes(checkpoint, settings), needed - pools
     if needed > limit:
+        advice = _advice(checkpoint, settings, (limit - fixed) * pool // pools if pools else 0)
         raise StartupError(
             f"Not enough memory for {settings.model}: it needs {readable(needed)} ({readable(weights)} of weights, "
             f"and {count} x ({readable(pools // count)} of KV pool + {readable((fixed - weights) // count)}) for the "
             f"workers), and this machine allows {readable(limit)}. "
-            + _advice(checkpoint, settings, (limit - fixed) * pool // pools if pools else 0)
+            + ("Lower --kv-host-bytes, which each worker takes." if needed - model.tier_bytes <= limit else advice)
         )
     _warn_unless_free(needed, "the model takes")
 
