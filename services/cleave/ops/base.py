@@ -1,7 +1,7 @@
 """`Ops` and `Tensors`: all that models, the engine and the KV cache know of the tensor runtime."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -66,6 +66,37 @@ class Batch:
     rotary_positions: Ints | None = None  # [3, rows] for M-RoPE; None means `positions` on every axis
     media_rows: Ints | None = None  # rows that take `media` in place of their token's embedding
     media: Floats | None = None  # [media rows, hidden]
+    adapters: Ints | None = None  # [runs, 3] the first row, end and slot of each run of rows with one LoRA adapter
+
+    @staticmethod
+    def of_rows(rows: int, adapters: Ints | None = None) -> "Batch":
+        """For work outside the forward pass: one sequence without a KV cache, all of whose rows are outputs."""
+        every = np.arange(rows, dtype=np.int32)
+        return Batch(every, every, np.array([0, rows], np.int32), every[None, :1], every, adapters=adapters)
+
+
+RANK_GROUP = 16  # kernels take an adapter's ranks so many at a time
+
+
+class LowRank(NamedTuple):
+    """An adapter's update of a linear layer: x a' b' is added to its outputs from `first` on."""
+
+    first: int
+    a: Floats  # [rank, inputs]
+    b: Floats  # [outputs, rank], with the adapter's scale in it
+
+
+def padded_rank(updates: Sequence[LowRank]) -> int:
+    """Of all one layer's updates, each in whole groups."""
+    return sum(-(-len(update.a) // RANK_GROUP) * RANK_GROUP for update in updates)
+
+
+class Lora(NamedTuple):
+    """Where one linear layer finds its updates."""
+
+    slots: Mapping[int, Weight]  # from `load_adapter`; read at each step, also by a captured forward pass
+    layer: int
+    rank: int  # at least the `padded_rank` of this layer in any of them
 
 
 @dataclass(frozen=True, eq=False)
@@ -176,6 +207,10 @@ class Ops(ABC):
     def load_experts(self, name: str, count: int, read: Callable[[int], NDArray[Any]]) -> Weight:
         """`count` matrices [out, in] for `experts`."""
 
+    @abstractmethod
+    def load_adapter(self, layers: Sequence[Sequence[LowRank]]) -> Weight:
+        """The updates of each linear layer, which do not overlap. It may be called on any thread, beside a step."""
+
     def finish_loading(self) -> None:  # noqa: B027
         """The model has all its weights."""
 
@@ -196,6 +231,10 @@ class Ops(ABC):
 
     @abstractmethod
     def linear(self, x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor: ...
+
+    @abstractmethod
+    def lora_linear(self, x: Tensor, weight: Weight, bias: Tensor | None, lora: Lora, batch: Batch) -> Tensor:
+        """`linear`, with each row's own adapter added. A row that has none gets the bits of `linear`."""
 
     @abstractmethod
     def gather(self, x: Tensor, width: int) -> Tensor:

@@ -1,11 +1,11 @@
 """The shapes that the CPU's and the GPU's kernels rely on. Tensors, row counts and weights are a backend's own."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from numpy.typing import NDArray
 
-from cleave.ops.base import Attention, KVLayout, Routing
+from cleave.ops.base import Attention, Batch, KVLayout, Routing
 
 
 def require(condition: object, message: str) -> None:
@@ -47,6 +47,16 @@ def check_experts(x: Any, router_logits: Any, routing: Routing, gate_up: Any, do
     check_rows(x, x.count, gate_up.inputs)
     require(gate_up.count == down.count == len(routing.held or range(experts)), "The router has other experts.")
     require(0 < routing.top_k <= experts, f"Cannot choose {routing.top_k} of {experts} experts.")
+
+
+def adapter_tiles(batch: Batch, slots: Mapping[int, Any], height: int) -> Iterator[tuple[int, int, Any]]:
+    """The rows that have adapters, in tiles of at most `height`: each one's first row, its rows, and its adapter."""
+    done = 0
+    for start, stop, slot in () if batch.adapters is None else batch.adapters.tolist():
+        require(done <= start <= stop <= len(batch.positions), "The adapters' rows do not fit the batch.")
+        require(slot in slots, f"No adapter is in slot {slot}.")
+        yield from ((first, min(height, stop - first), slots[slot]) for first in range(start, stop, height))
+        done = stop
 
 
 def read_alike(count: int, read: Callable[[int], NDArray[Any]]) -> Iterator[NDArray[Any]]:

@@ -2,15 +2,15 @@
 
 import math
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
 
-from cleave.ops.base import Batch, Ints
-from cleave.ops.checks import require
-from cleave.ops.cpu.instructions import BatchRecord
+from cleave.ops.base import Batch, Ints, Weight
+from cleave.ops.checks import adapter_tiles, require
+from cleave.ops.cpu.instructions import LORA_ROWS, BatchRecord
 from cleave.ops.cpu.memory import Region
 
 
@@ -22,6 +22,7 @@ class Bounds:
     embedding_width: int | None = None
     blocks: int | None = None
     block_size: int = 1
+    adapters: Mapping[int, Weight] | None = None
 
 
 def _within(values: Sequence[int], end: float) -> bool:
@@ -53,7 +54,15 @@ def batch_record(batch: Batch, bounds: Bounds) -> BatchRecord:
         _check_pages(positions, starts, tables, width, bounds.blocks, bounds.block_size)
     counts = rows, len(output_rows), len(starts) - 1, width, media_count
     rotary_positions = None if rotary is None else Region.holding(rotary, np.int32)
-    return BatchRecord._make((*counts, *map(Region.of_array, arrays), rotary_positions, media_rows, media))
+    lora = (0, None) if bounds.adapters is None else _lora_plan(batch, bounds.adapters)
+    return BatchRecord._make((*counts, *map(Region.of_array, arrays), rotary_positions, media_rows, media, *lora))
+
+
+def _lora_plan(batch: Batch, slots: Mapping[int, Weight]) -> tuple[int, Region]:
+    plan = array("q")
+    for first, rows, adapter in adapter_tiles(batch, slots, LORA_ROWS):
+        plan.extend((first, rows, adapter.address))
+    return len(plan) // 3, Region.of_array(plan)
 
 
 def _check_pages(

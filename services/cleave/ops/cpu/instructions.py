@@ -26,6 +26,8 @@ RANGE = 256  # attention sums over keys in ranges of this many, counted from pos
 QUERIES = 48  # the most queries that share one reading of the keys and values
 MAX_HEAD_SIZE = 512
 
+LORA_ROWS = 16  # the most rows that share one reading of an adapter
+
 SCRATCH_FLOATS = 96 * 1024  # each thread's own
 FUNCTIONS = ("add", "silu", "gelu", "gelu_tanh", "quick_gelu")
 
@@ -46,6 +48,8 @@ class BatchRecord(NamedTuple):
     rotary_positions: IntsAt
     media_rows: IntsAt
     media: FloatsAt
+    lora_tiles: int
+    lora_plan: WordsAt  # [tiles, 3] the first row, the rows, and the address of their adapter's `LoraLayer`s
 
 
 class Embed(NamedTuple):
@@ -113,6 +117,45 @@ class Matmul(NamedTuple):
     width: int  # of y
     bias: FloatsAt
     y: FloatsAt
+
+
+class LoraLayer(NamedTuple):
+    """An adapter's updates of one linear layer. Their ranks lie end to end."""
+
+    groups: int  # of LANES ranks
+    a: FloatsAt  # [groups, inputs, LANES]
+    updates: int
+    each: WordsAt  # a `LoraUpdate` for each
+
+
+class LoraUpdate(NamedTuple):
+    first_output: int
+    outputs: int
+    first_rank: int
+    rank: int
+    b: FloatsAt  # [outputs / LANES, rank, LANES]
+
+
+class Shrink(NamedTuple):
+    """hidden = x a', for the rows that have an adapter."""
+
+    batch: WordsAt
+    layer: int
+    x: FloatsAt
+    inputs: int
+    hidden: FloatsAt
+    rank: int  # the width of `hidden`
+
+
+class Expand(NamedTuple):
+    """y += hidden b'"""
+
+    batch: WordsAt
+    layer: int
+    hidden: FloatsAt
+    rank: int
+    y: FloatsAt
+    width: int
 
 
 class RopeTable(NamedTuple):
@@ -214,6 +257,7 @@ class MoeCombine(NamedTuple):
 
 OPERATIONS = (
     Embed, Select, Apply, Norm, Pack, Matmul, RopeTable, WriteKV, Attend, Merge, MoeRoute, MoeSort, MoeCombine,
+    Shrink, Expand,
 )  # fmt: skip
 
 

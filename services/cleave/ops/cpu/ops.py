@@ -1,7 +1,7 @@
 """`Ops` as kernel instructions: each call is run at once, or recorded when a forward pass is being captured."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, cast
@@ -18,6 +18,8 @@ from cleave.ops.base import (
     Forward,
     Ints,
     KVLayout,
+    Lora,
+    LowRank,
     Ops,
     Read,
     Rotary,
@@ -28,6 +30,7 @@ from cleave.ops.base import (
 from cleave.ops.checks import check_attention, check_experts, check_rows, check_shape, elementwise_width, require
 from cleave.ops.cpu import exchanges
 from cleave.ops.cpu import instructions as op
+from cleave.ops.cpu.adapters import pack_adapter
 from cleave.ops.cpu.library import COMPILER, load_kernels
 from cleave.ops.cpu.memory import CpuTensor, CpuTensors, Region, RowCount
 from cleave.ops.cpu.program import Program
@@ -63,6 +66,9 @@ class CpuOps(Ops):
 
     def load_experts(self, name: str, count: int, read: Callable[[int], NDArray[Any]]) -> Packed:
         return self._weights.load(name, count, read)
+
+    def load_adapter(self, layers: Sequence[Sequence[LowRank]]) -> Region:
+        return pack_adapter(layers)
 
     def finish_loading(self) -> None:
         self._weights.trim(self._cache_limit)
@@ -102,6 +108,15 @@ class CpuOps(Ops):
     def linear(self, x: Any, weight: Any, bias: Tensor | None = None) -> CpuTensor:
         with self._program() as program:
             return _matmul(program, x, weight, x.count, x.count.word, bias=_vector(bias, weight.outputs))
+
+    def lora_linear(self, x: Any, weight: Any, bias: Tensor | None, lora: Lora, batch: Batch) -> CpuTensor:
+        with self._program() as program:
+            check_rows(x, program.rows(batch), weight.inputs)
+            program.bounds.adapters, place = lora.slots, program.place(batch)
+            y, hidden = self.linear(x, weight, bias), program.buffer(x.count, lora.rank)
+            program.emit(op.Shrink(place, lora.layer, x.memory, x.width, hidden.memory, lora.rank))
+            program.emit(op.Expand(place, lora.layer, hidden.memory, lora.rank, y.memory, y.width))
+        return y
 
     def gather(self, x: Any, width: int) -> Any:
         if (group := self.group) is None:

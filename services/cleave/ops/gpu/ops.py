@@ -1,6 +1,6 @@
 """`Ops` as launches of Triton kernels. Matmuls take bfloat16; their sums, and the residual stream, are float32."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 from typing import Any
@@ -16,18 +16,21 @@ from cleave.ops.base import (
     Floats,
     Forward,
     Ints,
+    Lora,
+    LowRank,
     Ops,
     Read,
     Routing,
     Tensor,
 )
 from cleave.ops.checks import check_experts, check_rows, check_shape, elementwise_width, require
-from cleave.ops.device import Device
+from cleave.ops.device import Buffer, Device
 from cleave.ops.gpu import attention as attending
 from cleave.ops.gpu.driver.arguments import Kind, Pointer
 from cleave.ops.gpu.driver.cuda import CudaStream
 from cleave.ops.gpu.graphs import Graphs
 from cleave.ops.gpu.kernels import rows as kernels
+from cleave.ops.gpu.lora import LazyLora, upload_adapter
 from cleave.ops.gpu.matmul import LazyMatmul
 from cleave.ops.gpu.moe import MoeDispatch
 from cleave.ops.gpu.queue import LaunchQueue, padded
@@ -78,6 +81,9 @@ class GpuOps(Ops):
 
     def load_experts(self, name: str, count: int, read: Callable[[int], NDArray[Any]]) -> Matrix:
         return load_matrices(self.device, count, read, exact=False, quantized=self._quantized)
+
+    def load_adapter(self, layers: Sequence[Sequence[LowRank]]) -> Buffer:
+        return upload_adapter(self.device, layers)
 
     def capture(self, forward: Forward) -> Forward:
         def run(queue: LaunchQueue, batch: Batch) -> Any:
@@ -138,6 +144,11 @@ class GpuOps(Ops):
         return GpuTensor(
             self._queue, x.count, weight.outputs, LazyMatmul(self._queue, x, weight, vector(bias, weight.outputs))
         )
+
+    def lora_linear(self, x: Any, weight: Any, bias: Tensor | None, lora: Lora, batch: Batch) -> GpuTensor:
+        check_rows(x, self._queue.rows(batch), weight.inputs)
+        matmul = LazyMatmul(self._queue, x, weight, vector(bias, weight.outputs))
+        return GpuTensor(self._queue, x.count, weight.outputs, LazyLora(matmul, lora, batch))
 
     def gather(self, x: Any, width: int) -> GpuTensor:
         """At once, not when it is read: every rank must take part, and only rank 0 reads logits."""

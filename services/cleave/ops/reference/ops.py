@@ -1,7 +1,7 @@
 """`Ops` in plain Paddle operations: float32, with a float16 KV cache. Not batch-invariant."""
 
 import platform
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -10,7 +10,22 @@ import paddle
 from numpy.typing import NDArray
 from paddle.nn import functional
 
-from cleave.ops.base import Attention, Batch, Elementwise, Floats, Forward, Ints, Ops, Read, Rotary, Routing, Tensor
+from cleave.ops.base import (
+    Attention,
+    Batch,
+    Elementwise,
+    Floats,
+    Forward,
+    Ints,
+    Lora,
+    LowRank,
+    Ops,
+    Read,
+    Rotary,
+    Routing,
+    Tensor,
+)
+from cleave.ops.checks import adapter_tiles
 from cleave.ops.device import Buffer
 from cleave.ops.group import Group
 from cleave.ops.paddle_tensors import PaddleTensors
@@ -39,6 +54,9 @@ class ReferenceOps(Ops):
     def load_experts(self, name: str, count: int, read: Callable[[int], NDArray[Any]]) -> Any:
         return [self.tensors.from_numpy(read(index)) for index in range(count)]
 
+    def load_adapter(self, layers: Sequence[Sequence[LowRank]]) -> Any:
+        return layers
+
     def capture(self, forward: Forward) -> Forward:
         return forward
 
@@ -56,6 +74,14 @@ class ReferenceOps(Ops):
             return paddle.zeros([0, weight.shape[0]])
         y = paddle.matmul(x, weight, transpose_y=True)
         return y if bias is None else y + bias
+
+    def lora_linear(self, x: Any, weight: Any, bias: Tensor | None, lora: Lora, batch: Batch) -> Any:
+        y = self.linear(x, weight, bias)
+        for row, rows, adapter in adapter_tiles(batch, lora.slots, x.shape[0]):
+            for first, a, b in adapter[lora.layer]:
+                hidden = self.linear(x[row : row + rows], self.tensors.from_numpy(a))
+                y[row : row + rows, first : first + len(b)] += self.linear(hidden, self.tensors.from_numpy(b))
+        return y
 
     def gather(self, x: Any, width: int) -> Any:
         rows, shard = x.shape

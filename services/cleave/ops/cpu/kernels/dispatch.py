@@ -10,7 +10,7 @@ from typing import Any
 from numba.extending import intrinsic
 
 from cleave.ops.cpu import instructions as ops
-from cleave.ops.cpu.kernels import attention, elementwise, matmul, moe, rope, rows
+from cleave.ops.cpu.kernels import attention, elementwise, lora, matmul, moe, rope, rows
 from cleave.ops.cpu.kernels.language import FLOATS, I64, INT, WORDS, Pointer
 
 KERNELS: dict[type, tuple[Any, Any]] = {
@@ -27,6 +27,8 @@ KERNELS: dict[type, tuple[Any, Any]] = {
     ops.MoeRoute: (rows.plan_rows, moe.route),
     ops.MoeSort: (moe.plan_sort, moe.sort),
     ops.MoeCombine: (rows.plan_rows, moe.combine),
+    ops.Shrink: (lora.plan_shrink, lora.shrink),
+    ops.Expand: (lora.plan_expand, lora.expand),
 }
 
 
