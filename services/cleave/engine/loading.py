@@ -1,7 +1,9 @@
 """Loads a checkpoint into a warm engine."""
 
+import logging
 from contextlib import ExitStack
 
+from cleave.adapters.named import about, named_adapters
 from cleave.checkpoint.source import Checkpoint
 from cleave.checkpoint.split import check_split
 from cleave.engine.base import Engine
@@ -11,10 +13,13 @@ from cleave.engine.ranks.followers import Followers
 from cleave.engine.ranks.leader import Leader
 from cleave.engine.ranks.part import Part, load_part
 from cleave.engine.sequence import Sequence
+from cleave.errors import AdapterLost
 from cleave.models.base import Decoder, Encoder
 from cleave.resources.kv_blocks import pool_blocks
 from cleave.settings import Settings
 from cleave.v1.job_pb2 import Job
+
+log = logging.getLogger(__name__)
 
 
 def load_engine(settings: Settings, checkpoint: Checkpoint, role: str) -> Engine:
@@ -28,7 +33,9 @@ def load_engine(settings: Settings, checkpoint: Checkpoint, role: str) -> Engine
             engine = EncoderEngine(settings, checkpoint, part.fingerprint, part.model, part.ops.tensors)
         else:
             engine = _paged_engine(settings, checkpoint, part, part.model, followers, shared=role != "offline")
-        _warm_up(engine)
+        held.callback(engine.adapters.close)
+        _warm_up(engine, Job())
+        _preload_adapters(settings, engine)
         if followers:
             followers.begin_serving()
         engine.held.push(held.pop_all())
@@ -48,10 +55,24 @@ def _paged_engine(
     return PagedEngine(settings, checkpoint, fingerprint, model, ops, memory, sampler)
 
 
-def _warm_up(engine: Engine) -> None:
+def _preload_adapters(settings: Settings, engine: Engine) -> None:
+    """One that does not fit stops the start. One whose files have gone since `cleave serve` read them fails alone."""
+    last = None
+    for name, adapter in named_adapters(settings).items():
+        try:
+            with about(name):
+                engine.adapters.preload(adapter)
+            last = adapter
+        except AdapterLost as error:
+            log.error("The adapter %s cannot be served: %s", name, error.message)
+    if last is not None:
+        _warm_up(engine, Job(adapter=last))
+
+
+def _warm_up(engine: Engine, job: Job) -> None:
     """Compiles or loads the kernels and touches the weights, so that the first request does not."""
     for length in (min(8, engine.checkpoint.max_model_len), 1):
-        sequence = Sequence(Job(), [0] * length)
+        sequence = Sequence(job, [0] * length)
         sequence.enters_cache, sequence.reads_logits = False, engine.checkpoint.config.generates
         engine.add(sequence)
         while engine.admit() or engine.step().busy:

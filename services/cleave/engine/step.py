@@ -1,14 +1,14 @@
 """One engine step on the device: a forward pass, the sampling of its outputs, and verifying its draft tokens."""
 
 from collections import deque
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 import numpy as np
 
-from cleave.engine.batches import make_batch
-from cleave.engine.sequence import Chunk
+from cleave.engine.batches import adapter_runs, make_batch
+from cleave.engine.sequence import Chunk, Sequence
 from cleave.models.base import Decoder
 from cleave.ops.base import Batch, DeviceSampler, Ops, Tensor
 from cleave.ops.sampling import Ask, Drawn
@@ -23,22 +23,26 @@ class ModelRunner:
     cache: Tensor
     sampler: DeviceSampler
     vocab_size: int
+    adapter_slots: Mapping[Sequence, int]
 
 
 class Step:
     """Making one launches the forward pass. Then `sample`, before the next is made, and `collect`."""
 
     def __init__(self, runner: ModelRunner, chunks: list[Chunk]) -> None:
+        if slots := runner.adapter_slots:  # neighbours share one reading of their adapter
+            chunks = sorted(chunks, key=lambda chunk: slots.get(chunk.sequence, -1))
         sampled = [chunk for chunk in chunks if chunk.sequence.reads_logits]  # first, so that the head skips the others
         self.chunks = sampled + [chunk for chunk in chunks if not chunk.sequence.reads_logits]
         self.speculates = any(chunk.drafts for chunk in chunks)
         self._runner = runner
+        self._slots = [slots.get(chunk.sequence) for chunk in sampled] if slots else []
         self._outputs = [chunk.sequence.outputs(chunk.start, chunk.stop) for chunk in self.chunks]
         self._first_rows = [0, *accumulate(map(len, self._outputs))]
         self._logit_rows = self._first_rows[len(sampled)]
         self._logits: dict[int, Tensor] = {}  # by first row, where draft tokens may need them again
         self._answers: deque[tuple[list[_Row], Callable[[], list[Drawn | Exception]]]] = deque()
-        self._hidden = runner.model.forward(make_batch(self.chunks, self._outputs), runner.cache)
+        self._hidden = runner.model.forward(make_batch(self.chunks, self._outputs, slots), runner.cache)
         self._wait = runner.sampler.fence()
 
     def sample(self) -> None:
@@ -91,10 +95,10 @@ class Step:
     def _logits_from(self, first: int) -> Tensor:
         hidden, rows = self._hidden, self._first_rows[-1]
         if (stop := min(first + self._runner.sampler.rows, self._logit_rows)) - first < rows:
-            every = np.arange(rows, dtype=np.int32)  # as one sequence, to choose from
-            piece = Batch(every, every, np.array([0, rows], np.int32), every[None, :1], every[first:stop])
+            piece = replace(Batch.of_rows(rows), output_rows=np.arange(first, stop, dtype=np.int32))
             hidden = self._runner.ops.outputs(hidden, piece)
-        return self._runner.model.logits(hidden)
+        starts = [min(max(row, first), stop) - first for row in self._first_rows[: len(self._slots) + 1]]
+        return self._runner.model.logits(hidden, adapter_runs(self._slots, starts))
 
 
 def _verify(row: _Row, answer: Drawn | Exception) -> _Row | None:

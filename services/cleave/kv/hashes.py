@@ -11,12 +11,14 @@ _DIGEST_BYTES = 16
 
 
 class HashChain:
-    """The hashes of a job's blocks, which grow with its tokens. Each covers the salt and everything before it."""
+    """A job's block hashes, which grow with its tokens. Each covers the salt, the adapter and all before it."""
 
     def __init__(self, job: Job, block_size: int) -> None:
         self.hashes: list[bytes] = []
         self._block_size = block_size
         self._last = blake2b(job.cache_salt.encode(), digest_size=_DIGEST_BYTES, person=b"salt").digest()
+        if job.adapter.digest:
+            self._last = blake2b(self._last + job.adapter.digest, digest_size=_DIGEST_BYTES, person=b"adapter").digest()
         # Every image has the same placeholder tokens, so a block also hashes the images that it holds a part of.
         self._images: defaultdict[int, bytes] = defaultdict(bytes)
         for media in job.media:

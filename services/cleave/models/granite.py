@@ -9,7 +9,7 @@ from cleave.models.llama import LlamaConfig
 from cleave.models.moe import check_routing, moe, numbered_experts, stacked_experts
 from cleave.models.transformer import Transformer
 from cleave.models.weights import Weights
-from cleave.ops.base import Routing, Tensor
+from cleave.ops.base import Ints, Routing, Tensor
 from cleave.settings import Settings
 
 
@@ -44,6 +44,6 @@ class GraniteMoe(Transformer):
         mlp = moe(router, Routing(own.num_experts_per_tok, normalize=True), experts)
         return pre_norm(config, weights, attention, mlp, own.residual_multiplier)
 
-    def logits(self, hidden: Tensor) -> Tensor:
+    def logits(self, hidden: Tensor, adapters: Ints | None = None) -> Tensor:
         scale = 1 / self._own.logits_scaling
-        return super().logits(hidden if scale == 1 else self._ops.add(hidden, hidden, scale - 1))
+        return super().logits(hidden if scale == 1 else self._ops.add(hidden, hidden, scale - 1), adapters)

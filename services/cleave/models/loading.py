@@ -7,6 +7,7 @@ from cleave.checkpoint.shards import list_tensors
 from cleave.checkpoint.source import Checkpoint
 from cleave.models import bert, ernie, granite, llama, mpnet, qwen, smollm3
 from cleave.models.base import Decoder, Encoder
+from cleave.models.lora import LoraLayers
 from cleave.models.parallel import Sharding
 from cleave.models.vision.ernie import ErnieVLModel
 from cleave.models.vision.qwen import QwenVLModel
@@ -44,7 +45,8 @@ def load_model(checkpoint: Checkpoint, ops: Ops, settings: Settings, *, progress
     paddle = "ernie.embed_tokens.weight" in stored
     sharding = Sharding(ops.group.rank, ops.group.size, settings.enable_expert_parallel) if ops.group else Sharding()
     with show_progress("Loading weights", checkpoint.weight_bytes, bar=progress) as advance:
-        weights = Weights(ops, stored, advance, sharding, transposed=paddle)
+        weights = Weights(ops, stored, advance, sharding, LoraLayers(ops, stored), transposed=paddle)
         model = FAMILIES[checkpoint.config.model_type](checkpoint, weights, settings)
+    model.lora = weights.lora
     ops.finish_loading()
     return model

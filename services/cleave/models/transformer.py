@@ -12,7 +12,7 @@ from cleave.models.base import Decoder
 from cleave.models.layers import DecoderLayer, rms_norm
 from cleave.models.rope import make_rotary
 from cleave.models.weights import Linear, Weights
-from cleave.ops.base import Batch, CacheSpec, Forward, KVLayout, Rotary, Tensor, Weight
+from cleave.ops.base import Batch, CacheSpec, Forward, Ints, KVLayout, Rotary, Tensor, Weight
 from cleave.settings import Settings
 
 
@@ -32,7 +32,8 @@ class Transformer(Decoder):
         self._layers = [self.make_layer(text.under(f"layers.{index}"), index) for index in range(config.layers)]
         self._norm = rms_norm(text.under("norm"), config.hidden_size, config.norm_eps)
         self._head = _head(config, weights, table, self._embedding)
-        self._captured: tuple[Tensor, Forward] | None = None
+        # One pass without adapters and one with, each beside what it was captured for.
+        self._captured: dict[bool, tuple[Tensor, object, Forward]] = {}
 
     @abstractmethod
     def make_layer(self, weights: Weights, index: int) -> DecoderLayer:
@@ -48,19 +49,25 @@ class Transformer(Decoder):
         return make_rotary(self.config)
 
     def forward(self, batch: Batch, cache: Tensor) -> Tensor:
-        if self._captured is None or self._captured[0] is not cache:
-            self._captured = cache, self._ops.capture(lambda batch: self._run(batch, cache))
-        return self._captured[1](batch)
+        adapted = batch.adapters is not None
+        known, reach = self._captured.get(adapted), self.lora.reach if adapted else None
+        if known is None or known[0] is not cache or known[1] != reach:
+            known = self._captured[adapted] = cache, reach, self._ops.capture(lambda batch: self._run(batch, cache))
+        return known[2](batch)
 
-    def logits(self, hidden: Tensor) -> Tensor:
+    def logits(self, hidden: Tensor, adapters: Ints | None = None) -> Tensor:
         if self._head is None:
             raise InvalidRequest("This model only makes embeddings.", param="model")
-        return self._head(hidden)
+        if adapters is None:
+            return self._head(hidden)
+        with self.lora.applying(Batch.of_rows(self._ops.tensors.rows(hidden), adapters)):
+            return self._head(hidden)
 
     def _run(self, batch: Batch, cache: Tensor) -> Tensor:
         x = self._ops.embed(self._embedding, batch, self.embedding_scale)
-        for layer in self._layers:
-            x = layer(x, cache, batch)
+        with self.lora.applying(batch):
+            for layer in self._layers:
+                x = layer(x, cache, batch)
         return self._norm(self._ops.outputs(x, batch))
 
 
@@ -69,7 +76,7 @@ def _head(config: ModelConfig, weights: Weights, table: str, embedding: Weight) 
         return None
     shape = config.vocab_size, config.hidden_size
     if config.tied is not False and head_is_table(weights.stored):
-        return Linear(weights.ops, embedding) if weights.sharding.size == 1 else weights.tied_head(table, shape[0])
+        return weights.tied_head(table, embedding, *shape)
     if config.tied and weights.stored[HEAD].shape == shape:  # a tied head may lie as the table does, in Paddle too
         weights = replace(weights, transposed=False)
     return weights.column_parallel("lm_head", *shape)

@@ -1,6 +1,6 @@
 """Hands a checkpoint's tensors to `Ops` one at a time, after checking their names and shapes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from cleave.checkpoint.progress import Advance
 from cleave.checkpoint.shards import Stored, find_tensor
+from cleave.models.lora import LoraLayers
 from cleave.models.parallel import OutputShard, Sharding, read_shards
 from cleave.ops.base import Floats, Ops, Read, Tensor, Weight
 
@@ -20,9 +21,10 @@ class Linear:
     weight: Weight
     bias: Tensor | None = None
     gathered: int | None = None  # where `weight` is a rank's shard, the outputs of all the ranks
+    adapted: Callable[[Tensor, Weight, Tensor | None], Tensor] | None = None  # the matmul, if adapters may update it
 
     def __call__(self, x: Tensor) -> Tensor:
-        y = self.ops.linear(x, self.weight, self.bias)
+        y = (self.adapted or self.ops.linear)(x, self.weight, self.bias)
         return y if self.gathered is None else self.ops.gather(y, self.gathered)
 
 
@@ -34,6 +36,7 @@ class Weights:
     stored: Mapping[str, Stored]
     advance: Advance
     sharding: Sharding
+    lora: LoraLayers
     prefix: str = ""
     transposed: bool = False  # linear layers are stored [in, out], as Paddle has them
 
@@ -73,11 +76,14 @@ class Weights:
         """An embedding, which Paddle stores as PyTorch does."""
         return self.ops.load_matrix(self.prefix + name, self.find(f"{name}.weight", rows, width).read)
 
-    def tied_head(self, name: str, rows: int) -> Linear:
+    def tied_head(self, name: str, table: Weight, rows: int, width: int) -> Linear:
         """An embedding that has been loaded whole, as a column-parallel linear."""
-        name = self.prefix + name
-        read = partial(read_shards, [partial(_rows, self.stored[f"{name}.weight"])], [self.sharding.shard(rows)])
-        return Linear(self.ops, self.ops.load_matrix(self.sharding.label(name), read), gathered=rows)
+        name, shards = self.prefix + name, [self.sharding.shard(rows)]
+        head = self._adaptable(table, None, {"lm_head": rows}, shards, width)
+        if self.sharding.size == 1:
+            return head
+        read = partial(read_shards, [partial(_rows, self.stored[f"{name}.weight"])], shards)
+        return replace(head, weight=self.ops.load_matrix(self.sharding.label(name), read), gathered=rows)
 
     def linear(self, name: str, outputs: int, inputs: int, *, bias: bool = False, exact: bool = False) -> Linear:
         return self.fused({name: outputs}, inputs, bias=bias, exact=exact)
@@ -98,10 +104,9 @@ class Weights:
         """As `fused`, but only these outputs of each layer, not gathered. One part may hold all the layers."""
         name = self.sharding.label(self.prefix + "+".join(parts))
         weight = self.ops.load_matrix(name, self.reader(parts, shards, inputs), exact=exact)
-        if not bias:
-            return Linear(self.ops, weight)
-        biases = [partial(_rows, self.find(f"{name}.bias", outputs)) for name, outputs in parts.items()]
-        return Linear(self.ops, weight, self.ops.tensors.from_numpy(read_shards(biases, shards).astype(np.float32)))
+        biases = [partial(_rows, self.find(f"{name}.bias", outputs)) for name, outputs in parts.items() if bias]
+        added = self.ops.tensors.from_numpy(read_shards(biases, shards).astype(np.float32)) if bias else None
+        return self._adaptable(weight, added, parts, shards, inputs)
 
     def reader(self, parts: Mapping[str, int], shards: Sequence[OutputShard], inputs: int) -> Read:
         """Checks the matrices now, and reads their shards as one [outputs, inputs] when called."""
@@ -115,6 +120,12 @@ class Weights:
         """A `reader` for each of the experts that are stored as one tensor."""
         stack = self.find(name, count, sum(shard.outputs for shard in shards), inputs)
         return [partial(read_shards, [partial(_rows, stack.at(index))], shards) for index in range(count)]
+
+    def _adaptable(
+        self, weight: Weight, bias: Tensor | None, parts: Mapping[str, int], shards: Sequence[OutputShard], inputs: int
+    ) -> Linear:
+        layer = self.lora.add({self.prefix + name: outputs for name, outputs in parts.items()}, shards, inputs)
+        return Linear(self.ops, weight, bias, adapted=partial(self.lora.linear, layer))
 
 
 def _rows(tensor: Stored, rows: range) -> NDArray[Any]:

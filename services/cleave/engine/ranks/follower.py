@@ -12,6 +12,7 @@ from threading import Thread
 
 import numpy as np
 
+from cleave.adapters.store import fetch_adapter
 from cleave.checkpoint.source import open_checkpoint
 from cleave.engine.ranks.batches import unpack_batch
 from cleave.engine.ranks.part import join_group, load_part
@@ -44,8 +45,12 @@ def follow(line: Connection) -> None:
         order = RankOrder.FromString(line.recv_bytes())
         if order.HasField("forward"):
             model.forward(unpack_batch(order.forward), cache)
+        elif order.HasField("place"):
+            adapter = order.place.adapter
+            model.place_adapter(order.place.slot, model.lora.load(adapter, fetch_adapter(settings, adapter)))
         else:
-            model.logits(ops.gather(ops.tensors.from_numpy(np.zeros((order.logits, width), np.float32)), width))
+            hidden = ops.gather(ops.tensors.from_numpy(np.zeros((order.logits, width), np.float32)), width)
+            model.logits(hidden, np.array(order.adapters, np.int32).reshape(-1, 3) if order.adapters else None)
 
 
 def main() -> None:

@@ -33,7 +33,7 @@ read_shrink, read_expand, read_layer, read_update = (
 def add_products(
     x: Pointer, x_pitch: int, rows: int, weights: Pointer, depth: int, y: Pointer, y_pitch: int, columns: int
 ) -> None:
-    """y [rows, columns] += x [rows, depth] times weights [depth, LANES]. With under HEIGHT rows, the last is repeated."""
+    """y [rows, columns] += x [rows, depth] times weights [depth, LANES]. Short of HEIGHT rows, the last repeats."""
     second, third, fourth = min(1, rows - 1), min(2, rows - 1), min(3, rows - 1)
     x1, x2, x3 = x + second * x_pitch, x + third * x_pitch, x + fourth * x_pitch
     y1, y2, y3 = y + second * y_pitch, y + third * y_pitch, y + fourth * y_pitch
