@@ -12,7 +12,7 @@ import psutil
 import triton
 
 from cleave.models.loading import load_model
-from cleave.ops.base import Attention, Routing
+from cleave.ops.base import Attention, Lora, Routing
 from cleave.ops.device import Buffer, Device
 from cleave.ops.gpu.driver.compiler import compile_variant, variant_of
 from cleave.ops.gpu.kv import Strided, move_blocks
@@ -64,7 +64,10 @@ def call_the_rest(device):
     table = ops.load_matrix("table", lambda: np.zeros((9, 240), np.float16))
     stacks = [ops.load_experts("experts", 2, lambda _, n=n: np.zeros((240, n), np.float32)) for n in (240, 120)]
     batch = batch_of(([0, 0], [0], 0, 2), media_rows=ints([0]), media=np.zeros((1, 240)))
+    wide = ops.tensors.from_numpy(np.zeros((2, 4096))), ops.load_matrix("wide", lambda: np.zeros((9, 4096), np.float16))
     for y in (
+        ops.lora_linear(x, table, None, Lora({}, 0, 64), batch),
+        ops.lora_linear(*wide, None, Lora({}, 0, 256), batch),
         ops.embed(table, batch),
         ops.gather(ops.norm(ops.tensors.from_numpy(np.zeros((2, 80))), head, head, 1e-5), 150),
         ops.elementwise("gelu", x),

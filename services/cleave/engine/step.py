@@ -10,8 +10,9 @@ import numpy as np
 from cleave.engine.batches import adapter_runs, make_batch
 from cleave.engine.sequence import Chunk, Sequence
 from cleave.models.base import Decoder
-from cleave.ops.base import Batch, DeviceSampler, Ops, Tensor
+from cleave.ops.base import Batch, DeviceSampler, Floats, Ops, Tensor
 from cleave.ops.sampling import Ask, Drawn
+from cleave.v1.preprocessor_pb2 import Pixels
 
 _Row = tuple[Chunk, int, int]  # with its position in the sequence, and its place among the step's outputs
 
@@ -24,6 +25,12 @@ class ModelRunner:
     sampler: DeviceSampler
     vocab_size: int
     adapter_slots: Mapping[Sequence, int]
+
+    def encode_media(self, sequence: Sequence, pixels: Pixels) -> Floats:
+        if (slot := self.adapter_slots.get(sequence)) is None:
+            return self.model.encode_media(pixels)
+        with self.model.lora.applying(slot):
+            return self.model.encode_media(pixels)
 
 
 class Step:

@@ -93,7 +93,7 @@ class LoraLayers:
         self.reach = layers.union(loaded.ranks), 1 << (max([rank, *loaded.ranks.values()]) - 1).bit_length()
 
     @contextmanager
-    def applying(self, rows: Batch | int | None) -> Iterator[None]:
+    def applying(self, rows: Batch | int) -> Iterator[None]:
         """Within it, linear layers take the adapters of a batch's rows, or the one in a slot for all rows."""
 
         def whole(x: Tensor) -> Batch:
@@ -102,7 +102,7 @@ class LoraLayers:
 
         if isinstance(rows, int):
             self._batch_of = whole
-        elif rows is not None and rows.adapters is not None:
+        elif rows.adapters is not None:
             self._batch_of = lambda _: rows
         try:
             yield

@@ -51,15 +51,18 @@ class AdapterChange(_message.Message):
     TIME_FIELD_NUMBER: _builtins.int
     BASE_FIELD_NUMBER: _builtins.int
     ADAPTER_FIELD_NUMBER: _builtins.int
-    UNLOADED_FIELD_NUMBER: _builtins.int
+    REPLACES_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     time: _builtins.int
     """Nanoseconds since 1970, and above those of the name's earlier changes."""
     base: _builtins.str
     """The served name of the base model."""
-    unloaded: _builtins.bool
+    replaces: _builtins.bytes
+    """The digest of the adapter that `--lora-modules` gave this name, if any. Another one there undoes the change."""
     @_builtins.property
-    def adapter(self) -> _cluster_pb2.Adapter: ...
+    def adapter(self) -> _cluster_pb2.Adapter:
+        """Unset: the name was unloaded."""
+
     def __init__(
         self,
         *,
@@ -67,11 +70,11 @@ class AdapterChange(_message.Message):
         time: _builtins.int = ...,
         base: _builtins.str = ...,
         adapter: _cluster_pb2.Adapter | None = ...,
-        unloaded: _builtins.bool = ...,
+        replaces: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "base", b"base", "name", b"name", "time", b"time", "unloaded", b"unloaded"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "base", b"base", "name", b"name", "replaces", b"replaces", "time", b"time"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

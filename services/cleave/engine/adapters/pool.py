@@ -36,7 +36,7 @@ class AdapterPool:
         self.slots: dict[Sequence, int] = {}  # of those that may run, and have an adapter
         self._model = model
         self._residents: OrderedDict[bytes, _Resident] = OrderedDict()  # by digest, the least recently used first
-        self._waiting: dict[Sequence, None] = {}  # in order of arrival
+        self.waiting: dict[Sequence, None] = {}  # in order of arrival
         self._failed: list[Sequence] = []
         self._loaders = ThreadPoolExecutor(_LOADERS, "adapter")
 
@@ -59,11 +59,11 @@ class AdapterPool:
     def holds_back(self, sequence: Sequence) -> bool:
         """If so, `take_ready` or `take_failed` gives it later."""
         if adapted := bool(sequence.job.adapter.digest):
-            self._waiting[sequence] = None
+            self.waiting[sequence] = None
         return adapted
 
     def release(self, sequence: Sequence) -> None:
-        self._waiting.pop(sequence, None)
+        self.waiting.pop(sequence, None)
         self.slots.pop(sequence, None)
         if self._residents and (resident := self._residents.get(sequence.job.adapter.digest)):
             resident.users.discard(sequence)
@@ -72,7 +72,7 @@ class AdapterPool:
         """While one waits for a slot, the least recently used adapter gets no new sequence, and so will leave."""
         ready: list[Sequence] = []
         leaving: _Resident | None = None
-        for sequence in list(self._waiting):
+        for sequence in list(self.waiting):
             adapter = sequence.job.adapter
             if (resident := self._residents.get(adapter.digest)) is None:
                 if leaving is not None or (slot := self._free_slot()) is None:
@@ -87,13 +87,13 @@ class AdapterPool:
                 resident.users.add(sequence)
                 if resident is not leaving:
                     self._residents.move_to_end(adapter.digest)
-        for digest, resident in list(self._residents.items()) if self._waiting else ():
+        for digest, resident in list(self._residents.items()) if self.waiting else ():
             if resident.loading is not None and resident.loading.done():
                 self._place(digest, resident, resident.loading)
-        for sequence in list(self._waiting):
+        for sequence in list(self.waiting):
             resident = self._residents.get(sequence.job.adapter.digest)
             if resident is not None and resident.loading is None and sequence in resident.users:
-                del self._waiting[sequence]
+                del self.waiting[sequence]
                 self.slots[sequence] = resident.slot
                 ready.append(sequence)
         return ready
@@ -117,7 +117,7 @@ class AdapterPool:
         except Exception as error:
             del self._residents[digest]
             for sequence in resident.users:
-                del self._waiting[sequence]
+                del self.waiting[sequence]
                 self._failed.append(sequence)
             if resident.users:
                 self._fail(resident.users, error)
