@@ -19,7 +19,9 @@ def test_a_mixed_batch_agrees_with_peft_and_has_each_reply_s_own_bits(tmp_path, 
     scored = SamplingParams(max_tokens=2, temperature=0, logprobs=1, prompt_logprobs=0)
     with LLM(base, quantization=quantization, **FLAGS) as llm:
         plain = llm.generate(prompts[0], scored)
-        alone = [llm.generate(prompt, scored, lora_request=lora)[0] for prompt, lora in zip(prompts, loras, strict=True)]
+        alone = [
+            llm.generate(prompt, scored, lora_request=lora)[0] for prompt, lora in zip(prompts, loras, strict=True)
+        ]
         assert llm.generate([*prompts, prompts[0]], scored, lora_request=[*loras, None]) == alone + plain
     for result, reply in zip(alone, replies, strict=True):
         errors = np.array([entry.logprob for entry in result.prompt_logprobs[-12:]]) - reply["logprobs"]

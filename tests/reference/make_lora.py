@@ -25,6 +25,7 @@ from tests.vision_checkpoints import SPELLINGS, tiny_vision_checkpoint
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ALL = {"target_modules": "all-linear"}
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
+SHARED = ["shared_experts.gate_proj", "shared_experts.up_proj", "shared_experts.down_proj"]
 PATTERNS = {
     "rank_pattern": {"v_proj": 20, r"layers\.1\.mlp\..*": 1},
     "alpha_pattern": {"^model.layers.0.self_attn.q_proj": 2, "up_proj": 3},
@@ -39,7 +40,7 @@ CASES = {
     "head": ("llama3", 0.5, {"target_modules": ["o_proj", "lm_head"]}),
     "tied-head": ("qwen3", 0.5, {"target_modules": ["q_proj", "lm_head"]}),
     "moe": ("granitemoe", 0.5, {"target_modules": ATTENTION}),
-    "shared-experts": ("ernie4_5_moe", 0.5, {"target_modules": r".*(shared_experts\..*_proj|self_attn\.v_proj)"}),
+    "shared-experts": ("ernie4_5_moe", 0.5, {"target_modules": ["v_proj", *SHARED]}),
     "bert": ("bert", 0.3, {"target_modules": ["query", "value", "output.dense"]}),
     "smolvlm": ("smolvlm", 0.3, ALL | {"r": 4}),
     "qwen-vl": ("qwen-vl", 0.3, ALL | {"r": 4}),
@@ -86,7 +87,7 @@ def make_case(base, gain, options, folder):
         return entry | {"prompt_logprobs": rounded(logprobs[torch.arange(len(ids) - 1), ids[1:]])}
     if base == "bert":
         states = model(input_ids=torch.tensor(prompts[1:])).last_hidden_state
-        return entry | {"prompt": prompts[1], "mean": rounded(states[0].mean(0))}
+        return entry | {"prompt": prompts[1], "cls": rounded(states[0, 0])}
     return entry | {"replies": [greedy(model, prompt, 12) for prompt in prompts]}
 
 

@@ -27,7 +27,7 @@ _Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 _TEMPLATE_FILES = ("chat_template.jinja", "tokenizer_config.json")
 
 
-class _Module(Section):
+class _GivenAdapter(Section):
     name: _Text
     path: _Text
     digest: Annotated[str, AfterValidator(lambda text: bytes.fromhex(text).hex())] = ""  # once it has been read
@@ -61,15 +61,15 @@ def about(name: str) -> Iterator[None]:
         raise StartupError(f"The adapter {name}: {error.message}") from None
 
 
-def _modules(settings: Settings) -> list[_Module]:
-    modules: dict[str, _Module] = {}
+def _modules(settings: Settings) -> list[_GivenAdapter]:
+    modules: dict[str, _GivenAdapter] = {}
     for text in settings.lora_modules:
         name, equals, path = text.partition("=")
         try:
             fields = json.loads(text) if text.lstrip().startswith("{") or not equals else {"name": name, "path": path}
         except (ValueError, RecursionError):
             raise StartupError(f"--lora-modules: {text[:200]!r} is neither NAME=PATH nor a JSON object.") from None
-        module = parse(_Module, fields, "--lora-modules")
+        module = parse(_GivenAdapter, fields, "--lora-modules")
         if module.name in modules:
             raise StartupError(f"--lora-modules: two adapters have the name {module.name}.")
         if module.name in settings.model_names and not module.digest:
@@ -80,7 +80,7 @@ def _modules(settings: Settings) -> list[_Module]:
 
 def _with_base(settings: Settings) -> Settings:
     """A model's own adapter takes the model's names, and so answers in its place."""
-    model, (names, hub) = settings.model, _listing(settings.model, settings.revision)
+    model, (names, hub) = settings.model, _listing(settings, settings.model, settings.revision)
     if not {CONFIG, WEIGHTS, "adapter_model.bin"} & {name.lower() for name in names}:
         return settings
     beside, source = SINGLE in names or INDEX in names, f"{model}@{hub.commit}" if hub else model
@@ -98,7 +98,7 @@ def _with_base(settings: Settings) -> Settings:
     with about(f"{model} has the base model {base}"):
         if is_local(base) and not os.path.isdir(os.path.expanduser(base)):
             raise StartupError(f"there is no such folder. Pass the base as --model, with --lora-modules NAME={model}.")
-        if CONFIG in _listing(base, files.config.revision)[0]:
+        if CONFIG in _listing(settings, base, files.config.revision)[0]:
             raise StartupError("that has an adapter too, and two cannot be stacked.")
     log.info("%s is an adapter of %s", model, base)
     if hub:
@@ -108,15 +108,16 @@ def _with_base(settings: Settings) -> Settings:
     return settings.changed(model=base, revision=revision, chat_template=template)
 
 
-def _listing(model: str, revision: str | None) -> tuple[Collection[str], HubModel | None]:
+def _listing(settings: Settings, model: str, revision: str | None) -> tuple[Collection[str], HubModel | None]:
     """Nothing for what is no folder, which is for the reader of checkpoints to name."""
     if not model or is_local(model):
         return folder_sizes(path) if os.path.isdir(path := Path(os.path.expanduser(model))) and model else (), None
+    cache = settings.download_dir and settings.download_dir.expanduser()
     try:
-        cached = isinstance(huggingface_hub.try_to_load_from_cache(model, CONFIG, revision=revision), str)
+        cached = isinstance(huggingface_hub.try_to_load_from_cache(model, CONFIG, cache, revision), str)
     except ValueError:
         return (), None
-    hub = HubModel(model, revision, first=CONFIG if cached else "config.json")
+    hub = HubModel(model, revision, cache, settings.hf_token, first=CONFIG if cached else "config.json")
     return hub.sizes, hub
 
 

@@ -28,7 +28,7 @@ def open_adapter(settings: Settings, source: str) -> tuple[Adapter, AdapterFiles
             raise StartupError(f"{source} is not a folder. Pass the one that holds {CONFIG}.")
     else:
         repo, _, revision = source.partition("@")
-        hub = HubModel(repo, revision or None, first=CONFIG)
+        hub = HubModel(repo, revision or None, settings.download_dir, settings.hf_token, first=CONFIG)
         require_files(hub.sizes, source)
         hub.fetch([WEIGHTS], bar=False)
         folder, source = hub.folder, f"{repo}@{hub.commit}"

@@ -14,12 +14,13 @@ from cleave.engine.streams import DecodeStreams
 from cleave.engine.tiers import tier_fetches
 from cleave.errors import CleaveError, InvalidRequest
 from cleave.settings import Settings
+from cleave.v1.cluster_pb2 import Adapter
 from cleave.v1.decode_pb2 import DecodeStart, Output
 from cleave.v1.inference_pb2 import Embedding
 from cleave.v1.job_pb2 import Job
 
 _LINK = 0
-_GRAMMAR_WAIT_SECONDS = 0.05  # short, as the caller may have new streams to start
+_WAIT_SECONDS = 0.05  # short, as the caller may have new streams to start
 
 
 class LocalEngine:
@@ -29,11 +30,12 @@ class LocalEngine:
         engine = load_engine(settings, checkpoint, "offline")
         self._engine: Engine | None = engine
         self._streams: DecodeStreams | None = None
-        self._grammar_ready = Event()
+        self._woken = Event()  # by a grammar, an adapter or fetched blocks that are ready
+        engine.adapters.wake = self._woken.set
         if isinstance(engine, PagedEngine):
             try:
-                fetches = tier_fetches(settings, engine, self._grammar_ready.set)
-                self._streams = DecodeStreams(settings, engine, fetches, self._grammar_ready.set)
+                fetches = tier_fetches(settings, engine, self._woken.set)
+                self._streams = DecodeStreams(settings, engine, fetches, self._woken.set)
             except BaseException:
                 engine.close()
                 raise
@@ -58,6 +60,10 @@ class LocalEngine:
         if not isinstance(self.engine, PagedEngine) or self._streams is None:
             raise InvalidRequest("This model gives embeddings, and cannot generate.", param="model")
         self._streams.start(_LINK, start, pixels)
+
+    def check_adapter(self, adapter: Adapter) -> None:
+        """On any thread."""
+        self.engine.adapters.read(adapter)
 
     def cancel(self, stream: int) -> None:
         if self._streams is not None:
@@ -94,8 +100,7 @@ class LocalEngine:
         self._engine = self._streams = None
 
     def _step(self) -> None:
-        self._grammar_ready.clear()
-        if self._streams is None:
-            self.engine.step()
-        elif not self._streams.step() and self._streams:
-            self._grammar_ready.wait(_GRAMMAR_WAIT_SECONDS)
+        self._woken.clear()
+        busy = self.engine.step().busy if self._streams is None else self._streams.step()
+        if not busy and (self._streams or self.engine.adapters.waiting):
+            self._woken.wait(_WAIT_SECONDS)

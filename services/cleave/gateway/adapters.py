@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
+from itertools import chain
 from typing import TYPE_CHECKING, Self, TypeVar
 
 import grpc
@@ -11,7 +12,6 @@ import grpc
 from cleave.cluster.adapters import AdapterStore
 from cleave.cluster.admission import Admission
 from cleave.cluster.store import StoreUnreachable
-from cleave.cluster.ticket import Missing
 from cleave.errors import InvalidRequest, ModelNotFound, PeerUnavailable, Unavailable
 from cleave.rpc.channels import Channels
 from cleave.rpc.status import from_rpc
@@ -49,18 +49,19 @@ class AdapterChanges:
         await self._store.close()
 
     async def load(self, name: str, source: str, base: str, *, in_place: bool) -> None:
-        """Every worker of the base model checks the files first. Without a `base`, the adapter's own counts."""
-        models, known = self._roster.names(), self._names.find(name, self._roster.names())
+        """Every worker of the base model checks the files first."""
         self._check_free(name, in_place=in_place)
+        if not (models := self._roster.names()):
+            raise Unavailable("No preprocessor is up.")
         if base and base not in models:
             raise ModelNotFound(f"The base model {base[:200]!r} does not exist.", param="base_model_name")
-        try:
-            likely = base or (known.base if known else self._roster.catalog.resolve(""))
-        except Missing as missing:
-            raise Unavailable(f"No {missing} is up.") from None
-        facts = await self._ask_one(likely, lambda stub: stub.Describe(Adapter(source=source)))
-        base = base or (facts.base_model if facts.base_model in models else likely)
-        await self._ask_all(base, lambda stub: stub.Check(facts.adapter))
+        if known := self._names.find(name, models):
+            base = base or known.base
+        bases = [base] if base else list(dict.fromkeys(member.model_names[0] for member in models.values()))
+        facts = await self._ask_one(bases, lambda stub: stub.Describe(Adapter(source=source)))
+        base = await self._fitting(
+            [facts.base_model] if not base and facts.base_model in models else bases, facts.adapter
+        )
         async with self._change():
             self._check_free(name, in_place=in_place)
             await self._store.record(self._names.change(name, base, facts.adapter, self._roster.names()))
@@ -74,6 +75,21 @@ class AdapterChanges:
                 raise ModelNotFound(f"The adapter {name!r} does not exist.", param="lora_name")
             await self._store.record(self._names.change(name, "", None, models))
         log.info("Unloaded the adapter %r", name)
+
+    async def _fitting(self, bases: list[str], adapter: Adapter) -> str:
+        """The one of these models that takes the adapter. Where several would, none is guessed."""
+        checks = [self._ask_all(base, lambda stub: stub.Check(adapter)) for base in bases]
+        refusals = dict(zip(bases, await asyncio.gather(*checks, return_exceptions=True), strict=True))
+        for refusal in refusals.values():
+            if refusal is not None and (len(bases) == 1 or not isinstance(refusal, InvalidRequest)):
+                raise refusal
+        if not (fitting := [base for base in bases if refusals[base] is None]):
+            reasons = " ".join(f"{base}: {refusal}" for base, refusal in refusals.items())
+            raise InvalidRequest(f"The adapter fits no model here. {reasons}", param="lora_path")
+        if fitting[1:]:
+            advice = "Say in `base_model_name` which it was made for."
+            raise InvalidRequest(f"The adapter fits {' and '.join(fitting)}. {advice}", param="base_model_name")
+        return fitting[0]
 
     def _check_free(self, name: str, *, in_place: bool) -> None:
         if name in (models := self._roster.names()):
@@ -109,11 +125,11 @@ class AdapterChanges:
         keys = {member.model_key for member in self._roster.usable("preprocessor") if base in member.model_names}
         return [worker for role in WORKERS for key in keys for worker in self._roster.usable(role, key)]
 
-    async def _ask_one(self, base: str, question: _Question[Result]) -> Result:
-        for worker in self._workers(base):
+    async def _ask_one(self, bases: list[str], question: _Question[Result]) -> Result:
+        for worker in chain.from_iterable(map(self._workers, bases)):
             with suppress(PeerUnavailable):
                 return await self._ask(worker, question)
-        raise _no_worker(base)
+        raise _no_worker(" or ".join(bases))
 
     async def _ask_all(self, base: str, question: _Question[object]) -> None:
         """One that is lost meanwhile is passed over."""

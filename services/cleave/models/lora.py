@@ -20,7 +20,7 @@ _WRAPPERS = {"model", "language_model", "text_model", "ernie", "bert", "roberta"
 _LEAST_RANK = 64  # of a captured forward pass, so that most adapters need no new one
 
 
-class _Module(NamedTuple):
+class _TargetModule(NamedTuple):
     layer: int
     shape: tuple[int, int]
     held: list[tuple[int, range]]  # this rank's outputs of it, each run with its first output in the layer
@@ -40,7 +40,7 @@ class LoraLayers:
         self.reach: tuple[frozenset[int], int] = frozenset(), _LEAST_RANK
         self._ops, self._stored = ops, stored
         self._layers = 0
-        self._modules: dict[str, _Module] = {}
+        self._modules: dict[str, _TargetModule] = {}
         self._slots: dict[int, Weight] = {}
         self._batch_of: Callable[[Tensor], Batch] | None = None
 
@@ -48,7 +48,7 @@ class LoraLayers:
         """Numbers a layer that is made of these shards: one of each module, or else all of one."""
         first = offset = 0
         for name, shard in zip([*parts] * (len(shards) // len(parts)), shards, strict=True):
-            module = self._modules.setdefault(_plain(name), _Module(self._layers, (parts[name], inputs), []))
+            module = self._modules.setdefault(_plain(name), _TargetModule(self._layers, (parts[name], inputs), []))
             if rows := range(offset + shard.rows.start, offset + min(shard.rows.stop, shard.outputs)):
                 module.held.append((first, rows))
             first, offset = first + len(shard.rows), offset + shard.outputs * (len(parts) == 1)
