@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from cleave.errors import CleaveError as CleaveError
     from cleave.errors import InvalidRequest as InvalidRequest
     from cleave.errors import StartupError as StartupError
+    from cleave.offline.adapters import LoRARequest as LoRARequest
     from cleave.offline.async_llm import AsyncLLM as AsyncLLM
     from cleave.offline.llm import LLM as LLM
     from cleave.offline.params import SamplingParams as SamplingParams
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 _EXPORTS = {
     "cleave.engine.sampling.processors": ("LogitsProcessor",),
     "cleave.errors": ("CleaveError", "InvalidRequest", "StartupError"),
+    "cleave.offline.adapters": ("LoRARequest",),
     "cleave.offline.async_llm": ("AsyncLLM",),
     "cleave.offline.llm": ("LLM",),
     "cleave.offline.params": ("SamplingParams",),

@@ -75,7 +75,7 @@ class Unauthenticated(InvalidRequest):
 
 
 class Forbidden(InvalidRequest):
-    """A web page, or a host name, that the operator has not allowed."""
+    """A web page, a host name or a caller that the operator has not allowed."""
 
     status, grpc_code = 403, StatusCode.PERMISSION_DENIED
     code = "forbidden"
@@ -115,6 +115,12 @@ class Unavailable(CleaveError):
 
     status, grpc_code = 503, StatusCode.UNAVAILABLE
     code = "unavailable"
+
+
+class AdapterLost(Unavailable):
+    """A worker has no copy of an adapter, and the files that it was loaded from have changed or gone."""
+
+    code = "adapter_lost"
 
 
 class PeerUnavailable(Unavailable):

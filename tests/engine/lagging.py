@@ -66,9 +66,9 @@ class Lagging(DeviceSampler):
         self.idle += not self._queue
         return self.later(run)
 
-    def logits(self, hidden):
-        tensors = self._tensors
-        return self.later(lambda: np.array(tensors.to_numpy(self._model.logits(tensors.from_numpy(hidden.result())))))
+    def logits(self, hidden, adapters=None):
+        tensors, logits = self._tensors, self._model.logits
+        return self.later(lambda: np.array(tensors.to_numpy(logits(tensors.from_numpy(hidden.result()), adapters))))
 
     def begin(self, logits, asks):
         def answer(row, rules, slot):

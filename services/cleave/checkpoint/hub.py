@@ -28,14 +28,22 @@ _CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EAC
 class HubModel:
     """One commit of a hub model. `folder` holds the files that have been fetched, and `sizes` lists them all."""
 
-    def __init__(self, name: str, revision: str | None, cache: Path | None = None, token: str | None = None) -> None:
+    def __init__(
+        self,
+        name: str,
+        revision: str | None,
+        cache: Path | None = None,
+        token: str | None = None,
+        first: str = "config.json",
+    ) -> None:
+        """The file `first` is fetched at once."""
         # FastDeploy's documents use the names that ERNIE has on Baidu's own hub.
         self._repo = "baidu/" + name.partition("/")[2] if name.lower().startswith("paddlepaddle/ernie-") else name
-        self._revision, self._token = revision, token
+        self._revision, self._token, self._first = revision, token, first
         self._cache = os.path.abspath(os.path.expanduser(cache or huggingface_hub.constants.HF_HUB_CACHE))
         self._cache_setting = "--download-dir" if cache else "HF_HOME"
         self._guessed = False  # `sizes` is only what the cache holds
-        with self._explained(["config.json"]):
+        with self._explained([first]):
             self.folder, self.sizes = self._cached() or self._listed()
 
     @property
@@ -78,14 +86,14 @@ class HubModel:
                 raise StartupError(f"The hub is out of reach, and the cache lacks {_named(missing)} of {self._repo}.")
 
     def _cached(self) -> tuple[Path, dict[str, int]] | None:
-        config = huggingface_hub.try_to_load_from_cache(self._repo, "config.json", self._cache, self._revision)
+        config = huggingface_hub.try_to_load_from_cache(self._repo, self._first, self._cache, self._revision)
         if isinstance(config, str):
             with suppress(errors.CachedRepoTreeNotFoundError):
                 return Path(config).parent, self._tree(Path(config).parent.name)
         return None
 
     def _listed(self) -> tuple[Path, dict[str, int]]:
-        config = huggingface_hub.try_to_load_from_cache(self._repo, "config.json", self._cache, self._revision)
+        config = huggingface_hub.try_to_load_from_cache(self._repo, self._first, self._cache, self._revision)
         try:
             # Asked first because the download itself would wait on a silent network for ever.
             huggingface_hub.model_info(self._repo, revision=self._revision, timeout=_ANSWER_SECONDS, token=self._token)
@@ -101,7 +109,7 @@ class HubModel:
                 revision=self._revision,
                 cache_dir=self._cache,
                 token=self._token,
-                allow_patterns="config.json",
+                allow_patterns=self._first,
                 tqdm_class=_reporting(lambda _: None),
             )
         )

@@ -4,7 +4,9 @@ import logging
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
+from cleave.adapters.named import with_adapters
 from cleave.checkpoint.source import Checkpoint, open_checkpoint
 from cleave.cli.lineup import ModelEntry
 from cleave.cli.logs import report_workers
@@ -24,7 +26,7 @@ class HostPlan:
         wanted: list[WantedWorkers] = []
         for given in entries:
             with about(given, entries):
-                entry, checkpoint = _opened(given)
+                entry, checkpoint = _opened(replace(given, settings=with_adapters(given.settings)))
                 if any(other.checkpoint.key == checkpoint.key for other in wanted):  # its flags may differ
                     entry = entry.changed(deployment=entry.settings.deployment_name)
                 wanted.append(_wanted(entry, checkpoint, _label(entry, entries)))

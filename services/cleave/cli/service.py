@@ -60,6 +60,8 @@ def _run(role: str, settings: Settings, launcher_socket: int | None) -> None:
             loaded = threading.Event()
             if launcher is None:  # or else the launcher sees to all this
                 asyncio.run(check_redis(settings))
+                if role != "gateway":
+                    settings = importlib.import_module("cleave.adapters.named").with_adapters(settings)
                 if role in WORKERS:
                     settings = _allot(role, settings)
                     threading.Thread(target=_end_if_hung, args=[role, loaded], name="stall", daemon=True).start()

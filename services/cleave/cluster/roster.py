@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Collection
 
+from cleave.cluster.adapters import AdapterNames, NamedAdapter
 from cleave.cluster.catalog import Catalog, deployment_name
 from cleave.cluster.problems import Failures, Problem, kv_fingerprint, mismatches, served_context
 from cleave.cluster.ticket import Missing, Need, Workers
@@ -20,6 +21,7 @@ class Roster:
     def __init__(self, settings: Settings, secret_tag: str) -> None:
         self.members: list[Member] = []
         self.catalog = Catalog(settings)
+        self.adapters = AdapterNames()
         self.failures = Failures()
         self._settings = settings
         self._secret_tag = secret_tag
@@ -88,8 +90,13 @@ class Roster:
     def names(self) -> dict[str, Member]:
         return self.catalog.names()
 
+    def adapter(self, asked: str) -> NamedAdapter | None:
+        return self.adapters.find(asked, self.names())
+
     def resolve(self, asked: str) -> str:
-        return self.catalog.resolve(asked)
+        """An adapter's name gives its base model's."""
+        named = self.adapter(asked)
+        return self.catalog.resolve(named.base if named else asked)
 
     def deployment(self, asked: str) -> str:
         """The name of the deployment that a request for `asked` goes to. Empty if there is none now."""

@@ -13,6 +13,7 @@ import grpc
 
 from cleave.checkpoint.source import open_checkpoint
 from cleave.cluster.service import new_member, run_service
+from cleave.engine.adapters.service import AdapterService
 from cleave.engine.base import check_member
 from cleave.engine.fetches import Fetches
 from cleave.engine.loading import load_engine
@@ -156,4 +157,7 @@ async def run(settings: Settings) -> None:
         stack.push_async_callback(service.fetcher.close)
         gc.freeze()  # a full collection of all that was imported would be a gap in every stream
         stack.enter_context(service.thread)
-        await run_service(settings, member, partial(add_DecodeServicer_to_server, service), service.load)
+        add = AdapterService(engine.adapters, service.thread.wake).beside(
+            partial(add_DecodeServicer_to_server, service)
+        )
+        await run_service(settings, member, add, service.load)

@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from typing import NamedTuple
 
 from cleave.checkpoint.source import Checkpoint
+from cleave.engine.adapters.pool import AdapterPool
 from cleave.engine.sequence import Sequence
 from cleave.errors import ContextLengthExceeded, InvalidRequest, PeerUnavailable
 from cleave.models.classifier import ClassifierHead
@@ -20,8 +21,9 @@ class StepResult(NamedTuple):
 class Engine(ABC):
     """One thread drives it, with `admit` and `step` in turns. Only `check` and `load` may be called from another."""
 
-    def __init__(self, checkpoint: Checkpoint, fingerprint: str) -> None:
+    def __init__(self, checkpoint: Checkpoint, fingerprint: str, adapters: AdapterPool) -> None:
         self.checkpoint = checkpoint
+        self.adapters = adapters
         self.fingerprint = fingerprint  # equal among workers that give equal bits
         self.head = ClassifierHead(checkpoint, checkpoint.classifier) if checkpoint.classifier else None
         self.held = ExitStack()  # what ends with the engine

@@ -6,6 +6,7 @@ from contextlib import suppress
 import numpy as np
 
 from cleave.checkpoint.source import Checkpoint
+from cleave.engine.adapters.pool import AdapterPool
 from cleave.engine.base import Engine, StepResult
 from cleave.engine.batches import make_batch
 from cleave.engine.fairness import CONSIDERED, Turns
@@ -20,7 +21,7 @@ class EncoderEngine(Engine):
     def __init__(
         self, settings: Settings, checkpoint: Checkpoint, fingerprint: str, model: Encoder, tensors: Tensors
     ) -> None:
-        super().__init__(checkpoint, fingerprint)
+        super().__init__(checkpoint, fingerprint, AdapterPool(settings, model))
         self._settings = settings
         self._model = model
         self._tensors = tensors
@@ -28,14 +29,20 @@ class EncoderEngine(Engine):
         self._turns = Turns()
 
     def add(self, sequence: Sequence) -> None:
-        insort(self._waiting, sequence, key=lambda other: other.rank)
+        if not self.adapters.holds_back(sequence):
+            insort(self._waiting, sequence, key=lambda other: other.rank)
 
     def remove(self, sequence: Sequence) -> None:
+        self.adapters.release(sequence)
         if not sequence.finished:
             with suppress(ValueError):
                 self._waiting.remove(sequence)
 
     def step(self) -> StepResult:
+        for sequence in self.adapters.take_ready():
+            insort(self._waiting, sequence, key=lambda other: other.rank)
+        if failed := self.adapters.take_failed():
+            return StepResult(failed, True)
         chunks: list[Chunk] = []
         budget = self._settings.max_num_batched_tokens
         for sequence in self._order(budget)[: self._settings.max_num_seqs]:
@@ -46,10 +53,11 @@ class EncoderEngine(Engine):
             self._turns.charge(sequence, sequence.target)
         if not chunks:
             return StepResult([], False)
-        batch = make_batch(chunks, [range(chunk.stop) for chunk in chunks])
+        batch = make_batch(chunks, [range(chunk.stop) for chunk in chunks], self.adapters.slots)
         second = [chunk.stop - chunk.sequence.job.second_segment for chunk in chunks]  # where each pair's begins
         segment_ids = (batch.positions >= np.repeat(second, np.diff(batch.starts))).astype(np.int32)
-        hidden = self._tensors.to_numpy(self._model.forward(batch, segment_ids))
+        with self._model.lora.applying(batch):
+            hidden = self._tensors.to_numpy(self._model.forward(batch, segment_ids))
         for chunk, first in zip(chunks, batch.starts, strict=False):
             self._waiting.remove(sequence := chunk.sequence)
             for position in sequence.outputs(0, chunk.stop):

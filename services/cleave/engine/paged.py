@@ -1,10 +1,12 @@
 """The engine loop for causal models, on CPUs and GPUs: continuous batching over a paged KV cache."""
 
 import time
+from functools import partial
 
 import numpy as np
 
 from cleave.checkpoint.source import Checkpoint
+from cleave.engine.adapters.pool import AdapterPool
 from cleave.engine.base import Engine, StepResult
 from cleave.engine.sampling.host import HostSampler
 from cleave.engine.scheduler import Scheduler
@@ -36,14 +38,15 @@ class PagedEngine(Engine):
         memory: KVMemory,
         sampler: DeviceSampler | None,
     ) -> None:
-        super().__init__(checkpoint, fingerprint)
+        super().__init__(checkpoint, fingerprint, AdapterPool(settings, model))
         self.memory = memory
         self.overlaps = sampler is not None
         self.kv = KVCacheManager(memory, prefix_caching=settings.enable_prefix_caching)
         among = _GPU_SPECULATES_AMONG if self.overlaps else settings.speculative_tokens
         self.scheduler = Scheduler(settings, self.kv, PromptLookup(), among)
         config, cache = checkpoint.config, ops.tensors.kv_cache(memory.own, model.layout)
-        self._runner = ModelRunner(model, ops, cache, sampler or HostSampler(ops.tensors), config.vocab_size)
+        slots = self.adapters.slots
+        self._runner = ModelRunner(model, ops, cache, sampler or HostSampler(ops.tensors), config.vocab_size, slots)
         self.rate = Rate()  # of its steps, by their tokens
         self.step_seconds = 0.0  # the last one's
         self._in_flight: Step | None = None
@@ -55,12 +58,16 @@ class PagedEngine(Engine):
                 ops.tensors.to_numpy(model.logits(ops.tensors.from_numpy(hidden)))
 
     def add(self, sequence: Sequence) -> None:
-        self.scheduler.add(sequence)
+        if not self.adapters.holds_back(sequence):
+            self.scheduler.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
+        self.adapters.release(sequence)
         self.scheduler.remove(sequence)
 
     def admit(self) -> list[Sequence]:
+        for sequence in self.adapters.take_ready():
+            self.scheduler.add(sequence)
         return self.scheduler.admit()
 
     def step(self) -> StepResult:
@@ -83,7 +90,7 @@ class PagedEngine(Engine):
             ran += self._collect()
 
         busy = last is not None or bool(chunks) or self.scheduler.preemptions > preemptions
-        return StepResult([chunk.sequence for chunk in ran], busy)
+        return StepResult([chunk.sequence for chunk in ran] + self.adapters.take_failed(), busy)
 
     def load(self) -> Load:
         load, scheduler = self.kv.load(), self.scheduler
@@ -96,7 +103,7 @@ class PagedEngine(Engine):
         for chunk in chunks:
             if (images := chunk.sequence.images) is not None:
                 try:
-                    images.encode(chunk.start, chunk.stop, self._runner.model.encode_media)
+                    images.encode(chunk.start, chunk.stop, partial(self._runner.encode_media, chunk.sequence))
                 except Exception as error:
                     chunk.sequence.fail(error)
                     self.scheduler.remove(chunk.sequence)

@@ -13,6 +13,7 @@ from cleave.cluster.admission import Admission
 from cleave.cluster.service import new_member, wait_at_most
 from cleave.cluster.ticket import Missing
 from cleave.errors import CleaveError, DeadlineExceeded, ModelNotFound, Unavailable
+from cleave.gateway.adapters import AdapterChanges
 from cleave.gateway.call import Call
 from cleave.gateway.deployments import Deployment, Deployments
 from cleave.gateway.embedding import Embeddings
@@ -55,6 +56,7 @@ class Dispatcher:
         self._streams: ReplyStreams = Streams(
             self._channels, lambda channel: PostprocessorStub(channel).Link(), ReplyOrders, lambda step: step.replies
         )
+        self.adapters = AdapterChanges(settings, self._admission, self._channels, self._member.peer.id)
         self._deployments = Deployments(settings, self._roster)
         self._deadlines: set[asyncio.Timeout] = set()
         self._grace_over = False
@@ -62,6 +64,7 @@ class Dispatcher:
 
     async def __aenter__(self) -> Self:
         await self._admission.__aenter__()
+        await self.adapters.__aenter__()
         REGISTRIES["gateway"].register(OwnLoad(self._member))
         self._sampling = asyncio.create_task(self.history.keep(self._member, self._deployments))
         return self
@@ -69,6 +72,7 @@ class Dispatcher:
     async def __aexit__(self, *_: object) -> None:
         self._sampling.cancel()
         self._streams.close_all()
+        await self.adapters.__aexit__()
         await self._channels.close()
         await self._admission.__aexit__()
 
@@ -89,9 +93,13 @@ class Dispatcher:
         return not self.leaving and any(map(self._roster.serves, names))
 
     def models(self) -> list[api.Model]:
+        names = self._roster.names()
         return [
             api.Model(id=name, max_model_len=member.max_model_len, created=member.started)
-            for name, member in self._roster.names().items()
+            for name, member in names.items()
+        ] + [
+            api.Model(id=name, max_model_len=names[base].max_model_len, created=created, parent=base)
+            for name, base, _, created in self._roster.adapters.all(names)
         ]
 
     def generates(self, model: api.Model) -> bool:

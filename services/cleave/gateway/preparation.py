@@ -6,12 +6,13 @@ from typing import Any, Self
 
 import grpc
 
+from cleave.cluster.adapters import NamedAdapter
 from cleave.cluster.roster import Roster
 from cleave.cluster.ticket import Missing, Workers
 from cleave.errors import InvalidRequest
 from cleave.rpc.channels import Channels
 from cleave.rpc.status import from_rpc, lost
-from cleave.v1.cluster_pb2 import Member
+from cleave.v1.cluster_pb2 import Adapter, Member
 from cleave.v1.job_pb2 import Job
 from cleave.v1.preprocessor_pb2 import Prepared, PrepareRequest
 from cleave.v1.preprocessor_pb2_grpc import PreprocessorStub
@@ -22,7 +23,8 @@ class Preparation:
 
     def __init__(self, request: PrepareRequest, roster: Roster, channels: Channels, seeds: Random) -> None:
         self.jobs: Sequence[Job] = []  # only what is each prompt's own
-        self.model = ""  # the name of the model that made them
+        self._base = ""  # the name of the model that made them
+        self._named: NamedAdapter | None = None  # kept to the end, also if it is unloaded or replaced meanwhile
         self.has_media = False
         self._shared = Job()
         self.preparer = Member()
@@ -39,6 +41,10 @@ class Preparation:
 
     def __exit__(self, *_: object) -> None:
         self._hang_up()
+
+    @property
+    def model(self) -> str:
+        return self._named.name if self._named else self._base
 
     @property
     def priority(self) -> int:
@@ -70,11 +76,14 @@ class Preparation:
 
         Until the reply has begun, the jobs of a revision that has been replaced are made anew.
         """
-        name = self.model if begun else self._roster.resolve(self._request.request.model)
-        if name != self.model or (not begun and self._roster.superseded(self.preparer, name, self.workers)):
+        asked = self._request.request.model
+        named = self._named = self._named if self._base else self._roster.adapter(asked)
+        name = self._base if begun else self._roster.resolve(named.base if named else asked)
+        if name != self._base or (not begun and self._roster.superseded(self.preparer, name, self.workers)):
             preparer = self._roster.preprocessor(name, self.workers)
+            self._request.adapter.CopyFrom(named.adapter if named else preparer.adapters.get(name, Adapter()))
             prepared = await self._prepare(preparer)
-            self.jobs, self._shared, self.preparer, self.model = prepared.jobs, prepared.shared, preparer, name
+            self.jobs, self._shared, self.preparer, self._base = prepared.jobs, prepared.shared, preparer, name
             self.has_media = any(job.media for job in self.jobs)
             if not self.has_media:
                 self._hang_up()

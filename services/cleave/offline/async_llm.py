@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, Self, TypeVar
 
 from cleave.errors import CleaveError
+from cleave.offline.adapters import AskedAdapter, AskedAdapters
 from cleave.offline.params import SamplingParams
 from cleave.offline.pipeline import Pipeline
 from cleave.offline.requests import (
@@ -53,10 +54,10 @@ class AsyncLLM:
         self._pipeline = Pipeline(offline_settings({"model": os.fspath(model), **settings}))
 
     def generate(
-        self, prompt: Prompt, sampling_params: SamplingParams | None = None
+        self, prompt: Prompt, sampling_params: SamplingParams | None = None, *, lora_request: AskedAdapter = None
     ) -> AsyncGenerator[RequestOutput, None]:
         """Carries on one prompt. Each output holds what is new since the last."""
-        return self._stream(prompt, completion_request(prompt, sampling_params or SamplingParams()))
+        return self._stream(prompt, completion_request(prompt, sampling_params or SamplingParams()), lora_request)
 
     def chat(
         self,
@@ -69,12 +70,15 @@ class AsyncLLM:
         add_generation_prompt: bool | None = None,
         continue_final_message: bool = False,
         chat_template_kwargs: Json | None = None,
+        lora_request: AskedAdapter = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Answers one conversation. Each output holds what is new since the last."""
         options = ChatOptions(
             tools, tool_choice, parallel_tool_calls, add_generation_prompt, continue_final_message, chat_template_kwargs
         )
-        return self._stream(messages, chat_request(messages, sampling_params or SamplingParams(), options))
+        return self._stream(
+            messages, chat_request(messages, sampling_params or SamplingParams(), options), lora_request
+        )
 
     async def embed(
         self,
@@ -83,12 +87,13 @@ class AsyncLLM:
         dimensions: int | None = None,
         normalize: bool | None = None,
         truncate_prompt_tokens: int | None = None,
+        lora_request: AskedAdapters = None,
     ) -> list[EmbeddingOutput]:
         """Pools each prompt into one vector, as the model's own pooling settings say."""
         request = partial(
             embedding_request, dimensions=dimensions, normalize=normalize, truncate=truncate_prompt_tokens
         )
-        return await self._pool(each_prompt(prompts), request, embedding_output)
+        return await self._pool(each_prompt(prompts), request, embedding_output, lora_request)
 
     async def score(
         self,
@@ -99,10 +104,13 @@ class AsyncLLM:
         use_activation: bool | None = None,
         truncate_prompt_tokens: int | None = None,
         max_tokens_per_doc: int | None = None,
+        lora_request: AskedAdapters = None,
     ) -> list[ScoringOutput]:
         """Has a reranker score each of `text_2` as a document, against one query or against one for each."""
         options = ScoreOptions(instruction, use_activation, truncate_prompt_tokens, max_tokens_per_doc)
-        return await self._pool(each_pair(text_1, text_2), partial(score_request, options=options), scoring_output)
+        return await self._pool(
+            each_pair(text_1, text_2), partial(score_request, options=options), scoring_output, lora_request
+        )
 
     async def classify(
         self,
@@ -110,10 +118,11 @@ class AsyncLLM:
         *,
         use_activation: bool | None = None,
         truncate_prompt_tokens: int | None = None,
+        lora_request: AskedAdapters = None,
     ) -> list[ClassificationOutput]:
         """Gives a classifier's probabilities for each prompt."""
         request = partial(classify_request, use_activation=use_activation, truncate=truncate_prompt_tokens)
-        return await self._pool(each_prompt(prompts), request, classification_output)
+        return await self._pool(each_prompt(prompts), request, classification_output, lora_request)
 
     async def close(self) -> None:
         """Frees the model and its KV pool. Unfinished streams end with an error."""
@@ -130,14 +139,17 @@ class AsyncLLM:
         prompts: Sequence[Given],
         to_request: Callable[[Given], Request],
         to_output: Callable[[list[int], Embedding], Output],
+        lora_request: AskedAdapters,
     ) -> list[Output]:
-        batch = self._pipeline.batch()
+        batch = await asyncio.to_thread(self._pipeline.batch, lora_request, len(prompts))
         await asyncio.to_thread(batch.add_pooled, map(to_request, prompts), len(prompts))
         pooled = await self._pipeline.pooled(batch.tasks)
         return [to_output(task.token_ids, each) for task, each in zip(batch.tasks, pooled, strict=True)]
 
-    async def _stream(self, given: object, request: Request) -> AsyncGenerator[RequestOutput, None]:
-        batch = self._pipeline.batch()
+    async def _stream(
+        self, given: object, request: Request, lora_request: AskedAdapter
+    ) -> AsyncGenerator[RequestOutput, None]:
+        batch = await asyncio.to_thread(self._pipeline.batch, lora_request, 1)
         await asyncio.to_thread(batch.add, request)
         loop = asyncio.get_running_loop()
         events: asyncio.Queue[Delta | CleaveError] = asyncio.Queue()

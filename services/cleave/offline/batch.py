@@ -1,16 +1,18 @@
 """Prepares the prompts of one call. Neighbours with the same options share them, as a request's prompts do."""
 
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
 from random import Random
 
 from cleave.errors import CleaveError
+from cleave.offline.adapters import OfflineAdapters
 from cleave.offline.params import SamplingParams
 from cleave.preprocessor.core import Preprocessor
 from cleave.preprocessor.preparation import PreparedJobs
 from cleave.protocol.limits import check_request
+from cleave.v1.cluster_pb2 import Adapter
 from cleave.v1.inference_pb2 import Request
 from cleave.v1.job_pb2 import Job
 from cleave.v1.preprocessor_pb2 import PrepareRequest
@@ -42,15 +44,24 @@ class Task:
 
 
 class TaskBatch:
-    def __init__(self, preprocessor: Preprocessor, seeds: Random | None = None) -> None:
+    def __init__(
+        self,
+        preprocessor: Preprocessor,
+        seeds: Random | None,
+        adapters: OfflineAdapters,
+        asked: Sequence[Adapter | None],
+    ) -> None:
+        """`asked` has each prompt's own adapter, if the call gave any."""
         self.tasks: list[Task] = []
+        self._adapters, self._asked = adapters, asked
         self._preprocessor = preprocessor
         self._seeds = seeds
         self._last: tuple[SamplingParams, Request] | None = None
 
     def add(self, request: Request, *, pooling: bool = False) -> None:
         check_request(request)
-        call = PrepareRequest(request_id=uuid.uuid4().hex, request=request, pooling=pooling)
+        adapter = (self._asked[len(self.tasks)] if self._asked else None) or self._adapters.of_model(request.model)
+        call = PrepareRequest(request_id=uuid.uuid4().hex, request=request, pooling=pooling, adapter=adapter)
         preparation = self._preprocessor.prepare(call)
         self.tasks += [Task(preparation, index) for index in range(len(preparation.own))]
         self._last = None
@@ -71,6 +82,8 @@ class TaskBatch:
     def add_sampled(self, request_with: Callable[[SamplingParams], Request], params: SamplingParams) -> None:
         if self._seeds and params.seed is None:
             params = replace(params, seed=self._seeds.getrandbits(62))
+        if self._asked and self._asked[len(self.tasks)] is not self._asked[len(self.tasks) - 1]:
+            self._last = None
         if self._last is None or any(getattr(params, name) is not getattr(self._last[0], name) for name in _OPTIONS):
             self.add(request := request_with(params))
             self._last = params, request

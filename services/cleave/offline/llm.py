@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TextColumn
 
 from cleave.errors import CleaveError
+from cleave.offline.adapters import AskedAdapters
 from cleave.offline.batch import about_prompt
 from cleave.offline.params import SamplingParams
 from cleave.offline.pipeline import WHOLE_CALL, Pipeline
@@ -61,11 +62,12 @@ class LLM:
         prompts: Prompt | Sequence[Prompt],
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
+        lora_request: AskedAdapters = None,
         progress: bool = True,
     ) -> list[RequestOutput]:
         """Carries on each prompt, given as text or token ids. The results are in the prompts' order."""
         each = each_prompt(prompts)
-        return self._run(each, sampling_params, completion_request, progress)
+        return self._run(each, sampling_params, completion_request, lora_request, progress)
 
     def chat(
         self,
@@ -78,13 +80,16 @@ class LLM:
         add_generation_prompt: bool | None = None,
         continue_final_message: bool = False,
         chat_template_kwargs: Json | None = None,
+        lora_request: AskedAdapters = None,
         progress: bool = True,
     ) -> list[RequestOutput]:
         """Answers one conversation, or each of a list of them. Messages and tools take OpenAI's form."""
         options = ChatOptions(
             tools, tool_choice, parallel_tool_calls, add_generation_prompt, continue_final_message, chat_template_kwargs
         )
-        return self._run(each_conversation(messages), sampling_params, partial(chat_request, options=options), progress)
+        return self._run(
+            each_conversation(messages), sampling_params, partial(chat_request, options=options), lora_request, progress
+        )
 
     def embed(
         self,
@@ -93,13 +98,14 @@ class LLM:
         dimensions: int | None = None,
         normalize: bool | None = None,
         truncate_prompt_tokens: int | None = None,
+        lora_request: AskedAdapters = None,
         progress: bool = True,
     ) -> list[EmbeddingOutput]:
         """Pools each prompt into one vector, as the model's own pooling settings say."""
         request = partial(
             embedding_request, dimensions=dimensions, normalize=normalize, truncate=truncate_prompt_tokens
         )
-        return self._pool(each_prompt(prompts), request, embedding_output, progress)
+        return self._pool(each_prompt(prompts), request, embedding_output, lora_request, progress)
 
     def score(
         self,
@@ -110,11 +116,14 @@ class LLM:
         use_activation: bool | None = None,
         truncate_prompt_tokens: int | None = None,
         max_tokens_per_doc: int | None = None,
+        lora_request: AskedAdapters = None,
         progress: bool = True,
     ) -> list[ScoringOutput]:
         """Has a reranker score each of `text_2` as a document, against one query or against one for each."""
         options = ScoreOptions(instruction, use_activation, truncate_prompt_tokens, max_tokens_per_doc)
-        return self._pool(each_pair(text_1, text_2), partial(score_request, options=options), scoring_output, progress)
+        return self._pool(
+            each_pair(text_1, text_2), partial(score_request, options=options), scoring_output, lora_request, progress
+        )
 
     def classify(
         self,
@@ -122,11 +131,12 @@ class LLM:
         *,
         use_activation: bool | None = None,
         truncate_prompt_tokens: int | None = None,
+        lora_request: AskedAdapters = None,
         progress: bool = True,
     ) -> list[ClassificationOutput]:
         """Gives a classifier's probabilities for each prompt."""
         request = partial(classify_request, use_activation=use_activation, truncate=truncate_prompt_tokens)
-        return self._pool(each_prompt(prompts), request, classification_output, progress)
+        return self._pool(each_prompt(prompts), request, classification_output, lora_request, progress)
 
     def close(self) -> None:
         """Frees the model and its KV pool."""
@@ -143,9 +153,10 @@ class LLM:
         prompts: Sequence[Given],
         to_request: Callable[[Given], Request],
         to_output: Callable[[list[int], Embedding], Output],
+        lora_request: AskedAdapters,
         progress: bool,
     ) -> list[Output]:
-        batch, size = self._pipeline.batch(), self._pipeline.batch_size
+        batch, size = self._pipeline.batch(lora_request, len(prompts)), self._pipeline.batch_size
         batch.add_pooled(map(to_request, prompts), len(prompts))
         results: list[Output] = []
         with _progress_bar("Pooling", len(prompts), progress) as show:
@@ -161,11 +172,12 @@ class LLM:
         prompts: Sequence[Given],
         sampling_params: SamplingParams | Sequence[SamplingParams] | None,
         to_request: Callable[[Given, SamplingParams], Request],
+        lora_request: AskedAdapters,
         progress: bool,
     ) -> list[RequestOutput]:
         count = len(prompts)
         pairs = zip(prompts, each_params(sampling_params, count), strict=True)
-        batch = self._pipeline.batch()
+        batch = self._pipeline.batch(lora_request, count)
         with batch.checking(count):  # all before any is run, so that a bad one wastes no work
             for prompt, params in pairs:
                 batch.add_sampled(partial(to_request, prompt), params)

@@ -12,9 +12,11 @@ from itertools import count, islice
 from random import Random
 from typing import TypeVar
 
+from cleave.adapters.named import with_adapters
 from cleave.checkpoint.source import open_checkpoint
 from cleave.engine.local import LocalEngine
 from cleave.errors import CleaveError, Unavailable
+from cleave.offline.adapters import AskedAdapters, OfflineAdapters
 from cleave.offline.batch import Task, TaskBatch
 from cleave.postprocessor.backlog import Backlog
 from cleave.postprocessor.core import Postprocessor
@@ -71,6 +73,7 @@ class Pipeline:
 
     def __init__(self, given: Settings) -> None:
         release_memory()  # of a model that was dropped without being closed
+        given = with_adapters(given)
         (settings,) = allot(given, open_checkpoint(given, weights=False, progress=True), [given.tensor_parallel_size])
         for name, reason in given.without_effect(settings).items():
             log.warning("`%s` is accepted but has %s", name, reason)
@@ -90,9 +93,11 @@ class Pipeline:
         self._backlog = Backlog()
         self._stepping = False
         self._engine = self._submit(lambda: LocalEngine(settings, checkpoint)).result()
+        self.adapters = OfflineAdapters(settings, self._engine.check_adapter)
 
-    def batch(self) -> TaskBatch:
-        return TaskBatch(self._preprocessor, self._seeds)
+    def batch(self, asked: AskedAdapters = None, prompts: int = 0) -> TaskBatch:
+        """It may read the files of the adapters that are `asked` for so many prompts."""
+        return TaskBatch(self._preprocessor, self._seeds, self.adapters, self.adapters.each(asked, prompts))
 
     @contextmanager
     def running(self, tasks: Sequence[Task], listener: Listener) -> Iterator[None]:

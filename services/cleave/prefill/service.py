@@ -11,6 +11,7 @@ import grpc
 
 from cleave.checkpoint.source import open_checkpoint
 from cleave.cluster.service import new_member, run_service
+from cleave.engine.adapters.service import AdapterService
 from cleave.engine.base import Engine, check_member
 from cleave.engine.embedding import EmbeddingSequence
 from cleave.engine.fetches import Fetches
@@ -199,4 +200,7 @@ async def run(settings: Settings) -> None:
         service = PrefillService(settings, member, engine, channels, exchange)
         stack.push_async_callback(service.fetcher.close)
         stack.enter_context(service.thread)
-        await run_service(settings, member, partial(add_PrefillServicer_to_server, service), service.load)
+        add = AdapterService(engine.adapters, service.thread.wake).beside(
+            partial(add_PrefillServicer_to_server, service)
+        )
+        await run_service(settings, member, add, service.load)

@@ -80,6 +80,7 @@ class Preprocessor:
                 request_id=call.request_id,
                 priority=request.priority,
                 cache_salt=request.cache_salt,
+                adapter=call.adapter if call.adapter.digest else None,
                 model_key=self._settings.member_key(self._checkpoint.key),
             )
         )
@@ -106,9 +107,8 @@ class Preprocessor:
         check_output(shared, tokens, tokens_before + tokens, self._checkpoint.config.hidden_size)
         if not pooling:
             grammar = self._shape_reply(preparation, request, prompt, reading, room)
-            job.cache_salt = shared.cache_salt
-            job.block_hashes.extend(block_hashes(job, self._settings.block_size))
-            job.ClearField("cache_salt")
+            hashed = Job(token_ids=job.token_ids, media=job.media, cache_salt=shared.cache_salt, adapter=shared.adapter)
+            job.block_hashes.extend(block_hashes(hashed, self._settings.block_size))
         preparation.add(job, grammar)
         preparation.pixels.update(reading.pixels)
         return preparation.own[-1]

@@ -13,6 +13,7 @@ from functools import partial
 
 from google.protobuf.message import Message
 
+from cleave.adapters.named import named_adapters
 from cleave.checkpoint.source import open_checkpoint
 from cleave.cluster.service import new_member, run_service
 from cleave.errors import Overloaded, PeerUnavailable
@@ -162,6 +163,7 @@ async def run(settings: Settings) -> None:
     member = new_member("preprocessor")
     member.model_key, member.fingerprint = checkpoint.key, preprocessor.fingerprint
     member.model_names.extend(settings.model_names)
+    member.MergeFrom(Member(adapters=named_adapters(settings)))
     member.max_model_len = checkpoint.max_model_len
     member.embeds_only = not checkpoint.config.generates
     with ThreadPoolExecutor(_THREADS, "prepare") as threads:

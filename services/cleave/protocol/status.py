@@ -15,6 +15,8 @@ class ModelCard(TypedDict):
     created: int
     owned_by: str
     max_model_len: int
+    # For a LoRA adapter, its base model.
+    parent: str | None
 
 
 class ModelList(TypedDict):
@@ -59,6 +61,7 @@ def model_card(model: Model) -> ModelCard:
         "created": model.created,
         "owned_by": "cleave",
         "max_model_len": model.max_model_len,
+        "parent": model.parent or None,
     }
 
 

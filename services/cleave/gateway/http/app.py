@@ -10,6 +10,7 @@ from starlette.middleware.cors import CORSMiddleware
 from cleave.errors import InvalidRequest
 from cleave.gateway.access import Access
 from cleave.gateway.dispatch import Dispatcher
+from cleave.gateway.http.adapters import AdapterRoutes
 from cleave.gateway.http.intake import Intake
 from cleave.gateway.http.middleware import RequestMiddleware
 from cleave.gateway.http.openapi import Operation, document
@@ -52,6 +53,7 @@ def make_app(settings: Settings, dispatcher: Dispatcher, access: Access, sites: 
         Operation("/tokenizer_info", routes.tokenizer_info, TokenizerFacts),
         Operation("/v1/models", routes.models, ModelList),
         Operation("/v1/models/{model:path}", routes.model, ModelCard),
+        *AdapterRoutes(dispatcher.adapters).operations,
         Operation("/v1/cluster", routes.cluster, ClusterView),
         Operation("/health", routes.health, Health),
         Operation("/live", routes.live, Health),

@@ -69,7 +69,9 @@ def document(operations: Sequence[Operation], *, keys: bool) -> JsonObject:
 
 def _describe(operation: Operation, content: dict[Any, JsonObject], *, keys: bool) -> JsonObject:
     guarded = keys and operation.path not in OPEN_PATHS
-    success = dict(content[operation.reply])
+    success: JsonObject = (
+        {"text/plain": {"schema": {"type": "string"}}} if operation.reply is str else dict(content[operation.reply])
+    )
     errors = {401, 403, 500, 503}
     described: JsonObject = {
         "operationId": operation.endpoint.__name__,
