@@ -74,7 +74,7 @@ def test_reasoning_and_answer_are_what_a_split_of_the_whole_text_gives(byte_leve
         texts, thinking = {True: "", False: ""}, False
         written = byte_level.tokenizer.decode([token for token in token_ids if token != byte_level.end])
         for piece in re.split("(</?think>)", written):
-            if piece in MARKERS[:2]:
+            if piece in MARKERS[:2] and not texts[False].strip():
                 thinking = piece == "<think>"
             else:
                 texts[thinking] += piece

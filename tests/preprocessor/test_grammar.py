@@ -18,17 +18,17 @@ MARKERS = ["<think>", "</think>", "<response>", "</response>", "<tool_call>", "<
 HI = chat(user("Hi"))
 
 
-def takes(model, grammar, text):
-    matcher = LLMatcher(model.tokenizer.grammar_tokenizer(), grammar, log_level=0)
-    for token in [*model.tokenizer.encode_continuation(text), model.tokenizer.end_ids[0]]:
+def takes(model, job, text):
+    matcher = LLMatcher(model.tokenizer.grammar_tokenizer(), job.grammar, log_level=0)
+    for token in [*job.grammar_start, *model.tokenizer.encode_continuation(text), model.tokenizer.end_ids[0]]:
         if not matcher.consume_token(token):
             return False
     return True
 
 
 def check(model, prompt, good, bad, **fields):
-    grammar = model.job(prompt, **fields).grammar
-    assert [text for text in good + bad if takes(model, grammar, text)] == good
+    job = model.job(prompt, **fields)
+    assert [text for text in good + bad if takes(model, job, text)] == good
 
 
 @pytest.mark.parametrize(

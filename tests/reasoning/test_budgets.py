@@ -106,11 +106,11 @@ def test_a_raw_prompts_last_marker_decides(thinker, vocabulary, prompt, cut):
     assert (reply.choices[0].completion_token_ids[2:] == vocabulary.encode("</think>")) == cut
 
 
-def test_reasoning_that_opens_again_goes_on_counting(ask, vocabulary):
-    script = [token for piece in ("a", "</think>", "b", "<think>", "c", "d", "e") for token in vocabulary.encode(piece)]
+def test_reasoning_that_opens_again_before_the_answer_goes_on_counting(ask, vocabulary):
+    script = [token for piece in ("a", "</think>", "<think>", "c", "d", "e") for token in vocabulary.encode(piece)]
     reply = ask(logits_processors_args={"say": script, "thinking_budget": 4}, max_tokens=len(script) + 3)
     assert reply.ids == script + vocabulary.encode("</think>")
-    assert (reply.reasoning, reply.content, reply.reasoning_tokens) == ("acde", "b", 4)
+    assert (reply.reasoning, reply.content, reply.reasoning_tokens) == ("acde", "", 4)
 
 
 def test_an_end_token_in_limited_reasoning_closes_it(ask, vocabulary):

@@ -97,13 +97,14 @@ def test_every_case_comes_out_the_same_through_every_api(ernie, folder, pieces, 
     assert others == [first] * 4
 
 
-def test_reasoning_that_the_model_opens_again_closes_at_once(ernie, pieces):
+def test_once_the_budget_is_spent_an_answer_follows(ernie, pieces):
     opening, closing = pieces.added["<think>"], pieces.added["</think>"]
     body = HELLO | {"chat_template_kwargs": {"opens": False}, "logit_bias": {opening: 100}, "max_tokens": 7}
 
     (reply,) = apis.http_whole(ernie, [body | {"reasoning_max_tokens": 3}])
 
-    assert (reply.ids, reply.reasoning_tokens) == ([opening] * 4 + [closing, opening, closing], 3)
+    assert (reply.ids[:5], reply.reasoning_tokens) == ([opening] * 4 + [closing], 3)
+    assert reply.ids[5] not in (opening, closing)
 
 
 def test_a_format_holds_what_stands_inside_the_response_markers(ernie, plain):

@@ -31,7 +31,7 @@ def test_the_split_does_not_depend_on_the_tokens(parts, cuts, state):
     text = b"".join(parts)
     thinking, expected = state == "OPEN", dict.fromkeys(Kind, b"")
     for part in re.split(b"(</?think>)", text):
-        if part in (b"<think>", b"</think>"):
+        if part in (b"<think>", b"</think>") and state != "CLOSED" and not expected[Kind.ANSWER].strip():
             thinking = part == b"<think>"
             expected[Kind.MARKER] += part
         else:

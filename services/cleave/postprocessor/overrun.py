@@ -10,7 +10,7 @@ from cleave.v1.plan_pb2 import Plan
 
 
 def may_overrun(job: Job, plan: Plan) -> bool:
-    limited = job.HasField("response_max_tokens") and job.response_max_tokens < len(plan.open_marker)
+    limited = job.HasField("response_max_tokens") and job.response_max_tokens <= len(plan.open_marker)
     return limited and plan.state == JobReasoning.UNOPENED
 
 

@@ -4,7 +4,12 @@ This is Aho-Corasick with its states made when the text first reaches them, so a
 nothing up front, and a character costs the same however many there are.
 """
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Sequence
+
+# Surrogates, which no decoded text holds.
+_STAND_INS = range(0xD800, 0xE000)
+_STAND_IN = re.compile("[\ud800-\udfff]")
 
 
 class _Prefix:
@@ -34,11 +39,18 @@ class _Prefix:
 
 
 class Stops(_Prefix):
-    """A job's stops. A state depends on them alone, so the matchers of all its choices share the states."""
+    """A job's stops. A state depends on them alone, so the matchers of all its choices share the states.
 
-    def __init__(self, stops: Iterable[str]) -> None:
+    A token that gives no text can still be part of a stop. It is then matched as a character that stands in for it.
+    """
+
+    def __init__(self, stops: Iterable[str], mute: Sequence[str] = ()) -> None:
+        """`mute` has the texts of such tokens."""
         super().__init__(0)
-        self.stops = ["", *stops]
+        self.stand_ins = dict(zip(mute, map(chr, _STAND_INS), strict=False))
+        spelled = re.compile("|".join(map(re.escape, sorted(self.stand_ins, key=len, reverse=True))) or "(?!)")
+        self.given = {spelled.sub(lambda found: self.stand_ins[found[0]], stop): stop for stop in stops}
+        self.stops = ["", *dict.fromkeys([*self.given, *self.given.values()])]
         self.expand(None)
 
 
@@ -50,30 +62,34 @@ class StopMatcher:
         # While false, stops pass as text.
         self.armed = True
         self._include = include
-        self._empty: _Prefix = stops
+        self._empty = stops
         self._held: _Prefix = stops
 
     def add(self, text: str) -> str:
         """The text that can no longer be part of a stop. Once `found` is set, nothing more may be added."""
         before = held = self._held
         if held is self._empty and held.longer.keys().isdisjoint(text):
-            return text
+            return self.shown(text)
         for used, char in enumerate(text, 1):
             held = self._step(held, char)
             if held.match and self.armed:
-                self.found, self._held = held.match, self._empty
-                return _all_but(0 if self._include else len(held.match), before, text[:used])
+                self.found, self._held = self._empty.given.get(held.match, held.match), self._empty
+                released = self.shown(_all_but(len(held.match), before, text[:used]))
+                return released + self.found if self._include else released
         self._held = held
-        return _all_but(held.length, before, text)
+        return self.shown(_all_but(held.length, before, text))
 
     def flush(self) -> str:
         """Releases the held text: nothing follows that could complete it."""
         held, self._held = self._held, self._empty
-        return held.stops[0][: held.length]
+        return self.shown(held.stops[0][: held.length])
+
+    def shown(self, text: str) -> str:
+        return _STAND_IN.sub("", text) if self._empty.stand_ins else text
 
     def _step(self, held: _Prefix, char: str) -> _Prefix:
         unexpanded = []
-        reached = self._empty
+        reached: _Prefix = self._empty
         prefix: _Prefix | None = held
         while prefix:
             if longer := prefix.longer.get(char):

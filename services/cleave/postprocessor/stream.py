@@ -4,14 +4,15 @@ from collections.abc import Container, Iterator, Sequence
 from itertools import chain
 from typing import TYPE_CHECKING
 
-from cleave.postprocessor.answer import MarkedAnswer, answer_markers
+from cleave.formats.choice import REASONINGS
+from cleave.formats.parser import Syntax
+from cleave.postprocessor.answer import MarkedAnswer, answer_syntax
 from cleave.postprocessor.detokenizer import Detokenizer
 from cleave.postprocessor.logprobs import LogprobWriter
 from cleave.postprocessor.overrun import Overrun, may_overrun
 from cleave.postprocessor.stops import StopMatcher, Stops
 from cleave.reasoning.plan import make_plan
 from cleave.reasoning.tracker import Kind, Piece, ReasoningTracker
-from cleave.text.forms import THINK_CLOSE, THINK_OPEN
 from cleave.v1.decode_pb2 import Output, PromptOutput
 from cleave.v1.inference_pb2 import STOP, TOOL_CALLS, Delta, FinishReason
 from cleave.v1.job_pb2 import Choice, Job
@@ -31,10 +32,11 @@ class ReplyRules:
         self.tokenizer = tokenizer
         self.image_ids = image_ids
         self.plan = make_plan(job, tokenizer)
-        self.mute = _mute_ids(job, tokenizer)
-        self.stops = Stops(job.sampling.stop)
-        self.tool_names = frozenset(job.tool_use.names)
-        self.constrained = bool(job.grammar)
+        self.syntax = answer_syntax(job)
+        self.mute = _mute_ids(job, self.syntax, tokenizer)
+        special = dict.fromkeys(found[0] for stop in job.sampling.stop for found in tokenizer.find_special(stop))
+        self.stops = Stops(job.sampling.stop, [text for text in special if tokenizer.token_id(text) in self.mute])
+        self.stand_ins = {tokenizer.token_id(text): each for text, each in self.stops.stand_ins.items()}
 
 
 class ReplyStream:
@@ -52,6 +54,7 @@ class ReplyStream:
         self._index = job.prompt_index * max(sampling.n, 1) + choice.index
         self._token_bytes = tokenizer.token_bytes
         self._mute = rules.mute
+        self._stand_ins = rules.stand_ins
         self._logprobs = LogprobWriter(tokenizer.token_bytes, reporting)
         self._scored = reporting.HasField("logprobs")
         # Whether `catch_up` may take long.
@@ -69,8 +72,8 @@ class ReplyStream:
         self._overrun = Overrun(job, plan, choice, self._token_bytes) if plan and may_overrun(job, plan) else None
         self._stops = StopMatcher(rules.stops, include=reporting.include_stop_str_in_output)
         self._marked = None
-        if plan or answer_markers(job):
-            self._marked = MarkedAnswer(job, choice.index, self._stops, rules.tool_names, constrained=rules.constrained)
+        if plan or rules.syntax.markers:
+            self._marked = MarkedAnswer(job, choice.index, self._stops, rules.syntax)
         self._answer = self._marked or self._stops
 
         self._image_ids = rules.image_ids
@@ -112,7 +115,7 @@ class ReplyStream:
                 self._take_last(token_id, delta)
             else:
                 self._take(token_id, token_id in self._mute)
-            if stops.found or (marked and marked.surplus_call):
+            if stops.found or (marked and marked.over):
                 finish = STOP
                 break
         if finish:
@@ -142,6 +145,8 @@ class ReplyStream:
             self._sort(self._tracker.feed(token_id, mute=mute))
         elif not mute:
             self._text += self._answer.add(self._answer_text.add(self._token_bytes[token_id]))
+        if token_id in self._stand_ins and not (self._stops.found or (self._tracker and self._tracker.thinking)):
+            self._text += self._answer.add(self._stand_ins[token_id])
 
     def _take_last(self, token_id: int, delta: Delta) -> None:
         """Takes the end token or stop token that decode stopped at."""
@@ -158,7 +163,7 @@ class ReplyStream:
     def _sort(self, pieces: Sequence[Piece]) -> None:
         assert self._marked
         for kind, data in pieces:
-            if self._stops.found or self._marked.surplus_call:
+            if self._stops.found or self._marked.over:
                 return
             if kind is Kind.ANSWER:
                 self._text += self._marked.add(self._answer_text.add(data))
@@ -175,7 +180,8 @@ class ReplyStream:
             if self._tracker.thinking:
                 return
         if not self._image:
-            self._flush_text()
+            self._flush_markers()
+            self._text += self._answer.flush()
             self._answer_text = Detokenizer(strip_leading_space=self._strips_space)
         if not self._stops.found:
             self._image.append(token_id)
@@ -185,14 +191,14 @@ class ReplyStream:
             self._parts.append((self._text, self._image))
             self._text, self._image = "", []
 
-    def _flush_text(self) -> None:
+    def _flush_markers(self) -> None:
         if self._tracker:
             self._sort(self._tracker.flush())
-        self._text += self._answer.flush()
 
     def _finish(self, reason: "FinishReason.ValueType", delta: Delta) -> None:
         self._end_image()
-        self._flush_text()
+        self._flush_markers()
+        self._text += self._marked.finish(cut=reason != STOP) if self._marked else self._stops.flush()
         if self._stops.found:
             reason, delta.stop_string = STOP, self._stops.found
         delta.finish_reason = TOOL_CALLS if reason == STOP and self._marked and self._marked.call_count else reason
@@ -239,10 +245,11 @@ class ReplyStream:
                     yield
 
 
-def _mute_ids(job: Job, tokenizer: "Tokenizer") -> Container[int]:
+def _mute_ids(job: Job, syntax: Syntax, tokenizer: "Tokenizer") -> Container[int]:
     """The tokens that give no text. A marker that is a special token still has to reach its parser."""
     if job.reporting.HasField("skip_special_tokens") and not job.reporting.skip_special_tokens:
         return frozenset()
-    texts = answer_markers(job) + ((THINK_OPEN, THINK_CLOSE) if job.HasField("reasoning") else ())
-    markers = {tokenizer.token_id(text) for text in texts} & tokenizer.special_ids
+    form = REASONINGS[job.reasoning.parser]
+    texts = syntax.markers + ((form.opening, form.closing) if job.HasField("reasoning") else ())
+    markers = {tokenizer.token_id(found[0]) for text in texts for found in tokenizer.find_special(text)}
     return tokenizer.special_ids - markers if markers else tokenizer.special_ids

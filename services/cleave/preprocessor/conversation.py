@@ -11,7 +11,9 @@ from cleave.preprocessor.tools import Tools
 from cleave.v1.inference_pb2 import Chat, Content, Message, Reasoning, ToolCall
 
 Turn = dict[str, Any]  # a message in OpenAI's shape, whose content is a list of parts
+Parts = list[dict[str, str]]
 
+REASONING_KEYS = ("reasoning_content", "thoughts", "thinking")  # the last two are ERNIE's and Harmony's
 _ROLES = ("system", "user", "assistant", "tool")
 _OTHER_NAMES = {"developer": "system", "function": "tool"}
 _PART_TYPES = {"image_url": "image", "video_url": "video"}
@@ -33,6 +35,8 @@ def read_conversation(chat: Chat, tools: Tools, reasoning: Reasoning, template: 
     if taken := variables.keys() & {*template.reserved, "continue_final_message"}:
         raise InvalidRequest(f"chat_template_kwargs cannot set {min(taken)}.", param="chat_template_kwargs")
     variables |= thinking_variables(reasoning)
+    if "enable_thinking" in variables and "enable_thinking" not in template.variables:
+        variables.setdefault("thinking", variables["enable_thinking"])  # Granite's and DeepSeek's name for it
     if chat.HasField("add_generation_prompt"):
         variables["add_generation_prompt"] = chat.add_generation_prompt
     # FastDeploy's clients send this one among the template's variables.
@@ -53,13 +57,29 @@ def text_part(text: str) -> dict[str, str]:
     return {"type": "text", "text": text}
 
 
+def text_of(turn: Turn) -> str:
+    return "\n".join(part["text"] for part in turn["content"] if "text" in part)
+
+
+def joined(*contents: Parts, gap: str = "\n\n") -> Parts:
+    """Where one content's text meets the next one's, they become one part."""
+    runs: list[list[str] | dict[str, str]] = []
+    for content in contents:
+        for at, part in enumerate(content):
+            if "text" in part and not at and runs and isinstance(runs[-1], list):
+                runs[-1].append(part["text"])
+            else:
+                runs.append([part["text"]] if "text" in part else part)
+    return [text_part(gap.join(filter(None, run))) if isinstance(run, list) else run for run in runs]
+
+
 def _turn(message: Message, param: str, template: ChatTemplate) -> Turn:
     parts = [_part(part, template) for part in message.content]
     turn: Turn = {"role": _role(message.role, param, template), "content": parts}
     if message.name:
         turn["name"] = message.name
     if message.reasoning_content:
-        turn["reasoning_content"] = turn["thoughts"] = message.reasoning_content  # the second is ERNIE's name for it
+        turn |= dict.fromkeys(REASONING_KEYS, message.reasoning_content)
     if message.tool_calls:
         turn["tool_calls"] = [_call(call) for call in message.tool_calls]
     if message.tool_call_id:
@@ -91,8 +111,15 @@ def _part(part: Content, template: ChatTemplate) -> dict[str, str]:
 
 
 def _call(call: ToolCall) -> dict[str, Any]:
+    arguments = _parsed(call.arguments.strip() or "{}")
+    if isinstance(arguments, str) and isinstance(inner := _parsed(arguments), dict):  # it was encoded twice
+        arguments = inner
+    function = {"name": call.name, "arguments": {} if arguments is None else arguments}
+    return {"id": call.id, "type": "function", "function": function}
+
+
+def _parsed(arguments: str) -> Any:
     try:
-        arguments = read_json(call.arguments or "{}", "arguments")
+        return read_json(arguments, "arguments")
     except InvalidRequest:  # what the model once wrote, perhaps cut short: the conversation can still go on
-        arguments = call.arguments
-    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
+        return arguments

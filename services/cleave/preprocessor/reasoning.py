@@ -1,7 +1,6 @@
-"""Where a prompt leaves the model's reasoning, and the limit that a request puts on it."""
+"""What a request asks of the model's reasoning: whether there is any, and its limit."""
 
 from cleave.errors import InvalidRequest
-from cleave.text.forms import THINK_CLOSE, THINK_OPEN
 from cleave.v1.inference_pb2 import Reasoning
 from cleave.v1.job_pb2 import JobReasoning
 
@@ -26,9 +25,7 @@ def thinking_variables(reasoning: Reasoning) -> dict[str, bool | str]:
     return variables
 
 
-def job_reasoning(parser: str, reasoning: Reasoning, turn: str) -> JobReasoning:
-    """`turn` is the end of the prompt in which markers count: the last of them decides."""
-    opened, closed = turn.rfind(THINK_OPEN), turn.rfind(THINK_CLOSE)
+def job_reasoning(parser: str, reasoning: Reasoning, state: "JobReasoning.State.ValueType") -> JobReasoning:
     limits = (
         reasoning.thinking_budget if reasoning.HasField("thinking_budget") else -1,
         reasoning.reasoning_max_tokens if reasoning.HasField("reasoning_max_tokens") else -1,
@@ -36,11 +33,7 @@ def job_reasoning(parser: str, reasoning: Reasoning, turn: str) -> JobReasoning:
     )
     return JobReasoning(
         parser=parser,
-        state=JobReasoning.OPEN
-        if opened > closed
-        else JobReasoning.CLOSED
-        if closed > opened
-        else JobReasoning.UNOPENED,
+        state=state,
         limit=min((limit for limit in limits if limit >= 0), default=None),
         stop_sentence=reasoning.think_stop_sentence,
     )

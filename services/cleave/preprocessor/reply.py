@@ -2,12 +2,18 @@
 
 from hashlib import sha256
 
+import orjson
+
+from cleave.formats.base import CallFormat
+from cleave.formats.choice import HERMES, frame_of
+from cleave.formats.outline import Outline
 from cleave.preprocessor.chat import RenderedChat
 from cleave.preprocessor.chats import ChatReader
-from cleave.preprocessor.grammar import GrammarBuilder
+from cleave.preprocessor.grammar import GrammarBuilder, ReplyForm
 from cleave.preprocessor.preparation import PreparedJobs
 from cleave.preprocessor.reasoning import job_reasoning
-from cleave.text import forms
+from cleave.preprocessor.starts import ReplyStart, carry_on, chat_start, text_start
+from cleave.preprocessor.tools import Tools
 from cleave.text.tokenizer import Tokenizer
 from cleave.v1.inference_pb2 import Chat, Prompt, Request
 from cleave.v1.job_pb2 import Job, JobReasoning, ToolUse
@@ -23,25 +29,45 @@ class ReplyShaper:
         self, job: Job, preparation: PreparedJobs, request: Request, prompt: Prompt, chat: RenderedChat | None
     ) -> str:
         """Fills in the prompt's own job, and gives its grammar."""
-        shared, tools = preparation.shared, chat.tools if chat else None
+        shared, reasoning, calls = preparation.shared, self._chats.reasoning, self._chats.calls or HERMES
         job.continues_text = chat is None or chat.continued
-        reasoning, turn = None, ""
-        if self._chats.reasoning_parser:
-            turn = chat.last_turn() if chat else self._tokenizer.decode(job.token_ids)
-            reasoning = job_reasoning(self._chats.reasoning_parser, request.reasoning, turn)
-            job.reasoning.CopyFrom(reasoning)
+        start = ReplyStart()
+        if chat and (reasoning or chat.continued):
+            start = chat_start(chat, reasoning)
+        elif reasoning:
+            start = text_start(self._tokenizer.decode(job.token_ids), reasoning, self._tokenizer)
+        if reasoning:
+            job.reasoning.CopyFrom(job_reasoning(reasoning.name, request.reasoning, start.state))
         no_answer = shared.HasField("response_max_tokens") and shared.response_max_tokens == 0
-        if no_answer and (reasoning is None or reasoning.state == JobReasoning.CLOSED):
+        if no_answer and (reasoning is None or start.state == JobReasoning.CLOSED):
             job.sampling.max_tokens = job.sampling.min_tokens = 0
-        if tools and not tools.required and not self._chats.reads_calls:
-            tools = None
-        if tools and tools.callable:
-            names = [function.name for function in tools.callable]
-            parser = self._chats.tool_parser or forms.HERMES
-            job.tool_use.CopyFrom(ToolUse(parser=parser, names=names, parallel=tools.parallel))
-        answer = self._grammars.answer_rule(reasoning, turn)
-        key = answer, _tools_key(prompt.chat) if tools and tools.callable else None
-        return preparation.grammar(key, lambda: self._grammars.build(request.format, tools, answer, request.cache_salt))
+
+        tools = (
+            chat.tools if chat and chat.tools.callable and (chat.tools.required or self._chats.reads_calls) else None
+        )
+        if tools:
+            job.tool_use.CopyFrom(_tool_use(tools, calls, prompt.chat))
+        spaced = start.state == JobReasoning.OPEN or bool(reasoning and reasoning.newline and not job.continues_text)
+        form = ReplyForm(calls, frame_of(reasoning, calls if tools else None), spaced)
+        key = spaced, _tools_key(prompt.chat) if tools else None
+        grammar = preparation.grammar(
+            key, lambda: self._grammars.build(request.format, tools, form, request.cache_salt)
+        )
+        if grammar and start.text:
+            start, token_ids = carry_on(start, self._grammars.matcher(grammar), self._tokenizer)
+            job.grammar_start.extend(token_ids)
+        if tools or form.frame.markers:
+            job.answer_start = start.text
+        return grammar
+
+
+def _tool_use(tools: Tools, calls: CallFormat, chat: Chat) -> ToolUse:
+    use = ToolUse(parser=calls.name, names=[function.name for function in tools.callable], parallel=tools.parallel)
+    use.earlier_calls = sum(len(message.tool_calls) for message in chat.messages)
+    if calls.typed:
+        types = {function.name: Outline(function.parameters).parameter_types() for function in tools.callable}
+        use.types = orjson.dumps(types).decode()
+    return use
 
 
 def _tools_key(chat: Chat) -> bytes:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, ClassVar, NoReturn
 
 import jinja2
-from jinja2 import nodes
+from jinja2 import meta, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -59,6 +59,7 @@ class ChatTemplate:
         self.reserved = frozenset({"messages", "tools", *named_tokens, *_JINJA.globals})
         try:
             self._template = _JINJA.from_string(source)
+            self.variables = frozenset(meta.find_undeclared_variables(_JINJA.parse(source)))
         except jinja2.TemplateSyntaxError as error:
             raise StartupError(f"Line {error.lineno} of {origin} is not valid Jinja: {error.message}") from None
 

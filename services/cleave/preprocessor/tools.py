@@ -38,15 +38,18 @@ def checked_tools(chat: Chat, *, trained: bool) -> Tools:
 
     choice = chat.tool_choice
     parallel = chat.parallel_tool_calls or not chat.HasField("parallel_tool_calls")
+    if unknown := set(choice.allowed) - functions.keys():
+        raise InvalidRequest(f"tool_choice allows {min(unknown)!r:.80}, which is not in tools.", param="tool_choice")
+    allowed = [functions[name] for name in dict.fromkeys(choice.allowed) or functions]
     match choice.mode:
         case ToolChoice.NONE:
             return Tools(listed, [], required=False, parallel=parallel)
         case ToolChoice.AUTO:
-            return Tools(listed, list(functions.values()), required=False, parallel=parallel)
+            return Tools(listed, allowed, required=False, parallel=parallel)
         case ToolChoice.REQUIRED if functions:
             # An untrained model repeats its call until max_tokens, so it gets several only when they are asked for.
             parallel = parallel and (trained or chat.parallel_tool_calls)
-            return Tools(listed, list(functions.values()), required=True, parallel=parallel)
+            return Tools(listed, allowed, required=True, parallel=parallel)
         case ToolChoice.NAMED if choice.name in functions:
             return Tools(listed, [functions[choice.name]], required=True, parallel=False)
         case ToolChoice.REQUIRED:

@@ -3,7 +3,7 @@
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
-from cleave.text.forms import CALL_OPEN, THINK_CLOSE, THINK_OPEN
+from cleave.formats.choice import REASONINGS
 from cleave.v1.inference_pb2 import TokenIds
 from cleave.v1.job_pb2 import Job
 from cleave.v1.plan_pb2 import Plan
@@ -17,13 +17,14 @@ def make_plan(job: Job, tokenizer: "Tokenizer") -> Plan | None:
     if not job.HasField("reasoning"):
         return None
     reasoning = job.reasoning
+    form = REASONINGS[reasoning.parser]
     plan = Plan(
         state=reasoning.state,
-        open_marker=THINK_OPEN.encode(),
-        close_marker=THINK_CLOSE.encode(),
-        closings=_closings(tokenizer),
+        open_marker=form.opening.encode(),
+        close_marker=form.closing.encode(),
+        closings=_closings(tokenizer, form.closing),
         constrained=bool(job.grammar),
-        call_marker=CALL_OPEN.encode() if job.HasField("tool_use") else b"",
+        marker_heads=[form.opening_head.encode(), form.closing_head.encode()],
     )
     if reasoning.HasField("limit") and reasoning.limit >= 0:
         plan.sentence.extend(tokenizer.encode_continuation(reasoning.stop_sentence, literal=True))
@@ -32,10 +33,10 @@ def make_plan(job: Job, tokenizer: "Tokenizer") -> Plan | None:
 
 
 @lru_cache(maxsize=4)
-def _closings(tokenizer: "Tokenizer") -> tuple[TokenIds, ...]:
-    rests = (THINK_CLOSE[k:] for k in range(len(THINK_CLOSE)))
-    whole = tokenizer.token_id(THINK_CLOSE)
+def _closings(tokenizer: "Tokenizer", closing: str) -> tuple[TokenIds, ...]:
+    rests = (closing[k:] for k in range(len(closing)))
+    whole = tokenizer.token_id(closing)
     return tuple(
-        TokenIds(ids=[whole] if rest == THINK_CLOSE and whole is not None else tokenizer.encode_continuation(rest))
+        TokenIds(ids=[whole] if rest == closing and whole is not None else tokenizer.encode_continuation(rest))
         for rest in rests
     )

@@ -7,7 +7,6 @@ from enum import Enum, auto
 from functools import cache
 from typing import NamedTuple
 
-from cleave.reasoning.quotes import CallQuotes
 from cleave.v1.job_pb2 import JobReasoning
 from cleave.v1.plan_pb2 import Plan
 
@@ -48,8 +47,10 @@ class ReasoningTracker:
         self._pattern = _marker_pattern(self._opening, self._closing)
         self._free_tokens = plan.free_tokens if plan.HasField("free_tokens") else None
         self._unopened = plan.state == JobReasoning.UNOPENED
-        self._markers_are_text = plan.constrained and plan.state == JobReasoning.CLOSED
-        self._quotes = CallQuotes(plan.call_marker) if plan.call_marker else None
+        self._markers_are_text = plan.state == JobReasoning.CLOSED  # as they are once the answer has begun
+        self._spent = False  # no reasoning opens any more
+        self._tokens_at_opening = 0
+        self._newline_tokens = 0  # one may come before the opening marker
         self._held_starts: list[int] = []  # where tokens begin in `held`
         self._sentence_said = False
         self._forced: deque[int] = deque()
@@ -66,9 +67,14 @@ class ReasoningTracker:
         return (
             self._unopened
             and not self._markers_are_text
-            and self.answer_tokens == len(self._held_starts)
+            and self.answer_tokens == self._newline_tokens + len(self._held_starts)
             and self._opening.startswith(self.held)
         )
+
+    @property
+    def must_answer(self) -> bool:
+        """Whether the budget is spent, and the answer has yet to begin."""
+        return self._spent and not self._markers_are_text
 
     @property
     def closing_bytes(self) -> int:
@@ -107,14 +113,16 @@ class ReasoningTracker:
         return [self._text(held)] if held else []
 
     def _text(self, data: bytes) -> Piece:
-        if self._quotes and not self.thinking:
-            self._quotes.add(data)
+        if not self.thinking and data.strip():
+            self._markers_are_text = True
         return Piece(Kind.REASONING if self.thinking else Kind.ANSWER, data)
 
     def _split(self, token: bytes) -> list[Piece]:
         data, starts = self.held + token, [*self._held_starts, len(self.held)]
         self.held, self._held_starts = b"", []
-        if self._plan.constrained and not self.thinking and not self._opening.startswith(data[: len(self._opening)]):
+        if self._unopened and self.answer_tokens == 1 and token == b"\n":
+            self._newline_tokens = 1
+        elif self._plan.constrained and not self.thinking and not self._opening.startswith(data[: len(self._opening)]):
             self._markers_are_text = True
 
         pieces = []
@@ -124,9 +132,10 @@ class ReasoningTracker:
             if begin > at:
                 pieces.append(self._text(data[at:begin]))
             inside = [start - begin for start in starts if begin <= start < end]
-            if self._quotes and self._quotes.inside:
+            whole = found[0] in (self._opening, self._closing)
+            if self._markers_are_text or (whole and self._spent):
                 pieces.append(self._text(found[0]))
-            elif found[0] in (self._opening, self._closing):
+            elif whole:
                 pieces.append(Piece(Kind.MARKER, found[0]))
                 self._cross(found[0], tokens=len(inside))
             else:
@@ -137,15 +146,17 @@ class ReasoningTracker:
         return pieces
 
     def _cross(self, marker: bytes, tokens: int) -> None:
-        if self._quotes:
-            self._quotes.add(marker)
         # A marker that changes nothing keeps its count, or repeating it would get around every limit.
         if self.thinking and marker == self._closing:
             self.thinking = False
             self.thinking_tokens -= tokens
             self._markers_are_text = self._plan.constrained
+            # Empty reasoning costs nothing, so it could otherwise repeat for ever.
+            empty = self._free_tokens is not None and self.thinking_tokens == self._tokens_at_opening
+            self._spent = self.was_cut or empty
             self._forced.clear()
         elif not self.thinking and marker == self._opening:
+            self._tokens_at_opening = self.thinking_tokens
             self.thinking = True
             self.answer_tokens = 0 if self._unopened else self.answer_tokens - tokens
             self._unopened = False

@@ -1,1 +1,1 @@
-"""Text and tokens: the tokenizer, and the forms that models write their replies in."""
+"""Text and tokens: the model's tokenizer, from each kind of file."""

@@ -15,6 +15,8 @@ from cleave.text.tokenizer_json import JsonVocabulary
 from cleave.text.tokenizer_model import SentencePieceVocabulary
 from cleave.text.vocabulary import AddedToken, Vocabulary
 
+_CONTROL = re.compile(r"<[|｜].+[|｜]>")
+
 
 class Tokenizer:
     """Safe to share between threads."""
@@ -29,8 +31,10 @@ class Tokenizer:
         self.named_tokens = named_tokens  # by role: "bos_token", "eos_token" and so on
         self.special_ids = frozenset(token.id for token in vocabulary.added if token.special)
         self.special_texts = frozenset(token.text for token in vocabulary.added if token.special)
-        # The signs that special tokens begin with, such as "<".
-        self.special_initials = frozenset(text[0] for text in self.special_texts if not text[0].isalnum())
+        # The tokens that no user's text may become: DeepSeek does not call <｜User｜> special.
+        self._control_texts = self.special_texts | set(filter(_CONTROL.fullmatch, self._added))
+        # The signs that they begin with, such as "<".
+        self.control_initials = frozenset(text[0] for text in self._control_texts if not text[0].isalnum())
         self.prefix_ids, self.suffix_ids = vocabulary.prefix_ids, vocabulary.suffix_ids
         # Whether decoding drops the space that a text's first token begins with.
         self.strips_leading_space = vocabulary.leading_space
@@ -64,7 +68,8 @@ class Tokenizer:
 
     def encode_continuation(self, text: str, *, literal: bool = False) -> list[int]:
         """Text that carries on other text, so it gets no leading space. `literal` keeps special-token text as text."""
-        return self._encode_around_added(text, range(len(text) if literal else 0), leading_space=False)
+        places = {found.start() for found in self.find_special(text)} if literal else ()
+        return self._encode_around_added(text, places, leading_space=False)
 
     def decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
         kept = [token for token in token_ids if token not in self.special_ids] if skip_special_tokens else token_ids
@@ -76,6 +81,10 @@ class Tokenizer:
     def find_special(self, text: str) -> Iterator[re.Match[str]]:
         """Each special token's text that `encode` would read as the token."""
         return (match for match in self._added_pattern.finditer(text) if match[0] in self.special_texts)
+
+    def find_control(self, text: str) -> Iterator[re.Match[str]]:
+        """The same, and those that are only shaped like special tokens."""
+        return (match for match in self._added_pattern.finditer(text) if match[0] in self._control_texts)
 
     def grammar_tokenizer(self) -> llguidance.LLTokenizer:
         """The vocabulary as llguidance sees it. No text in a grammar matches a special token: `<[id]>` does."""
@@ -109,7 +118,7 @@ class Tokenizer:
         start, strip_next, spaced = 0, False, leading_space
         for match in self._added_pattern.finditer(text):
             token = self._added[match[0]]
-            if token.special and match.start() in literal:
+            if token.text in self._control_texts and match.start() in literal:
                 continue
             stretch = text[start : match.start()]
             stretch = stretch.lstrip() if strip_next else stretch
