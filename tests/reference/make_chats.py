@@ -23,14 +23,14 @@ TEXT = "  Héllo,\tWORLD 12345!\n\n你好 😀 if a<b: x[0] </think> " + "long "
 # Uses each thing that transformers adds to Jinja.
 FEATURES = """{{ bos_token }}{{ strftime_now("%Y") }}
 {% for message in messages %}
-  {% if message.role == "system" %}{% continue %}{% endif %}
-  {% if loop.index > 4 %}{% break %}{% endif %}
+  {% if message.content == "Skipped" %}{% continue %}{% endif %}
+  {% if message.content == "Dropped" %}{% break %}{% endif %}
   {% generation %}
     {{- message.content | trim }}
   {% endgeneration %}
   {% for call in message.tool_calls %}{{ call.function | tojson(indent=1) }}{% endfor %}
 {% endfor %}
-{{ tools | tojson }}{{ tools | tojson(ensure_ascii=true, sort_keys=true) }}{{ documents is none }}{{ mood }}
+<tool_call>{{ tools | tojson }}{{ tools | tojson(ensure_ascii=true, sort_keys=true) }}{{ documents is none }}{{ mood }}
 """
 
 
@@ -64,7 +64,7 @@ CASES = {
     (SMOL2, "jinja features"): {
         "messages": [
             *_SYSTEM,
-            *said(" Rain? "),
+            *said("Hi", "Skipped", " Rain? "),
             {"role": "assistant", "content": "", "tool_calls": [_CALL]},
             {"role": "tool", "content": "dry", "tool_call_id": "c1"},
             *said("Dropped"),

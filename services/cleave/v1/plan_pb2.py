@@ -26,7 +26,7 @@ from cleave.v1 import inference_pb2 as cleave_dot_v1_dot_inference__pb2
 from cleave.v1 import job_pb2 as cleave_dot_v1_dot_job__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14\x63leave/v1/plan.proto\x12\x12\x63leave.v1.internal\x1a\x19\x63leave/v1/inference.proto\x1a\x13\x63leave/v1/job.proto\"\xf5\x01\n\x04Plan\x12\x35\n\x05state\x18\x01 \x01(\x0e\x32&.cleave.v1.internal.JobReasoning.State\x12\x13\n\x0bopen_marker\x18\x02 \x01(\x0c\x12\x14\n\x0c\x63lose_marker\x18\x03 \x01(\x0c\x12\x18\n\x0b\x66ree_tokens\x18\x04 \x01(\x05H\x00\x88\x01\x01\x12\x10\n\x08sentence\x18\x05 \x03(\x05\x12%\n\x08\x63losings\x18\x06 \x03(\x0b\x32\x13.cleave.v1.TokenIds\x12\x13\n\x0b\x63onstrained\x18\x07 \x01(\x08\x12\x13\n\x0b\x63\x61ll_marker\x18\x08 \x01(\x0c\x42\x0e\n\x0c_free_tokensb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14\x63leave/v1/plan.proto\x12\x12\x63leave.v1.internal\x1a\x19\x63leave/v1/inference.proto\x1a\x13\x63leave/v1/job.proto\"\xfc\x01\n\x04Plan\x12\x35\n\x05state\x18\x01 \x01(\x0e\x32&.cleave.v1.internal.JobReasoning.State\x12\x13\n\x0bopen_marker\x18\x02 \x01(\x0c\x12\x14\n\x0c\x63lose_marker\x18\x03 \x01(\x0c\x12\x18\n\x0b\x66ree_tokens\x18\x04 \x01(\x05H\x00\x88\x01\x01\x12\x10\n\x08sentence\x18\x05 \x03(\x05\x12%\n\x08\x63losings\x18\x06 \x03(\x0b\x32\x13.cleave.v1.TokenIds\x12\x13\n\x0b\x63onstrained\x18\x07 \x01(\x08\x12\x14\n\x0cmarker_heads\x18\t \x03(\x0c\x42\x0e\n\x0c_free_tokensJ\x04\x08\x08\x10\tb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,5 +34,5 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'cleave.v1.plan_pb2', _globa
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_PLAN']._serialized_start=93
-  _globals['_PLAN']._serialized_end=338
+  _globals['_PLAN']._serialized_end=345
 # @@protoc_insertion_point(module_scope)

@@ -31,7 +31,7 @@ class Plan(_message.Message):
     SENTENCE_FIELD_NUMBER: _builtins.int
     CLOSINGS_FIELD_NUMBER: _builtins.int
     CONSTRAINED_FIELD_NUMBER: _builtins.int
-    CALL_MARKER_FIELD_NUMBER: _builtins.int
+    MARKER_HEADS_FIELD_NUMBER: _builtins.int
     state: _job_pb2.JobReasoning.State.ValueType
     open_marker: _builtins.bytes
     """Markers are matched in the bytes of the generated tokens."""
@@ -39,14 +39,16 @@ class Plan(_message.Message):
     free_tokens: _builtins.int
     """Thinking tokens before the sentence is forced. Unset: no limit."""
     constrained: _builtins.bool
-    """A grammar holds the answer: reasoning can only come first, and markers in the answer are plain text."""
-    call_marker: _builtins.bytes
-    """What opens a tool call, in whose JSON strings the markers are plain text. Empty: the reply has no calls."""
+    """A grammar holds the answer: reasoning comes once, and nothing but a newline before it."""
     @_builtins.property
     def sentence(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def closings(self) -> _containers.RepeatedCompositeFieldContainer[_inference_pb2.TokenIds]:
         """Entry k is the rest of the closing marker once k of its bytes stand; entry 0 is the whole."""
+
+    @_builtins.property
+    def marker_heads(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """How each marker begins. Between a spent budget and the answer, no token may complete one of these."""
 
     def __init__(
         self,
@@ -58,11 +60,11 @@ class Plan(_message.Message):
         sentence: _abc.Iterable[_builtins.int] | None = ...,
         closings: _abc.Iterable[_inference_pb2.TokenIds] | None = ...,
         constrained: _builtins.bool = ...,
-        call_marker: _builtins.bytes = ...,
+        marker_heads: _abc.Iterable[_builtins.bytes] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_free_tokens", b"_free_tokens", "free_tokens", b"free_tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_free_tokens", b"_free_tokens", "call_marker", b"call_marker", "close_marker", b"close_marker", "closings", b"closings", "constrained", b"constrained", "free_tokens", b"free_tokens", "open_marker", b"open_marker", "sentence", b"sentence", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_free_tokens", b"_free_tokens", "close_marker", b"close_marker", "closings", b"closings", "constrained", b"constrained", "free_tokens", b"free_tokens", "marker_heads", b"marker_heads", "open_marker", b"open_marker", "sentence", b"sentence", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__free_tokens: _TypeAlias = _typing.Literal["free_tokens"]  # noqa: Y015
     _WhichOneofArgType__free_tokens: _TypeAlias = _typing.Literal["_free_tokens", b"_free_tokens"]  # noqa: Y015

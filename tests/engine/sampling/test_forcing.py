@@ -13,20 +13,32 @@ def test_a_reasoning_closed_in_time_is_left_alone(rig):
     assert rig.text(model, reasoning=OPEN | {"limit": 5, "stop_sentence": "X"}) == "ab</think>cdef<|im_end|>"
 
 
-def test_nothing_is_counted_before_the_model_opens_its_reasoning(rig):
-    model = rig.saying("a", "b", "c", "<think>", "d", "e", "f", "g")
-    assert rig.text(model, reasoning={"limit": 2}) == "abc<think>de</think>g<|im_end|>"
+def test_once_the_answer_has_begun_a_marker_opens_nothing(rig):
+    model = rig.saying("a", "<think>", "d", "e", "f", "g")
+    assert rig.text(model, reasoning={"limit": 2}) == "a<think>defg<|im_end|>"
 
 
-def test_the_limit_covers_every_reasoning_and_the_sentence_is_said_once(rig):
-    model = rig.saying("a", "</think>", "<think>", "b", "c", "c", "c", "<think>", "c", "d")
+def test_the_limit_covers_every_reasoning_before_the_answer(rig):
+    model = rig.saying("a", "</think>", "<think>", "b", "c", "c", "c", "d")
     text = rig.text(model, reasoning=OPEN | {"limit": 4, "stop_sentence": "XY"})
-    assert text == "a</think><think>bXY</think><think></think>d<|im_end|>"
+    assert text == "a</think><think>bXY</think>d<|im_end|>"
 
 
 def test_repeating_the_opening_marker_does_not_get_around_the_limit(rig):
-    model = rig.always({rig.token("<think>"): 9})
-    assert rig.text(model, reasoning={"limit": 2}, max_tokens=6) == "<think>" * 3 + "</think><think></think>"
+    model = rig.always({rig.token("<think>"): 9, rig.token("</think>"): 8, rig.token("a"): 7})
+    assert rig.text(model, reasoning={"limit": 2}, max_tokens=6) == "<think>" * 3 + "</think>a<think>"
+
+
+def test_once_the_budget_is_spent_a_marker_cannot_be_spelled_either(spelled):
+    script = spelled.saying("a", "</", "think", ">", "\n", "<", "think", ">")
+    text = spelled.text(lambda ids: script(ids) + spelled.row({spelled.token("b"): 1}), reasoning=OPEN | {"limit": 1})
+    assert text == "a</think>\n<b><|im_end|>"
+
+
+def test_empty_reasoning_cannot_repeat_under_a_limit(rig):
+    script = rig.saying(*["<think>", "</think>"] * 2)
+    text = rig.text(lambda ids: script(ids) + rig.row({rig.token("a"): 1}), reasoning={"limit": 9})
+    assert text == "<think></think>a</think><|im_end|>"
 
 
 def test_an_end_token_in_a_reasoning_closes_it_only_under_a_limit(either):
@@ -94,11 +106,3 @@ def test_a_stop_token_may_be_the_closing_marker(rig):
     close = rig.token("</think>")
     steps = rig.run(rig.saying("a", "b"), reasoning=OPEN | {"limit": 1}, stop_token_ids=[close])
     assert (len(steps), steps[-1].token_id, steps[-1].finish_reason) == (2, close, STOP)
-
-
-@pytest.mark.parametrize("quoted", ["<think>", '\\"<think>', "</tool_call><think>"])
-def test_a_marker_in_a_calls_string_opens_no_reasoning_but_one_after_the_call_does(either, quoted):
-    call = f'<tool_call>{{"name": "f", "arguments": {{"a": "{quoted}abc"}}}}</tool_call>'
-    model = either.saying(*either.tokenizer.encode_continuation(f'{call}"<think>'))
-    text = either.text(model, reasoning={"state": "CLOSED", "limit": 0}, tool_use={"names": ["f"]}, max_tokens=200)
-    assert text == f'{call}"<think></think><|im_end|>'

@@ -12,6 +12,7 @@ from cleave.engine.sampling.adjustments import Adjustment, adjustments_for
 from cleave.engine.sampling.draw import uniforms
 from cleave.engine.sampling.grammar import AnswerAfterReasoning, AnswerGrammar, GrammarCompiler
 from cleave.engine.sampling.processors import GuardedProcessor, load_processors
+from cleave.engine.sampling.reopening import HeadTokens, ReopeningBan
 from cleave.engine.sampling.shared import SharedJobs, detached
 from cleave.ops.sampling import Drawn, Rules
 from cleave.reasoning.tracker import ReasoningTracker
@@ -46,6 +47,7 @@ class Sampler:
         self.processors = load_processors(settings.logits_processors)
         self.fingerprint_suffix = sampling_suffix(self.raw_logprobs, self.processors)
         self.grammars = GrammarCompiler(tokenizer, on_ready)
+        self.head_tokens = HeadTokens(self.token_bytes)
         self.jobs = SharedJobs()
 
     def open(self, job: Job, plan: Plan | None, choice: Choice) -> "SamplerState":
@@ -133,8 +135,13 @@ class SamplerState:
             GuardedProcessor(kind, self._job, self.shared.token_ids) for kind in self._sampler.processors
         ]
         self._adjustments += adjustments_for(self._job, self._lists, vocab_size)
+        if self._tracker and self._plan and self._plan.HasField("free_tokens"):
+            self._adjustments.append(ReopeningBan(self._tracker, self._plan.marker_heads, self._sampler.head_tokens))
         if self._grammar is not None:
             start = self._grammar.result()
+            if self._job.grammar_start:
+                start = start.deep_copy()
+                start.consume_tokens(list(self._job.grammar_start))
             if self._plan is not None and self._tracker is not None:
                 marker_tokens = self._sampler.grammars.marker_tokens(self._plan)
                 grammar = AnswerAfterReasoning(start, self._end_ids, self._tracker, marker_tokens, vocab_size)
