@@ -83,7 +83,7 @@ def test_the_openapi_document_describes_routes_that_exist(cluster):
     for path, methods in document["paths"].items():
         ((method, operation),) = methods.items()
         response = cluster.http.request(method, path.format(model=cluster.model), json={})
-        assert response.status_code == (400 if method == "post" else 200)
+        assert response.status_code == (403 if path.endswith("_lora_adapter") else 400 if method == "post" else 200)
         schema = operation["responses"][str(response.status_code)]["content"]["application/json"]["schema"]
         if "$ref" in schema:
             assert set(schemas[schema["$ref"].rpartition("/")[2]]["required"]) == set(response.json())
