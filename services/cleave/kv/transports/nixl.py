@@ -33,6 +33,7 @@ _ERRORS: tuple[type[Exception], ...] = (
     RuntimeError,
     *(kind for kind in vars(nixl).values() if isinstance(kind, type) and issubclass(kind, Exception)),
 )
+_START_ERRORS: tuple[type[Exception], ...] = (*_ERRORS, DeviceError)
 
 Piece = tuple[int, int, int]  # address, size, GPU
 
@@ -68,7 +69,7 @@ class Nixl(DirectTransport[Any, NixlRegion]):
             regions = [(each.address, each.size, gpu, "") for each, gpu in zip(self._shown, self._gpus, strict=False)]
             self._agent.registerMem(nixl.nixlRegDList(self._segment, regions), [])
             self._metadata = self._agent.getLocalMD()
-        except (*_ERRORS, DeviceError) as error:
+        except _START_ERRORS as error:
             raise StartupError(f"--kv-transport nixl cannot start: {error}. NIXL's own log above says why.") from None
 
     def describe(self, place: SharedPool) -> None:
