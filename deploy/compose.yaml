@@ -13,6 +13,8 @@ x-closed: &closed
 x-environment: &environment
   CLEAVE_MODEL: ${CLEAVE_MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
   CLEAVE_REVISION: ${CLEAVE_REVISION:-}
+  CLEAVE_LORA_MODULES: ${CLEAVE_LORA_MODULES:-}
+  CLEAVE_KV_DISK_DIR: ${CLEAVE_KV_DISK_DIR:-}  # /cache/kv keeps KV on the volume
   CLEAVE_REDIS_URL: redis://:${REDIS_PASSWORD:?}@redis:6379
   CLEAVE_CLUSTER_SECRET: ${CLEAVE_CLUSTER_SECRET:?}
   CLEAVE_BIND_HOST: 0.0.0.0

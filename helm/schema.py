@@ -1,11 +1,15 @@
 """Writes the chart's values schema, and which role reads which setting, from the settings' declarations."""
 
 import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from cleave.controller.settings import SHARED, ControllerSettings
-from cleave.settings import SERVICES, declared
+from pydantic import ValidationError
+
+from cleave.cli.lineup import OF_THE_FIRST
+from cleave.controller.settings import SHARED, ControllerSettings, Targets
+from cleave.settings import MODEL_SERVICES, SERVICES, declared
 
 Schema = dict[str, Any]
 
@@ -15,7 +19,7 @@ CHART = Path(__file__).parent / "cleave"
 _MANAGED = {
     *("model", "revision", "api_key", "cluster_secret", "redis_url", "cluster_name", "cache_dir", "gpu_ids"),
     *("port", "grpc_port", "bind_host", "bind_port", "advertise_host", "kv_port", "metrics_port"),
-    *("namespace", "lease", "admin_api_key", "hf_token"),
+    *("namespace", "lease", "fleet", "admin_api_key", "hf_token"),
     *(f"{role}_{what}" for role in ("prefill", "decode") for what in ("deployment", "min", "max", "gpus")),
 }
 
@@ -45,18 +49,31 @@ def _readers() -> dict[str, list[str]]:
     }
 
 
+def _read_by(*roles: str) -> list[str]:
+    return [flag for flag, readers in _readers().items() if set(readers) & set(roles)]
+
+
 def _settings(*roles: str) -> Schema:
-    read = (flag for flag, readers in _readers().items() if set(readers) & set(roles))
-    return _only(**{flag: {"$ref": f"#/definitions/{flag}"} for flag in read})
+    return _only(**_refer(_read_by(*roles)))
+
+
+def _takes(setting: str, value: Any) -> bool:
+    try:
+        ControllerSettings.model_validate({setting: value})
+    except ValidationError:
+        return False
+    return True
 
 
 def _definitions() -> dict[str, Schema]:
     fields = ControllerSettings.model_json_schema()["properties"]
     definitions = {}
     for flag in _readers():
-        field = fields[flag.replace("-", "_")]
+        field = fields[setting := flag.replace("-", "_")]
         if field.get("type") == "array":
-            definitions[flag] = _WORDS
+            definitions[flag] = _WORDS | {"items": {"anyOf": [_WORD, _OBJECT]}} if _takes(setting, [{}]) else _WORDS
+        elif _takes(setting, {}):
+            definitions[flag] = {"type": ["string", "object", "null"]}
         else:
             definitions[flag] = {key: value for key, value in field.items() if key not in ("title", "default")}
     return definitions
@@ -93,10 +110,38 @@ def _worker(role: str) -> Schema:
     return _service(role, enabled=_SWITCH, maxReplicas=_POSITIVE, sharedMemory=_QUANTITY, **for_gpus)
 
 
+def _claim(**more: Schema) -> Schema:
+    return _only(persistent=_SWITCH, size=_QUANTITY, storageClass=_TEXT, accessMode=_TEXT, existingClaim=_TEXT, **more)
+
+
+def _of_a_model() -> dict[str, Schema]:
+    """The values that an entry of `models` has as the chart itself does."""
+    return {
+        "preprocessor": _service("preprocessor"),
+        "postprocessor": _service("postprocessor"),
+        "prefill": _worker("prefill"),
+        "decode": _worker("decode"),
+        "kvTiers": _only(hostMemory=_QUANTITY, disk=_claim(enabled=_SWITCH)),
+    }
+
+
+def _refer(names: Iterable[str]) -> dict[str, Schema]:
+    return {name: {"$ref": f"#/definitions/{name}"} for name in names}
+
+
 def schema() -> Schema:
+    entry = _only(
+        name=_WORD,
+        model=_TEXT | {"minLength": 1},
+        revision=_TEXT,
+        settings=_only(**_refer(flag for flag in _read_by(*MODEL_SERVICES) if flag != "deployment")),
+        controller=_only(settings=_only(**_refer(name.replace("_", "-") for name in Targets.model_fields))),
+        **_refer(_of_a_model()),
+    )
     values = _only(
         model=_TEXT,
         revision=_TEXT,
+        models={"type": "array", "items": entry | {"required": ["model"]}},
         settings=_settings(*SERVICES),
         nameOverride={"type": "string", "pattern": "^([a-z]([a-z0-9-]*[a-z0-9])?)?$"},
         image=_only(
@@ -107,7 +152,7 @@ def schema() -> Schema:
         ),
         auth=_only(enabled=_SWITCH, apiKeys=_WORDS, adminApiKeys=_WORDS, existingSecret=_TEXT),
         hub=_only(token=_TEXT, existingSecret=_TEXT),
-        cache=_only(persistent=_SWITCH, size=_QUANTITY, storageClass=_TEXT, accessMode=_TEXT, existingClaim=_TEXT),
+        cache=_claim(),
         env=_OBJECTS,
         volumes=_OBJECTS,
         volumeMounts=_OBJECTS,
@@ -116,10 +161,6 @@ def schema() -> Schema:
         podSecurityContext=_OBJECT,
         rolloutDeadlineSeconds=_POSITIVE,
         gateway=_service("gateway"),
-        preprocessor=_service("preprocessor"),
-        postprocessor=_service("postprocessor"),
-        prefill=_worker("prefill"),
-        decode=_worker("decode"),
         controller=_service("controller", enabled=_SWITCH),
         redis=_pod(url=_TEXT, existingSecret=_TEXT),
         service=_only(
@@ -132,14 +173,21 @@ def schema() -> Schema:
         httpRoute=_only(enabled=_SWITCH, parentRefs=_OBJECTS, hostnames={"type": "array", "items": _TEXT}),
         networkPolicy=_only(enabled=_SWITCH, clients=_OBJECTS, monitors=_OBJECTS),
         serviceMonitor=_only(enabled=_SWITCH, interval={"type": "string", "pattern": r"^\d+[smh]$"}, labels=_TEXTS),
+        **_refer(_of_a_model()),
         **{"global": _OBJECT},
     )
-    return {"$schema": "http://json-schema.org/draft-07/schema#", **values, "definitions": _definitions()}
+    return {
+        "$schema": "http://json-schema.org/draft-07/schema#",
+        **values,
+        "definitions": _definitions() | _of_a_model(),
+    }
 
 
 def files() -> dict[Path, str]:
     readers = "".join(f"{flag}: [{', '.join(roles)}]\n" for flag, roles in _readers().items())
+    own = "".join(f"- {name.replace('_', '-')}\n" for name in OF_THE_FIRST if name in ControllerSettings.model_fields)
     return {
+        CHART / "files/of_one_model.yaml": f"# No entry of `models` inherits these. Written by helm/schema.py.\n{own}",
         CHART / "values.schema.json": json.dumps(schema(), indent=1) + "\n",
         CHART / "files/readers.yaml": f"# The roles that read each setting. Written by helm/schema.py.\n{readers}",
     }

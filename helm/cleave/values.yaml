@@ -1,9 +1,19 @@
 # Every value of the chart, with its default. docs/kubernetes.md explains how they work together.
 
-# A Hugging Face model id, or a folder in one of `volumes`. Required.
+# A Hugging Face model id, or a folder in one of `volumes`. This or `models` is required.
 model: ""
 # A commit of a hub model. Pin one: pods that start on different days may otherwise get different weights.
 revision: ""
+
+# Further models behind the same gateways. A request that names none gets `model`, or else the first of these.
+models: []
+#  - name: embedder  # what requests call it; default: its `model`
+#    model: sentence-transformers/all-MiniLM-L6-v2
+#    revision: ""
+#    # These, and preprocessor, postprocessor, kvTiers and the targets in controller.settings, win over the values below.
+#    settings: {max-model-len: 256}
+#    prefill: {maxReplicas: 2}
+#    decode: {enabled: false}
 
 # Any flag of docs/settings.md, without its dashes. Each goes to the roles that read it, and a role's own
 # `settings` win.
@@ -53,6 +63,19 @@ cache:
   storageClass: ""
   accessMode: ReadWriteMany
   existingClaim: ""
+
+# Where workers keep KV that has left their pool.
+kvTiers:
+  # Host memory for each worker on GPUs, such as 32Gi. It is added to the pod's memory request and limit.
+  hostMemory: ""
+  disk:
+    enabled: false
+    size: 50Gi
+    # Makes a claim that a model's workers share, and that goes with the release. Default: each pod has an emptyDir.
+    persistent: false
+    storageClass: ""
+    accessMode: ReadWriteMany
+    existingClaim: ""
 
 # Added to the five services.
 env: []
@@ -124,7 +147,7 @@ prefill:
   maxDisrupted: 10%
 
 decode:
-  # Turn off for a model that only embeds. The postprocessors go too.
+  # Turn off for a model that only embeds, reranks or classifies. The postprocessors go too.
   enabled: true
   replicas: 1
   maxReplicas: 4
@@ -143,7 +166,7 @@ decode:
 controller:
   enabled: true
   replicas: 2
-  # Flags of `cleave controller`. Add gpu-budget to cap the GPUs of prefill and decode together.
+  # Flags of `cleave controller`. Add gpu-budget to cap the GPUs of all models' workers together.
   settings:
     target-first-token-seconds: 2
     target-queued-tokens: 4096

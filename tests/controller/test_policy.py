@@ -1,5 +1,7 @@
 """The scaling policy, on loads whose right answers can be worked out by hand."""
 
+import json
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -21,8 +23,14 @@ def decode(workers, kv=0.0, streams=None, itl=0.0):
 
 
 def policy(**settings):
-    both = {"prefill_deployment": "p", "decode_deployment": "d", "prefill_max": 100, "decode_max": 100}
+    both = {"prefill_deployment": "prefill", "decode_deployment": "decode", "prefill_max": 100, "decode_max": 100}
     return Policy(ControllerSettings(**both | TARGETS | settings))
+
+
+def of_models(budget, **fleets):
+    """For the decode workers of several models."""
+    specs = [json.dumps({"deployment": name, "role": "decode", "max": 100} | own) for name, own in fleets.items()]
+    return Policy(ControllerSettings(fleet=specs, gpu_budget=budget, **TARGETS))
 
 
 def watch(policy, seconds, start=0, **fleets):
@@ -150,24 +158,57 @@ def test_a_role_whose_load_is_unknown_keeps_its_gpus():
     assert watch(scaling, 60, prefill=Fleet(6, None), decode=Fleet(2, decode(2, kv=1)))["prefill"].replicas == 6
 
 
-@given(st.tuples(*[st.integers(1, 4)] * 2), st.integers(8, 40), *[st.tuples(*[st.integers(1, 30)] * 2)] * 2)
-def test_steady_demand_settles_within_the_budget(gpus, budget, sizes, demand):
-    scaling, history = policy(gpu_budget=budget, prefill_gpus=gpus[0], decode_gpus=gpus[1]), []
-    for now in range(0, 1500, 30):
-        loads = prefill(sizes[0], 0, 1000, demand[0] * 1000), decode(sizes[1], demand[1] / sizes[1] / 2, 100)
-        decisions = scaling.decide(now, {"prefill": Fleet(sizes[0], loads[0]), "decode": Fleet(sizes[1], loads[1])})
-        sizes = decisions["prefill"].replicas, decisions["decode"].replicas
-        history.append(sizes)
-        assert min(sizes) >= 1
-        assert sizes[0] * gpus[0] + sizes[1] * gpus[1] <= budget
+def sizes_after(scaling, **fleets):
+    return {name: decision.replicas for name, decision in watch(scaling, 20, **fleets).items()}
+
+
+def test_a_model_may_have_targets_of_its_own():
+    full = Fleet(4, decode(4, kv=1))
+    assert sizes_after(of_models(None, a={}, b={"target-kv-use": 0.8}), a=full, b=full) == {"a": 8, "b": 5}
+
+
+def test_a_large_worker_gets_its_gpus_from_several_idle_models_and_none_from_a_busy_one():
+    scaling = of_models(14, large={"gpus": 4, "max": 2}, a={"gpus": 1}, b={"gpus": 1}, busy={"gpus": 1})
+    idle, busy = Fleet(3, decode(3)), Fleet(4, decode(4, kv=0.5))
+    sizes = sizes_after(scaling, large=Fleet(1, decode(1, kv=1)), a=idle, b=idle, busy=busy)
+    assert sizes == {"large": 1, "a": 1, "b": 1, "busy": 4}
+    idle = Fleet(1, decode(1))
+    assert sizes_after(scaling, large=Fleet(1, decode(1, kv=1)), a=idle, b=idle, busy=busy)["large"] == 2
+
+
+def test_a_model_that_cannot_grow_keeps_no_other_from_free_gpus():
+    scaling = of_models(11, large={"gpus": 8}, small={"gpus": 1})
+    sizes = sizes_after(scaling, large=Fleet(1, decode(1, kv=1)), small=Fleet(2, decode(2, kv=0.75)))
+    assert sizes == {"large": 1, "small": 3}
+
+
+def test_a_new_models_minimum_comes_out_of_the_least_strained():
+    scaling = of_models(8, busy={"gpus": 1}, calm={"gpus": 1}, new={"gpus": 2})
+    sizes = sizes_after(scaling, busy=Fleet(4, decode(4, 0.5)), calm=Fleet(4, decode(4, 0.1)), new=Fleet(1, None))
+    assert sizes == {"busy": 4, "calm": 2, "new": 1}
+
+
+@given(st.lists(st.tuples(st.integers(1, 4), *[st.integers(1, 30)] * 2), min_size=2, max_size=5), st.integers(0, 40))
+def test_steady_demand_settles_within_the_budget(fleets, spare):
+    gpus, sizes, demand = ({f"m{at}": fleet[part] for at, fleet in enumerate(fleets)} for part in range(3))
+    budget = sum(gpus.values()) + spare
+    scaling, history = of_models(budget, **{name: {"gpus": count} for name, count in gpus.items()}), []
+    for now in range(0, 1800, 30):
+        seen = {name: Fleet(size, decode(size, demand[name] / size / 2, 100)) for name, size in sizes.items()}
+        sizes = {name: decision.replicas for name, decision in scaling.decide(now, seen).items()}
+        history.append(tuple(sizes.values()))
+        assert min(sizes.values()) >= 1
+        assert (free := budget - sum(sizes[name] * gpus[name] for name in sizes)) >= 0
     assert len(set(history[-12:])) == 1
+    assert all(gpus[name] > free for name in sizes if demand[name] > sizes[name] * 1.05)
 
 
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
         ({"prefill_deployment": None, "decode_deployment": None}, "nothing to scale"),
-        ({"decode_min": 5, "decode_max": 4}, "--decode-min 5 is above"),
+        ({"decode_min": 5, "decode_max": 4}, "decode: the minimum of 5 is above"),
+        ({"fleet": ['{"deployment": "decode", "role": "decode"}']}, "decode is given twice"),
         ({"gpu_budget": 4}, "no effect"),
         ({"gpu_budget": 4, "decode_gpus": 2, "decode_min": 3}, "less than the 6 GPUs"),
     ],

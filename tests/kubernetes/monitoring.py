@@ -11,10 +11,12 @@ from tests.kubernetes.tools import ROOT, tool
 ALERTS = ROOT / "deploy/alerts.yaml"
 
 
-def dashboard_queries():
+def dashboard_queries(model=".*"):
     panels = json.loads((ROOT / "deploy/dashboard.json").read_text())["panels"]
     queries = [target["expr"] for panel in panels for target in panel["targets"]]
-    return [query.replace("$job", "cleave").replace("$__rate_interval", "5m") for query in queries]
+    return [
+        query.replace("$job", "cleave").replace("$model", model).replace("$__rate_interval", "5m") for query in queries
+    ]
 
 
 def alert_queries():

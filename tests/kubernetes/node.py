@@ -26,7 +26,9 @@ from tests.kubernetes.plane import role_of
 _NETWORK = f"127.{random.SystemRandom().randrange(16, 250)}"  # apart from other runs on this host
 _ADDRESSES = (f"{_NETWORK}.{high}.{low}" for high, low in itertools.product(range(256), range(1, 255)))
 _PATH = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-_FROM_HOST = re.compile(r"(?i)SSL_CERT_\w+|\w+_PROXY|HF_ENDPOINT|HF_HUB_\w+")  # how this host reaches the hub
+_FROM_HOST = re.compile(
+    r"(?i)SSL_CERT_\w+|\w+_PROXY|HF_ENDPOINT|HF_HUB_\w+|PYTHONPATH"
+)  # the ways to the hub and the code
 _TICK = 0.25  # seconds
 
 

@@ -1,12 +1,16 @@
 """What the chart renders, and what it refuses."""
 
+import itertools
 import json
 import subprocess
 
 import pytest
 import yaml
+from click.testing import CliRunner
 
-from cleave.settings import SERVICES
+from cleave.cli.options import SettingsCommand
+from cleave.controller.settings import ControllerSettings
+from cleave.settings import MODEL_SERVICES, SERVICES, WORKERS
 from tests.kubernetes.node import expand
 from tests.kubernetes.plane import role_of
 from tests.kubernetes.tools import CHART, ROOT, tool
@@ -32,6 +36,21 @@ def pod(deployment):
 
 def variables(deployment):
     return {each["name"]: each.get("value", each.get("valueFrom")) for each in pod(deployment)["containers"][0]["env"]}
+
+
+def read(deployment):
+    """The settings that its process makes of its variables."""
+    (role,) = pod(deployment)["containers"][0]["args"]
+    given = {name: expand(text, {}) for name, text in variables(deployment).items() if isinstance(text, str)}
+    seen = []
+    command = SettingsCommand(role, role, "", seen.append, model=ControllerSettings)
+    result = CliRunner().invoke(command, env=given)
+    assert seen, result.output
+    return seen[0]
+
+
+def fleets(deployments):
+    return {fleet.deployment.removeprefix("x-cleave-"): fleet for fleet in read(deployments["controller"]).fleets()}
 
 
 @pytest.mark.parametrize("example", sorted((ROOT / "deploy/values").iterdir()), ids=lambda path: path.stem)
@@ -60,6 +79,19 @@ def test_examples_pass_lint(example):
         ("prefill.enabled=false,decode.enabled=false", "nothing would run"),
         ("httpRoute.enabled=true", "parentRefs"),
         ("auth.apiKeys[0]=a b", "apiKeys"),
+        ("models[0].name=c", "model"),
+        ("models[0].model=c/d,models[0].decode.replica=2", "replica"),
+        ("models[0].model=c/d,models[0].settings.rate-limit=2", "rate-limit"),
+        ("models[0].model=c/d,models[0].controller.settings.gpu-budget=2", "gpu-budget"),
+        ("models[0].model=a/b", "Two models are called a/b"),
+        ("models[0].model=c/d,models[1].model=e/D", "e/D: give it a name"),
+        ("models[0].model=c/d,models[0].name=东京", "东京: give it a name"),
+        ("models[0].model=c/d,models[0].decode.replicas=9", "c/d: decode.replicas is above"),
+        ("models[0].model=c/d,decode.gpus=2,controller.settings.gpu-budget=3", "less than the 4 GPUs"),
+        ("model=,models[0].model=c/d,revision=r", "revision describes one model"),
+        ("model=,models[0].model=c/d,preprocessor.settings.chat-template=t", "chat-template describes one model"),
+        ("kvTiers.disk.persistent=true", "without kvTiers.disk.enabled"),
+        ("kvTiers.hostMemory=4GB", "hostMemory"),
     ],
 )
 def test_mistakes_are_refused_by_name(assignment, message):
@@ -145,7 +177,7 @@ def test_gpus_and_shared_memory_are_per_role():
         "volumes"
     ]
     assert "nvidia" not in json.dumps(deployments["prefill"])
-    assert variables(deployments["controller"])["CLEAVE_DECODE_GPUS"] == "2"
+    assert {name: fleet.gpus for name, fleet in fleets(deployments).items()} == {"prefill": 0, "decode": 2}
 
 
 def test_a_group_on_gpus_gets_shared_memory_and_host_namespaces_are_given_only_on_request():
@@ -173,11 +205,92 @@ def test_an_outside_redis_replaces_the_charts():
 def test_an_embedding_model_has_no_decode_side():
     deployments = render("Deployment", decode={"enabled": False})
     assert set(deployments) == {"gateway", "preprocessor", "prefill", "controller", "redis"}
-    assert "CLEAVE_DECODE_DEPLOYMENT" not in variables(deployments["controller"])
+    assert set(fleets(deployments)) == {"prefill"}
+
+
+def test_the_tiers_reach_the_workers_with_their_memory_and_volume():
+    values = {"kvTiers": {"hostMemory": "1.5Gi", "disk": {"enabled": True, "size": "10G"}}, "decode": {"gpus": 1}}
+    deployments = render("Deployment", **values)
+    for role, host in (("prefill", 0), ("decode", 3 << 29)):
+        settings, (container,) = read(deployments[role]), pod(deployments[role])["containers"]
+        assert (settings.kv_host_bytes, settings.kv_disk_bytes) == (host, 9 * 10**9)
+        assert {"name": "kv-tier", "mountPath": str(settings.kv_disk_dir.parent)} in container["volumeMounts"]
+        assert {"name": "kv-tier", "emptyDir": {"sizeLimit": "10G"}} in pod(deployments[role])["volumes"]
+        memory = {amounts["memory"] for amounts in container["resources"].values()}
+        assert memory == {str((4 << 30) + host) if host else "4Gi"}
+    assert "kv-tier" not in json.dumps([deployments["preprocessor"], render("Deployment")])
+
+    values["kvTiers"]["disk"]["persistent"] = True
+    claim = {"claimName": render("PersistentVolumeClaim", **values)["kv"]["metadata"]["name"]}
+    assert {"name": "kv-tier", "persistentVolumeClaim": claim} in pod(render("Deployment", **values)["decode"])[
+        "volumes"
+    ]
+
+
+def test_adapters_and_json_settings_may_be_written_as_yaml():
+    modules = ["sql=org/sql", {"name": "law", "path": "/my adapters/a,b"}]
+    deployments = render("Deployment", settings={"lora-modules": modules, "hf-overrides": {"rope_theta": 5}})
+    for role in ("preprocessor", "prefill", "decode"):
+        settings = read(deployments[role])
+        assert [settings.lora_modules[0], json.loads(settings.lora_modules[1])] == modules
+        assert json.loads(settings.hf_overrides) == {"rope_theta": 5}
+
+
+def test_a_listed_model_inherits_the_values_and_its_own_win():
+    entry = {
+        "name": "Chat_2",
+        "model": "c/d",
+        "settings": {"max-num-seqs": 3, "max-model-len": None, "served-model-name": ["alias"]},
+        "prefill": {"gpus": 0, "settings": {"max-num-seqs": 4}},
+        "decode": {"maxReplicas": 9},
+        "controller": {"settings": {"target-kv-use": 0.5}},
+    }
+    deployments = render(
+        "Deployment",
+        revision="r",
+        settings={"max-num-seqs": 1, "max-model-len": 99, "block-size": 32, "lora-modules": ["sql=org/sql"]},
+        prefill={"gpus": 1},
+        decode={"gpus": 2, "settings": {"max-num-seqs": 2}},
+        models=[entry, {"model": "org/MiniLM-L6.v2", "decode": {"enabled": False}}],
+    )
+    workers = ("prefill", "decode", "chat-2-prefill", "chat-2-decode", "minilm-l6-v2-prefill")
+    assert [read(deployments[name]).max_num_seqs for name in workers] == [1, 2, 4, 3, 1]
+    own = read(deployments["chat-2-decode"])
+    assert (own.model, own.revision, own.model_names, own.deployment) == ("c/d", None, ("Chat_2", "alias"), "Chat_2")
+    assert (own.max_model_len, own.block_size, own.lora_modules) == (None, 32, ())
+    assert {
+        name: (each.model, each.gpus, each.max, each.target_kv_use) for name, each in fleets(deployments).items()
+    } == {
+        "prefill": ("a/b", 1, 4, 0.7),
+        "decode": ("a/b", 2, 4, 0.7),
+        "chat-2-prefill": ("Chat_2", 0, 4, 0.5),
+        "chat-2-decode": ("Chat_2", 2, 9, 0.5),
+        "minilm-l6-v2-prefill": ("org/MiniLM-L6.v2", 1, 4, 0.7),
+    }
+    assert "minilm-l6-v2-postprocessor" not in deployments
+    assert read(deployments["gateway"]).default_model == "a/b"
+
+
+def test_adding_a_model_restarts_no_other_and_no_selector_takes_its_pods():
+    one, two, three = (
+        render("Deployment", models=[{"model": f"a/{name}"} for name in names]) for names in ("", "c", "cd")
+    )
+    assert {name for name in one if one[name] != two[name]} == {"gateway", "controller"}
+    assert {name for name in two if two[name] != three[name]} == {"controller"}
+    for name, deployment in three.items():
+        selector = deployment["spec"]["selector"]["matchLabels"].items()
+        labels = {other: each["spec"]["template"]["metadata"]["labels"] for other, each in three.items()}
+        assert [other for other in three if selector <= labels[other].items()] == [name]
+
+
+def test_with_nixl_only_workers_may_reach_any_port_of_a_worker():
+    rules = render("NetworkPolicy", settings={"kv-transport": "nixl"})["decode"]["spec"]["ingress"]
+    (rule,) = (rule for rule in rules if "port" not in rule["ports"][0])
+    assert rule["from"][0]["podSelector"]["matchExpressions"][0]["values"] == ["prefill", "decode"]
 
 
 def test_network_policies_admit_the_calls_of_a_request_and_no_others():
-    policies, deployments = render("NetworkPolicy"), render("Deployment")
+    policies, deployments = (render(kind, models=[{"model": "c/d"}]) for kind in ("NetworkPolicy", "Deployment"))
     assert set(policies) == set(deployments)
     calls, open_ports = set(), set()
     for role, policy in policies.items():
@@ -191,16 +304,17 @@ def test_network_policies_admit_the_calls_of_a_request_and_no_others():
                     (callers,) = rule["from"][0]["podSelector"]["matchExpressions"]
                     calls |= {(caller, role, port) for caller in callers["values"]}
     assert open_ports == {("gateway", "http"), ("gateway", "grpc")}
-    assert calls == {
-        ("gateway", "preprocessor", "peers"),
-        ("gateway", "postprocessor", "peers"),
-        ("gateway", "prefill", "peers"),
-        ("postprocessor", "decode", "peers"),
-        ("decode", "prefill", "peers"),
-        ("decode", "prefill", "kv"),
-        ("prefill", "preprocessor", "peers"),
-        *((role, "redis", "redis") for role in (*SERVICES, "controller")),
-    }
+    expected = {("gateway", "redis", "redis"), ("controller", "redis", "redis")}
+    for model in ("", "d-"):
+        workers = [model + role for role in WORKERS]
+        expected |= {
+            *(("gateway", model + role, "peers") for role in MODEL_SERVICES),
+            (f"{model}postprocessor", f"{model}decode", "peers"),
+            (f"{model}prefill", f"{model}preprocessor", "peers"),
+            *itertools.product(workers, workers, ("peers", "kv")),
+            *((model + role, "redis", "redis") for role in MODEL_SERVICES),
+        }
+    assert calls == expected
 
 
 def test_routes_and_monitors_point_at_services_that_exist():

@@ -40,10 +40,11 @@ class Heartbeats(threading.Thread):
         store = Store(Settings(redis_url=url, cluster_name=f"x-cleave.{namespace.name}"))
         while not self.over:
             for pod in self.node.pods():
-                if pod.role in ("gateway", "prefill", "decode") and (load := self.load(pod)) is not None:
+                model, _, role = pod.role.rpartition("-")
+                if role in ("gateway", "prefill", "decode") and (load := self.load(pod)) is not None:
                     peer = Peer(id=pod.name, address=f"{pod.address}:8100")
                     with contextlib.suppress(StoreUnreachable):
-                        await store.beat(Member(peer=peer, role=pod.role, slots=64, load=load))
+                        await store.beat(Member(peer=peer, role=role, deployment=model, slots=64, load=load))
             with contextlib.suppress(StoreUnreachable):
                 self.heard = {member.peer.id for member in await store.members()}
             await asyncio.sleep(0.25)
@@ -65,12 +66,12 @@ def beats(namespace, tmp_path):
         assert not [pod.log for pod in node.history.values() if pod.role == "controller" and "Forbidden" in pod.log]
 
 
-def kv_of(node, workers):
+def kv_of(node, workers, role="decode"):
     """A load that shares the KV of so many workers, at the target of a half, among those that there are."""
 
     def load(pod):
-        held = min(int(490 * workers / max(len(node.pods("decode")), 1)), 1000)
-        return Load(requests=8, blocks_held=held, blocks_total=1000) if pod.role == "decode" else Load()
+        held = min(int(490 * workers / max(len(node.pods(role)), 1)), 1000)
+        return Load(requests=8, blocks_held=held, blocks_total=1000) if pod.role == role else Load()
 
     return load
 
@@ -110,6 +111,20 @@ def test_it_scales_up_survives_an_upgrade_and_removes_the_idlest(namespace, beat
     until(lambda: namespace.replicas("decode") == 2 and node.settled())
     assert {pod.name for pod in node.pods("decode")} == busy
     assert said(namespace, "ScaledDown", "Scaled decode")
+
+
+def test_a_model_that_is_added_gets_the_gpus_of_an_idle_one_within_the_budget(namespace, beats):
+    settings = VALUES["controller"]["settings"] | {"gpu-budget": 5}
+    values = VALUES | {"decode": {"gpus": 1, "maxReplicas": 6}, "controller": {"settings": settings}}
+    namespace.apply(values)
+    until(beats.node.settled)
+    beats.load = kv_of(beats.node, 6)
+    until(lambda: namespace.replicas("decode") == 5 and said(namespace, "ScalingLimited", "budget of 5 GPUs"))
+
+    namespace.apply(values | {"models": [{"name": "new", "model": "c/d", "decode": {"gpus": 2}}]})
+    until(lambda: (namespace.replicas("decode"), namespace.replicas("new-decode")) == (3, 1))
+    beats.load = kv_of(beats.node, 6, "new-decode")
+    until(lambda: (namespace.replicas("decode"), namespace.replicas("new-decode")) == (1, 2))
 
 
 @pytest.mark.parametrize("workers", [2, 5])  # one of five is too few to make the load stale

@@ -14,15 +14,26 @@ from tests.kubernetes.tools import ROOT, tool
 
 pytestmark = pytest.mark.kubernetes
 
-# By alert: series that must raise it, and series that must not.
+PREFILL, DECODE, OTHER_DECODE = (
+    f'cleave_draining{{role="{role}", model="{model}"}}'
+    for role, model in (("prefill", "a"), ("decode", "a"), ("decode", "b"))
+)
+# Each alert, with series that must raise it once, and series that must not.
 CASES = {
-    "CleaveRoleMissing": ({'cleave_draining{role="decode"}': "0x5 stale"}, {'cleave_draining{role="decode"}': "0x60"}),
+    "CleaveRoleMissing": ({DECODE: "0x5 stale"}, {DECODE: "0x60"}),
+    "CleaveRoleMissing for one of two models": (
+        {PREFILL: "0x60", DECODE: "0x5 stale", OTHER_DECODE: "0x60"},
+        {DECODE: "0x5 stale", OTHER_DECODE: "0x60"},  # it was removed
+    ),
     "CleaveRequestsFail": (
         {'cleave_requests_total{outcome="ok"}': "0+90x60", 'cleave_requests_total{outcome="unavailable"}': "0+9x60"},
         {'cleave_requests_total{outcome="invalid_request"}': "0+9x60"},
     ),
     "CleaveOverloaded": (
-        {'cleave_requests_total{outcome="overloaded"}': "0+9x60"},
+        {
+            'cleave_requests_total{outcome="ok", model="a"}': "0+9000x60",
+            'cleave_requests_total{outcome="overloaded", model="b"}': "0+9x60",
+        },
         {'cleave_requests_total{outcome="ok"}': "0+900x60", 'cleave_requests_total{outcome="overloaded"}': "0+1x60"},
     ),
     "CleaveKvFull": (
@@ -44,7 +55,7 @@ def test_alerts_fire_on_trouble_and_not_otherwise(tmp_path):
             "input_series": [{"series": name, "values": values} for name, values in series.items()],
             "promql_expr_test": [
                 {
-                    "expr": f'count(ALERTS{{alertname="{alert}", alertstate="firing"}}) or vector(0)',
+                    "expr": f'count(ALERTS{{alertname="{alert.split()[0]}", alertstate="firing"}}) or vector(0)',
                     "eval_time": "40m",
                     "exp_samples": [{"labels": "{}", "value": firing}],
                 }

@@ -146,3 +146,40 @@ def test_a_rolling_upgrade_loses_no_request_and_mixes_no_fingerprints(namespace,
         # A prefill worker refuses a decode worker of another fingerprint, and the refusal would be logged.
         assert not [pod.name for pod in node.history.values() if "has the fingerprint" in pod.log]
         endpoint.wait_idle()
+
+
+def test_listed_models_come_and_go_while_the_others_serve(namespace, tmp_path, cache):
+    claims = {"models": tmp_path / "models", "cache": cache, "kv": tmp_path / "kv"}
+    for family in ("llama", "bert"):
+        tiny_checkpoint(family, claims["models"] / family)
+    tiny = {"name": "tiny", "model": "/models/llama", "kvTiers": {"disk": {"enabled": True, "existingClaim": "kv"}}}
+    others = [
+        {"name": "embedder", "model": "/models/bert", "decode": {"enabled": False}},
+        {"name": "reranker", "model": "cross-encoder/ms-marco-MiniLM-L6-v2", "decode": {"enabled": False}},
+    ]
+    values = {
+        "settings": {"threads": 1},
+        "cache": {"existingClaim": "cache"},
+        "volumes": [{"name": "models", "persistentVolumeClaim": {"claimName": "models"}}],
+        "volumeMounts": [{"name": "models", "mountPath": "/models"}],
+        "controller": {"enabled": False},
+    } | {role: {"replicas": 1} for role in ("gateway", "preprocessor", "postprocessor")}
+    with Node(namespace, tmp_path, claims) as node:
+        namespace.apply(values | {"models": [tiny]})
+        until(node.settled, 900)
+        first_pods, endpoint = node.pods(), open_api(node)
+
+        def names():
+            return [model.id for model in endpoint.client.models.list()]
+
+        with Traffic(endpoint) as traffic:
+            answers = traffic.answers()
+            traffic.start()
+            namespace.apply(values | {"models": [tiny, *others]})
+            until(node.settled, 900)
+            assert (names()[0], sorted(names())) == ("tiny", ["embedder", "reranker", "tiny"])
+            assert "Succeeded" in namespace.helm("test", "x")
+            namespace.apply(values | {"models": [tiny]})
+            until(lambda: node.settled() and names() == ["tiny"])
+        assert all(reply == answers[prompt] for prompt, reply in traffic.replies)
+        assert node.pods() == first_pods

@@ -9,17 +9,19 @@
 {{- $settings := dict "cluster-name" (printf "%s.%s" $name $.Release.Namespace) "metrics-port" 9090 -}}
 {{- if eq $role "gateway" -}}
   {{- $_ := merge $settings (dict "host" "0.0.0.0" "port" 8000 "grpc-port" 8001) -}}
+  {{- if $.Values.models }}{{ $_ := set $settings "default-model" (include "cleave.models" $ | fromJsonArray | first).name }}{{ end -}}
 {{- else if eq $role "controller" -}}
-  {{- $_ := merge $settings (dict "namespace" $.Release.Namespace "lease" (printf "%s-controller" $name)) -}}
-  {{- range $worker := include "cleave.workers" $ | fromJsonArray -}}
-    {{- $fleet := get $.Values $worker -}}
-    {{- range $what, $value := dict "deployment" (printf "%s-%s" $name $worker) "min" $fleet.replicas "max" $fleet.maxReplicas "gpus" $fleet.gpus -}}
-      {{- $_ := set $settings (printf "%s-%s" $worker $what) $value -}}
-    {{- end -}}
-  {{- end -}}
+  {{- $_ := merge $settings (dict "namespace" $.Release.Namespace "lease" (printf "%s-controller" $name) "fleet" (include "cleave.fleets" $ | fromJsonArray)) -}}
 {{- else -}}
   {{- $_ := merge $settings (dict "model" $.Values.model "revision" $.Values.revision "bind-port" 8100) -}}
-  {{- if eq $role "prefill" }}{{ $_ := set $settings "kv-port" 8101 }}{{ end -}}
+{{- end -}}
+{{- if has $role (list "prefill" "decode") -}}
+  {{- $_ := set $settings "kv-port" 8101 -}}
+  {{- with include "cleave.hostTierBytes" . | int64 }}{{ $_ := set $settings "kv-host-bytes" . }}{{ end -}}
+  {{- /* The volume's root is not the worker's own, and a tenth is left for the file system and for writes under way. */ -}}
+  {{- if $.Values.kvTiers.disk.enabled -}}
+    {{- $_ := merge $settings (dict "kv-disk-dir" "/kv/blocks" "kv-disk-bytes" (div (include "cleave.bytes" $.Values.kvTiers.disk.size | mul 9) 10)) -}}
+  {{- end -}}
 {{- end -}}
 {{- $readers := $.Files.Get "files/readers.yaml" | fromYaml -}}
 {{- range $given := list $.Values.settings $values.settings -}}
@@ -58,7 +60,7 @@
     fieldRef: {fieldPath: status.podIP}
 {{- range $flag, $value := $settings }}
 {{- $text := kindIs "string" $value | ternary $value (toJson $value) }}
-{{- if kindIs "slice" $value }}{{ $text = join "," $value }}{{ end }}
+{{- if and (kindIs "slice" $value) (not (contains "{" $text)) }}{{ $text = join "," $value }}{{ end }}
 {{- if and $text (not (kindIs "invalid" $value)) }}
 - name: CLEAVE_{{ $flag | upper | replace "-" "_" }}
   {{- /* Kubernetes would expand $(NAME), secrets included. */}}

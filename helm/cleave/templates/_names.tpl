@@ -11,9 +11,14 @@ app.kubernetes.io/name: cleave
 app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- end -}}
 
+{{/* A selector cannot change, so pods of `models` differ from those of `model` in a label that both have. */}}
+{{- define "cleave.component" -}}
+{{- (first .).Values.prefix | default "" }}{{ last . -}}
+{{- end -}}
+
 {{- define "cleave.selector" -}}
 {{ include "cleave.release" (first .) }}
-app.kubernetes.io/component: {{ last . }}
+app.kubernetes.io/component: {{ include "cleave.component" . }}
 {{- end -}}
 
 {{/* Pods do not carry the versions, so that a new chart restarts only what it changes. */}}
@@ -26,19 +31,9 @@ helm.sh/chart: {{ printf "%s-%s" $.Chart.Name $.Chart.Version | replace "+" "_" 
 {{- end -}}
 
 {{- define "cleave.metadata" -}}
-name: {{ include "cleave.name" (first .) }}-{{ last . }}
+name: {{ include "cleave.name" (first .) }}-{{ include "cleave.component" . }}
 namespace: {{ (first .).Release.Namespace | quote }}
 labels: {{- include "cleave.labels" . | nindent 2 }}
-{{- end -}}
-
-{{- define "cleave.workers" -}}
-{{- compact (list (ternary "prefill" "" .Values.prefill.enabled) (ternary "decode" "" .Values.decode.enabled)) | toJson -}}
-{{- end -}}
-
-{{/* The roles that run `cleave ROLE`. */}}
-{{- define "cleave.roles" -}}
-{{- $roles := list "gateway" "preprocessor" (ternary "postprocessor" "" .Values.decode.enabled) (ternary "controller" "" .Values.controller.enabled) -}}
-{{- concat (compact $roles) (include "cleave.workers" . | fromJsonArray) | toJson -}}
 {{- end -}}
 
 {{- define "cleave.ownRedis" -}}

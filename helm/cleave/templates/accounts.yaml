@@ -23,8 +23,8 @@ rules:
   - apiGroups: [apps]
     resources: [deployments/scale]
     resourceNames:
-      {{- range include "cleave.workers" . | fromJsonArray }}
-      - {{ $name }}-{{ . }}
+      {{- range include "cleave.fleets" . | fromJsonArray }}
+      - {{ .deployment }}
       {{- end }}
     verbs: [get, patch]
   - apiGroups: [coordination.k8s.io]

@@ -1,11 +1,14 @@
-{{- /* A Deployment and a disruption budget for each role. */ -}}
+{{- /* A Deployment and a disruption budget for each role, and of a model's roles for each model. */ -}}
 {{- $name := include "cleave.name" . }}
-{{- range $role := include "cleave.roles" . | fromJsonArray }}
-{{- $it := list $ $role }}
-{{- $values := get $.Values $role }}
+{{- range include "cleave.services" . | fromJsonArray }}
+{{- $role := first . }}
+{{- $own := set (omit $ "Values") "Values" (last . | default $.Values) }}
+{{- $it := list $own $role }}
+{{- $values := get $own.Values $role }}
 {{- $settings := include "cleave.settings" $it | fromJson }}
 {{- $isController := eq $role "controller" }}
 {{- $isWorker := has $role (list "prefill" "decode") }}
+{{- $hasDiskTier := and $isWorker $own.Values.kvTiers.disk.enabled }}
 {{- /* NCCL's buffers do not fit the 64 MiB that a container has by default. */}}
 {{- $usesNccl := and $values.gpus (gt (dig "tensor-parallel-size" 1 $settings | int) 1) }}
 {{- $sharedMemory := $values.sharedMemory | default (empty $usesNccl | ternary "" "1Gi") }}
@@ -79,11 +82,19 @@ spec:
           {{- with $values.gpus }}
           {{- $_ := merge $resources (dict "limits" (dict $.Values.gpuResource .)) }}
           {{- end }}
+          {{- with $more := include "cleave.hostTierBytes" $it | int64 }}
+          {{- range $resources }}
+          {{- if .memory }}{{ $_ := set . "memory" (include "cleave.bytes" .memory | add $more | toString) }}{{ end }}
+          {{- end }}
+          {{- end }}
           resources: {{- toYaml $resources | nindent 12 }}
           volumeMounts:
             - {name: tmp, mountPath: /tmp}
             {{- if $settings.model }}
             - {name: cache, mountPath: /cache}
+            {{- end }}
+            {{- if $hasDiskTier }}
+            - {name: kv-tier, mountPath: /kv}
             {{- end }}
             {{- if $sharedMemory }}
             - {name: shm, mountPath: /dev/shm}
@@ -100,6 +111,10 @@ spec:
           {{- else }}
           emptyDir: {}
           {{- end }}
+        {{- end }}
+        {{- if $hasDiskTier }}
+        - name: kv-tier
+          {{- include "cleave.diskTierVolume" $own | nindent 10 }}
         {{- end }}
         {{- with $sharedMemory }}
         - name: shm

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from cleave.controller.settings import ControllerSettings
-from cleave.v1.cluster_pb2 import Member
+from cleave.controller.settings import Targets
+from cleave.v1.cluster_pb2 import Load, Member
 
 # Latency is steered to this share of its target, so that it stays under the target rather than around it.
 _HEADROOM = 0.85
@@ -25,16 +25,16 @@ class PrefillLoad:
     ttft_seconds: float
 
     @staticmethod
-    def of(workers: Sequence[Member], gateways: Sequence[Member]) -> "PrefillLoad":
+    def of(workers: Sequence[Member], gateways: Sequence[Load]) -> "PrefillLoad":
         return PrefillLoad(
             workers=len(workers),
             busy=sum(worker.load.requests > 0 for worker in workers),
             prompts=sum(worker.load.requests for worker in workers),
             queued_tokens=sum(worker.load.queued_tokens for worker in workers),
-            ttft_seconds=_by_requests(gateways, [gateway.load.ttft_seconds for gateway in gateways]),
+            ttft_seconds=_by_requests(gateways, [gateway.ttft_seconds for gateway in gateways]),
         )
 
-    def demand(self, targets: ControllerSettings) -> Demand:
+    def demand(self, targets: Targets) -> Demand:
         demands = [
             # Queues are empty until the workers are nearly full, so they cannot say how many may go. This can.
             Demand(self.busy / targets.target_prefill_use, f"{self.busy} of {self.workers} workers are busy"),
@@ -60,18 +60,19 @@ class DecodeLoad:
     itl_seconds: float
 
     @staticmethod
-    def of(workers: Sequence[Member], gateways: Sequence[Member], elsewhere: int) -> "DecodeLoad":
+    def of(workers: Sequence[Member], gateways: Sequence[Load], elsewhere: int) -> "DecodeLoad":
         """`elsewhere` counts the gateways' requests that more decode workers would not help."""
-        running = sum(worker.load.requests for worker in workers)
+        loads = [worker.load for worker in workers]
+        running = sum(load.requests for load in loads)
         return DecodeLoad(
             workers=len(workers),
-            streams=max(running, sum(gateway.load.requests for gateway in gateways) - elsewhere),
+            streams=max(running, sum(gateway.requests for gateway in gateways) - elsewhere),
             slots=sum(worker.slots for worker in workers),
-            kv_use=sum(worker.load.blocks_held / max(worker.load.blocks_total, 1) for worker in workers) / len(workers),
-            itl_seconds=_by_requests(workers, [worker.load.itl_seconds for worker in workers]),
+            kv_use=sum(load.blocks_held / max(load.blocks_total, 1) for load in loads) / len(workers),
+            itl_seconds=_by_requests(loads, [load.itl_seconds for load in loads]),
         )
 
-    def demand(self, targets: ControllerSettings) -> Demand:
+    def demand(self, targets: Targets) -> Demand:
         use, itl = targets.target_kv_use, targets.target_gap_seconds
         fullest = max(
             Demand(self.workers * self.kv_use / use, f"KV use is {self.kv_use:.0%}, against {use:.0%}"),
@@ -90,7 +91,7 @@ class DecodeLoad:
         return fullest
 
 
-def _by_requests(members: Sequence[Member], percentiles: Sequence[float]) -> float:
+def _by_requests(loads: Sequence[Load], percentiles: Sequence[float]) -> float:
     """The mean of the members' percentiles, weighted by their requests. Zero means that a member saw nothing."""
-    seen = [(value, max(member.load.requests, 1)) for member, value in zip(members, percentiles, strict=True) if value]
+    seen = [(value, max(load.requests, 1)) for load, value in zip(loads, percentiles, strict=True) if value]
     return sum(value * weight for value, weight in seen) / max(sum(weight for _, weight in seen), 1)

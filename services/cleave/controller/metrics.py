@@ -1,6 +1,7 @@
 """What the controller tells Prometheus."""
 
 from collections.abc import Iterator
+from functools import partial
 
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
@@ -16,14 +17,14 @@ class ScalerMetrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         yield GaugeMetricFamily("cleave_controller_leader", "1 while this controller leads.", self._election.leading)
-        replicas = GaugeMetricFamily("cleave_controller_replicas", "The size that the leader chose.", labels=["role"])
-        stale = GaugeMetricFamily("cleave_controller_stale", "1 while the load is unknown.", labels=["role"])
-        limited = GaugeMetricFamily(
-            "cleave_controller_limited", "1 while the maximum or the GPU budget withholds workers.", labels=["role"]
-        )
+        gauge = partial(GaugeMetricFamily, labels=["role", "model"])
+        replicas = gauge("cleave_controller_replicas", "The size that the leader chose.")
+        stale = gauge("cleave_controller_stale", "1 while the load is unknown.")
+        limited = gauge("cleave_controller_limited", "1 while the maximum or the GPU budget withholds workers.")
         troubles = self._scaler.troubles
-        for role, count in self._scaler.replicas.items():
-            replicas.add_metric([role], count)
-            stale.add_metric([role], troubles.get(role) == STALE)
-            limited.add_metric([role], troubles.get(role) == LIMITED)
+        for spec, count in self._scaler.replicas.items():
+            labels = [spec.role, spec.model]
+            replicas.add_metric(labels, count)
+            stale.add_metric(labels, troubles.get(spec) == STALE)
+            limited.add_metric(labels, troubles.get(spec) == LIMITED)
         yield from (replicas, stale, limited)

@@ -1,12 +1,13 @@
-"""How many workers each role gets: demand, steadied over time, within the bounds and the GPU budget."""
+"""How many workers each fleet gets: demand, steadied over time, within the bounds and the GPU budget."""
 
 import math
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from cleave.controller.budget import Claim, share
 from cleave.controller.demand import DecodeLoad, Demand, PrefillLoad
-from cleave.controller.settings import ControllerSettings
+from cleave.controller.settings import ControllerSettings, FleetSpec
 from cleave.errors import StartupError
 
 _TOLERANCE = 0.05  # demand this close to the present size changes nothing
@@ -18,7 +19,7 @@ _LONGEST_BREAK = 10  # rounds; after a longer one, as when the process was froze
 
 @dataclass(frozen=True)
 class Fleet:
-    """What is known of one role at one moment."""
+    """What is known of one model's workers of one role, at one moment."""
 
     replicas: int
     load: PrefillLoad | DecodeLoad | None  # None: stale
@@ -35,10 +36,10 @@ class Decision:
     unsure: bool = False  # silent pods keep workers that the reported load does not call for
 
 
-class _Role:
-    def __init__(self, settings: ControllerSettings, least: int, most: int, gpus: int) -> None:
-        self.least, self.most, self.gpus = least, most, gpus
-        self._settings = settings
+class _FleetPolicy:
+    def __init__(self, spec: FleetSpec, interval: float) -> None:
+        self.least, self.most, self.gpus = spec.min, spec.max, spec.gpus
+        self._targets, self._interval = spec, interval
         self._samples: deque[tuple[float, Demand]] = deque()
         self._means: deque[tuple[float, Demand]] = deque()
         self._fresh_since: float | None = None
@@ -68,14 +69,20 @@ class _Role:
             return Decision(self.most, f"{self.mean.reason}; {reason}" if short else reason, short)
         return wanted
 
+    def claim(self, fleet: Fleet, wanted: int) -> Claim:
+        mean = self.mean.workers if fleet.load else None
+        # A fleet that gave GPUs below its recent peak would ask them back.
+        peak = self.peak.workers * (1 + _TOLERANCE) if fleet.load and not fleet.silent else math.inf
+        return Claim(self.gpus, self.least, fleet.replicas, fleet.leaving, wanted, mean, peak)
+
     def _steadied(self, now: float, fleet: Fleet) -> Decision:
         if fleet.load is None:
             self.forget()
             return Decision(fleet.replicas, "the load is unknown")
-        up, down = self._settings.scale_up_window, self._settings.scale_down_window
-        if self._samples and now - self._samples[-1][0] > _LONGEST_BREAK * self._settings.interval:
+        up, down = self._targets.scale_up_window, self._targets.scale_down_window
+        if self._samples and now - self._samples[-1][0] > _LONGEST_BREAK * self._interval:
             self.forget()
-        demand = fleet.load.demand(self._settings)
+        demand = fleet.load.demand(self._targets)
         believed = min(demand.workers, max(fleet.load.workers * _MOST_GROWTH, fleet.replicas))
         _slide(self._samples, now, up, Demand(believed, demand.reason))
         samples = [sample for _, sample in self._samples]
@@ -100,75 +107,40 @@ def _slide(window: deque[tuple[float, Demand]], now: float, seconds: float, dema
 
 
 class Policy:
+    """It knows each fleet by the name of its Deployment."""
+
     def __init__(self, settings: ControllerSettings) -> None:
-        self._budget = settings.gpu_budget
-        self._roles: dict[str, _Role] = {}
-        if settings.prefill_deployment:
-            self._roles["prefill"] = _Role(settings, settings.prefill_min, settings.prefill_max, settings.prefill_gpus)
-        if settings.decode_deployment:
-            self._roles["decode"] = _Role(settings, settings.decode_min, settings.decode_max, settings.decode_gpus)
-        if not self._roles:
-            raise StartupError("There is nothing to scale: give --prefill-deployment, --decode-deployment or both.")
-        for name, role in self._roles.items():
-            if role.least > role.most:
-                raise StartupError(f"--{name}-min {role.least} is above --{name}-max {role.most}.")
-        needed = sum(role.least * role.gpus for role in self._roles.values())
+        self._budget, specs = settings.gpu_budget, settings.fleets()
+        self._policies: dict[str, _FleetPolicy] = {}
+        if not specs:
+            raise StartupError("There is nothing to scale: give --prefill-deployment, --decode-deployment or --fleet.")
+        for spec in specs:
+            if spec.deployment in self._policies:
+                raise StartupError(f"The Deployment {spec.deployment} is given twice.")
+            if spec.min > spec.max:
+                raise StartupError(f"{spec.deployment}: the minimum of {spec.min} is above the maximum of {spec.max}.")
+            self._policies[spec.deployment] = _FleetPolicy(spec, settings.interval)
+        needed = sum(spec.min * spec.gpus for spec in specs)
         if self._budget is not None and not needed:
-            raise StartupError("--gpu-budget has no effect unless --prefill-gpus or --decode-gpus is set.")
+            raise StartupError("--gpu-budget has no effect unless --prefill-gpus, --decode-gpus or a --fleet has GPUs.")
         if self._budget is not None and needed > self._budget:
             raise StartupError(f"--gpu-budget {self._budget} is less than the {needed} GPUs of the fewest workers.")
 
     def forget(self) -> None:
         """After a break in the readings, nothing shrinks until a whole window has been watched again."""
-        for role in self._roles.values():
-            role.forget()
+        for policy in self._policies.values():
+            policy.forget()
 
     def decide(self, now: float, fleets: Mapping[str, Fleet]) -> dict[str, Decision]:
-        decisions = {name: role.decide(now, fleets[name]) for name, role in self._roles.items()}
+        decisions = {name: policy.decide(now, fleets[name]) for name, policy in self._policies.items()}
         if self._budget is not None:
-            wanted = {name: decisions[name].replicas for name, role in self._roles.items() if role.gpus}
-            for name, replicas in self._share(self._budget, wanted, fleets).items():
-                if replicas < wanted[name]:
+            claims = {
+                name: policy.claim(fleets[name], decisions[name].replicas)
+                for name, policy in self._policies.items()
+                if policy.gpus
+            }
+            for name, replicas in share(self._budget, claims).items():
+                if replicas < claims[name].wanted:
                     reason = f"{decisions[name].reason}; the budget of {self._budget} GPUs allows {replicas}"
                     decisions[name] = Decision(replicas, reason, short=True)
         return decisions
-
-    def _share(self, budget: int, wanted: Mapping[str, int], fleets: Mapping[str, Fleet]) -> dict[str, int]:
-        """Starts from what each role has, since a GPU that changes hands does no work while a model loads."""
-        roles = {name: self._roles[name] for name in wanted}
-        have = {name: max(min(wanted[name], fleets[name].replicas), role.least) for name, role in roles.items()}
-
-        def free() -> int:
-            return budget - sum(have[name] * role.gpus for name, role in roles.items())
-
-        def strain(name: str, workers: int) -> float:
-            return roles[name].mean.workers / workers if fleets[name].load else 1.0
-
-        def neediest() -> str | None:
-            short = [name for name in roles if have[name] < wanted[name]]
-            return max(short, key=lambda name: strain(name, have[name]), default=None)
-
-        while free() < 0:
-            spare = [name for name, role in roles.items() if have[name] > role.least]
-            have[min(spare, key=lambda name: strain(name, have[name] - 1))] -= 1
-
-        while (taker := neediest()) is not None:
-            if (lack := roles[taker].gpus - free()) > 0:
-                giver = next((name for name in roles if name != taker), None)
-                if giver is None or fleets[giver].load is None or fleets[giver].silent:
-                    break
-                left = have[giver] - math.ceil(lack / roles[giver].gpus)
-                # Even at its recent peak the giver must be left better off than the taker is, or it would ask back.
-                peak = roles[giver].peak.workers * (1 + _TOLERANCE)
-                if left < roles[giver].least or peak / left >= strain(taker, have[taker]):
-                    break
-                have[giver] = left
-            have[taker] += 1
-
-        # GPUs are given out only once the pods that held them have gone.
-        room = budget - sum((fleets[name].replicas + fleets[name].leaving) * role.gpus for name, role in roles.items())
-        for name, role in roles.items():
-            if have[name] > (present := fleets[name].replicas):
-                have[name] = max(min(have[name], present + max(room, 0) // role.gpus), role.least)
-                room -= (have[name] - present) * role.gpus
-        return have

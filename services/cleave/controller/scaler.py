@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from cleave.controller.api import ApiFailed, Kubernetes
 from cleave.controller.election import Election
 from cleave.controller.policy import Decision, Policy
-from cleave.controller.settings import ControllerSettings
+from cleave.controller.settings import ControllerSettings, FleetSpec
 from cleave.controller.survey import Survey
 from cleave.v1.cluster_pb2 import Member
 
@@ -19,14 +19,13 @@ _REMINDER = 600  # seconds between Events about one lasting trouble
 
 class Scaler:
     def __init__(self, settings: ControllerSettings, policy: Policy, api: Kubernetes, election: Election) -> None:
-        self.troubles: dict[str, str] = {}  # by role, the reason of its warning Event, while it lasts
-        self.replicas: dict[str, int] = {}  # by role, while leading
-        named = {"prefill": settings.prefill_deployment, "decode": settings.decode_deployment}
-        self._deployments = {role: name for role, name in named.items() if name}
+        self.troubles: dict[FleetSpec, str] = {}  # the reason of its warning Event, while it lasts
+        self.replicas: dict[FleetSpec, int] = {}  # while leading
+        self._specs = settings.fleets()
         self._policy = policy
         self._api = api
         self._election = election
-        self._warned: dict[tuple[str, str], float] = {}
+        self._warned: dict[tuple[FleetSpec, str], float] = {}
 
     def step(self, members: Sequence[Member] | None) -> None:
         try:
@@ -44,30 +43,31 @@ class Scaler:
         self.troubles, self.replicas = {}, {}
 
     def _scale(self, members: Sequence[Member] | None) -> None:
-        survey = Survey({role: self._api.workload(name) for role, name in self._deployments.items()}, members)
-        fleets = {role: survey.fleet(role) for role in self._deployments}
+        surveys = {spec: Survey(spec, self._api.workload(spec.deployment), members) for spec in self._specs}
+        fleets = {spec.deployment: survey.fleet() for spec, survey in surveys.items()}
         decisions = self._policy.decide(time.monotonic(), fleets)
         troubles = {}
-        for role, decision in decisions.items():
-            if decision.replicas != fleets[role].replicas:
-                self._resize(role, fleets[role].replicas, decision, survey)
-            if staleness := decision.reason if decision.unsure else survey.staleness(role):
-                troubles[role] = self._warn(role, STALE, f"Holding at {decision.replicas}: {staleness}.")
+        for spec, survey in surveys.items():
+            decision, present = decisions[spec.deployment], fleets[spec.deployment].replicas
+            if decision.replicas != present:
+                self._resize(spec, present, decision, survey)
+            if staleness := decision.reason if decision.unsure else survey.staleness():
+                troubles[spec] = self._warn(spec, STALE, f"Holding at {decision.replicas}: {staleness}.")
             elif decision.short:
-                troubles[role] = self._warn(role, LIMITED, f"Held to {decision.replicas}: {decision.reason}.")
+                troubles[spec] = self._warn(spec, LIMITED, f"Held to {decision.replicas}: {decision.reason}.")
         self.troubles = troubles
-        self.replicas = {role: decision.replicas for role, decision in decisions.items()}
+        self.replicas = {spec: decisions[spec.deployment].replicas for spec in surveys}
 
-    def _resize(self, role: str, present: int, decision: Decision, survey: Survey) -> None:
+    def _resize(self, spec: FleetSpec, present: int, decision: Decision, survey: Survey) -> None:
         if decision.replicas < present:
-            for pod, cost in survey.costs(role, decision.replicas).items():
+            for pod, cost in survey.costs(decision.replicas).items():
                 self._renew()
                 self._api.set_cost(pod, cost)
         self._renew()
-        self._api.scale(self._deployments[role], decision.replicas)
-        message = f"Scaled {role} from {present} to {decision.replicas}: {decision.reason}."
-        log.info("%s", message)
-        self._record(role, "ScaledUp" if decision.replicas > present else "ScaledDown", message, warning=False)
+        self._api.scale(spec.deployment, decision.replicas)
+        message = f"Scaled {spec.role} from {present} to {decision.replicas}: {decision.reason}."
+        log.info("%s: %s", spec.deployment, message)
+        self._record(spec, "ScaledUp" if decision.replicas > present else "ScaledDown", message, warning=False)
 
     def _renew(self) -> None:
         """Marking hundreds of pods can outlast a term."""
@@ -76,15 +76,15 @@ class Scaler:
         if not self._election.leading:
             raise ApiFailed("another controller has taken the Lease")
 
-    def _warn(self, role: str, reason: str, message: str) -> str:
-        if time.monotonic() >= self._warned.get((role, reason), -_REMINDER) + _REMINDER:
-            self._warned[role, reason] = time.monotonic()
-            log.warning("%s: %s", role, message)
-            self._record(role, reason, message, warning=True)
+    def _warn(self, spec: FleetSpec, reason: str, message: str) -> str:
+        if time.monotonic() >= self._warned.get((spec, reason), -_REMINDER) + _REMINDER:
+            self._warned[spec, reason] = time.monotonic()
+            log.warning("%s: %s", spec.deployment, message)
+            self._record(spec, reason, message, warning=True)
         return reason
 
-    def _record(self, role: str, reason: str, message: str, *, warning: bool) -> None:
+    def _record(self, spec: FleetSpec, reason: str, message: str, *, warning: bool) -> None:
         try:
-            self._api.record(self._deployments[role], reason, message, warning=warning)
+            self._api.record(spec.deployment, reason, message, warning=warning)
         except ApiFailed as error:
             log.warning("An Event could not be written: %s", error)

@@ -1,9 +1,9 @@
 """The controller's settings, declared once: its flags, its variables and the chart's schema come from here."""
 
 from functools import partial
-from typing import Annotated
+from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
 from cleave.settings import Count, Flag, Fraction, Positive, Seconds, Settings
 
@@ -16,7 +16,44 @@ Duration = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 _flag = partial(Flag, roles=("controller",))
 
 
-class ControllerSettings(Settings):
+class Targets(BaseModel):
+    """Each fleet may have its own."""
+
+    target_queued_tokens: Annotated[Positive, _flag("Prompt tokens waiting for each prefill worker.")] = 4096
+    target_first_token_seconds: Annotated[Duration, _flag("The 90th percentile of the TTFT.")] = 2
+    target_prefill_use: Annotated[Fraction, _flag("The share of the time that prefill workers are busy.")] = 0.7
+    target_kv_use: Annotated[Fraction, _flag("The share of decode's KV blocks, and of its slots, in use.")] = 0.7
+    target_gap_seconds: Annotated[Duration, _flag("The 90th percentile of the inter-token latency.")] = 0.1
+
+    scale_up_window: Annotated[Seconds, _flag("Seconds over which demand is averaged.")] = 20
+    scale_down_window: Annotated[Seconds, _flag("Seconds for which demand must stay low before workers go.")] = 300
+
+
+class FleetSpec(Targets):
+    """The workers of one role and one model."""
+
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", populate_by_name=True, alias_generator=lambda name: name.replace("_", "-")
+    )
+
+    deployment: Name  # in Kubernetes
+    role: Literal["prefill", "decode"]
+    model: str = ""  # as gateways name it; empty, all of their load counts
+    min: Positive = 1
+    max: Positive = 4
+    gpus: Count = 0  # of one worker
+
+
+def _fleet(text: str) -> str:
+    try:
+        FleetSpec.model_validate_json(text)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise ValueError(": ".join(map(str, (*first["loc"], first["msg"])))) from None
+    return text
+
+
+class ControllerSettings(Targets, Settings):
     namespace: Annotated[Name, _flag("The namespace of the Deployments and the Lease.")] = "default"
     lease: Annotated[Name, _flag("The Lease that elects the leader. It must exist.")] = "cleave-controller"
     interval: Annotated[Duration, _flag("Seconds between decisions. A silent leader is replaced after four.")] = 5
@@ -29,13 +66,20 @@ class ControllerSettings(Settings):
     decode_min: Annotated[Positive, _flag("The fewest decode workers.")] = 1
     decode_max: Annotated[Positive, _flag("The most decode workers.")] = 4
     decode_gpus: Annotated[Count, _flag("The GPUs of one decode worker.")] = 0
-    gpu_budget: Annotated[Positive | None, _flag("The GPUs that both roles may hold together.")] = None
+    fleet: Annotated[
+        tuple[Annotated[str, AfterValidator(_fleet)], ...],
+        _flag(
+            "With several models, one role's workers of one: a JSON object with deployment, role, model, min, max, "
+            "gpus and any targets or windows of its own; repeatable."
+        ),
+    ] = ()
+    gpu_budget: Annotated[Positive | None, _flag("The GPUs that all workers may hold together.")] = None
 
-    target_queued_tokens: Annotated[Positive, _flag("Prompt tokens waiting for each prefill worker.")] = 4096
-    target_first_token_seconds: Annotated[Duration, _flag("The 90th percentile of the TTFT.")] = 2
-    target_prefill_use: Annotated[Fraction, _flag("The share of the time that prefill workers are busy.")] = 0.7
-    target_kv_use: Annotated[Fraction, _flag("The share of decode's KV blocks, and of its slots, in use.")] = 0.7
-    target_gap_seconds: Annotated[Duration, _flag("The 90th percentile of the inter-token latency.")] = 0.1
-
-    scale_up_window: Annotated[Seconds, _flag("Seconds over which demand is averaged.")] = 20
-    scale_down_window: Annotated[Seconds, _flag("Seconds for which demand must stay low before workers go.")] = 300
+    def fleets(self) -> list[FleetSpec]:
+        """All that are scaled, each with its own targets or else the common ones."""
+        given = [FleetSpec.model_validate_json(text).model_dump(exclude_unset=True) for text in self.fleet]
+        for role in ("prefill", "decode"):
+            own = {what: getattr(self, f"{role}_{what}") for what in ("deployment", "min", "max", "gpus")}
+            given += [own | {"role": role}] if own["deployment"] else []
+        targets = self.model_dump(include=set(Targets.model_fields))
+        return [FleetSpec.model_validate(targets | each) for each in given]

@@ -1,11 +1,12 @@
 """Joins what Kubernetes says of the pods with what the members say of themselves."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from cleave.controller.demand import DecodeLoad, PrefillLoad
 from cleave.controller.policy import Fleet
-from cleave.v1.cluster_pb2 import Member
+from cleave.controller.settings import FleetSpec
+from cleave.v1.cluster_pb2 import Load, Member
 
 # A few pods are always between a crash and its notice. With fewer than this share heard, the registry is at fault.
 _HEARD = 0.8
@@ -28,71 +29,71 @@ class Workload:
 
 
 class Survey:
-    """`members` is None when Redis cannot be reached."""
+    """Of one fleet. `members` are the whole cluster's, or None when Redis cannot be reached."""
 
-    def __init__(self, workloads: Mapping[str, Workload], members: Sequence[Member] | None) -> None:
-        self._workloads = workloads
-        self._members = members
-        self._gateways = [member for member in members or () if member.role == "gateway"]
-        self._workers = {role: self._by_pod(role) for role in workloads}
+    def __init__(self, spec: FleetSpec, workload: Workload, members: Sequence[Member] | None) -> None:
+        self._role, self._workload, self._members = spec.role, workload, members
+        self._gateways = [
+            member.deployment_loads.get(spec.model, Load()) if spec.model else member.load
+            for member in members or ()
+            if member.role == "gateway"
+        ]
+        self._workers = self._by_pod()
+        ready = [pod for pod in workload.pods if pod.ready and not pod.leaving]
+        self._ready, self._heard = len(ready), sum(pod in self._workers for pod in ready)
 
-    def staleness(self, role: str) -> str:
-        """Why the role's load cannot be trusted. Empty when it can."""
+    def staleness(self) -> str:
+        """Why the load cannot be trusted. Empty when it can."""
         if self._members is None:
             return "Redis is unreachable"
-        ready, heard = self._count(role)
-        if not ready:
+        if not self._ready:
             return "no pod is ready"
-        if heard < _HEARD * ready:
-            return f"only {heard} of {ready} ready pods report their load"
+        if self._heard < _HEARD * self._ready:
+            return f"only {self._heard} of {self._ready} ready pods report their load"
         return "" if self._gateways else "no gateway reports its load"
 
-    def fleet(self, role: str) -> Fleet:
-        workload, (ready, heard) = self._workloads[role], self._count(role)
+    def fleet(self) -> Fleet:
+        pods = self._workload.pods
         return Fleet(
-            replicas=workload.replicas,
-            load=None if self.staleness(role) else self._load(role),
-            leaving=sum(pod.leaving for pod in workload.pods),
-            rolling=len({pod.version for pod in workload.pods if not pod.leaving}) > 1,
-            silent=ready - heard,
+            replicas=self._workload.replicas,
+            load=None if self.staleness() else self._load(),
+            leaving=sum(pod.leaving for pod in pods),
+            rolling=len({pod.version for pod in pods if not pod.leaving}) > 1,
+            silent=self._ready - self._heard,
         )
 
-    def costs(self, role: str, replicas: int) -> dict[str, int]:
+    def costs(self, replicas: int) -> dict[str, int]:
         """The deletion costs to change, by pod, so that shrinking to `replicas` takes the idlest."""
-        workers = self._workers[role]
 
         def work(pod: Pod) -> tuple[int, ...]:
-            if pod not in workers:
+            if pod not in self._workers:
                 return (-1,)
-            load = workers[pod].load
+            load = self._workers[pod].load
             return load.requests, load.queued_tokens, load.blocks_held, load.blocks_cached
 
-        pods = sorted((pod for pod in self._workloads[role].pods if not pod.leaving), key=work)
+        pods = sorted((pod for pod in self._workload.pods if not pod.leaving), key=work)
         going = max(len(pods) - replicas, 0)
         costs = {pod: min(place - going, 0) for place, pod in enumerate(pods)}
         return {pod.name: cost for pod, cost in costs.items() if cost != pod.cost}
 
-    def _count(self, role: str) -> tuple[int, int]:
-        """The ready pods, and those of them that report."""
-        ready = [pod for pod in self._workloads[role].pods if pod.ready and not pod.leaving]
-        return len(ready), sum(pod in self._workers[role] for pod in ready)
-
-    def _by_pod(self, role: str) -> dict[Pod, Member]:
-        pods = {pod.address: pod for pod in self._workloads[role].pods if not pod.leaving}
+    def _by_pod(self) -> dict[Pod, Member]:
+        pods = {pod.address: pod for pod in self._workload.pods if not pod.leaving}
         return {
             pod: member
             for member in sorted(self._members or (), key=lambda member: member.started)  # a restarted one's newest
-            if member.role == role and not member.draining
+            if member.role == self._role and not member.draining
             if (pod := pods.get(member.peer.address.rpartition(":")[0].strip("[]")))
         }
 
-    def _load(self, role: str) -> PrefillLoad | DecodeLoad:
-        workers = list(self._workers[role].values())
-        if role == "prefill":
+    def _load(self) -> PrefillLoad | DecodeLoad:
+        workers = list(self._workers.values())
+        if self._role == "prefill":
             return PrefillLoad.of(workers, self._gateways)
+        own = {worker.deployment for worker in workers}
         elsewhere = sum(
             member.load.requests
             for member in self._members or ()
+            if member.deployment in own
             if member.role == "prefill" or (member.role == "decode" and member.draining)
         )
         return DecodeLoad.of(workers, self._gateways, elsewhere)

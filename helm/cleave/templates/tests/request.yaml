@@ -19,7 +19,12 @@ spec:
       env:
         - name: URL
           value: {{ include "cleave.scheme" . }}://{{ include "cleave.name" . }}-gateway:{{ int .Values.service.port }}
-        - {name: GENERATES, value: {{ quote .Values.decode.enabled }}}
+        {{- $generates := dict }}
+        {{- range $model := include "cleave.models" . | fromJsonArray }}
+        {{- $names := include "cleave.settings" (list (set (omit $ "Values") "Values" $model) "preprocessor") | fromJson | dig "served-model-name" list }}
+        {{- $_ := set $generates (first $names | default $model.model) $model.decode.enabled }}
+        {{- end }}
+        - {name: GENERATES, value: {{ toJson $generates | replace "$" "$$" | toJson }}}
         {{- if .Values.auth.enabled }}
         {{- include "cleave.fromSecret" (list "CLEAVE_API_KEY" (include "cleave.secret" .) "api-key") | nindent 8 }}
         {{- end }}
