@@ -10,7 +10,7 @@ import click
 import httpx
 from rich.console import Console
 
-from cleave.cli.remote import address_options, check, connect, printable
+from cleave.cli.remote import address_options, check, connect, find_model, list_models, printable
 
 
 class ChatSession:
@@ -25,6 +25,15 @@ class ChatSession:
 
     def clear(self) -> None:
         self._turns.clear()
+
+    def choose(self, name: str) -> None:
+        """The conversation goes on with that model. Without a name, it only shows the models."""
+        models = list_models(self._client)
+        if name:
+            self._fields["model"] = find_model(name, models)
+        if current := self._fields["model"] or next(iter(models), ""):
+            others = ", ".join(other for other in models if other != current)
+            self.note(printable(f"Talking to {current}." + (f" /model NAME changes to {others}." if others else "")))
 
     def note(self, text: str) -> None:
         self._notes.out(text, style="dim", highlight=False)
@@ -87,6 +96,7 @@ def _typed_lines() -> Iterator[str]:
 def _converse(conversation: ChatSession) -> None:
     interactive = sys.stdin.isatty()
     if interactive:
+        conversation.choose("")
         conversation.note("Ctrl-C stops a reply, /clear forgets the conversation, and /exit or Ctrl-D leaves.")
     lines = _typed_lines() if interactive else click.open_file("-", encoding="utf-8-sig", errors="replace")
     for line in filter(None, map(str.strip, lines)):
@@ -96,7 +106,10 @@ def _converse(conversation: ChatSession) -> None:
             conversation.clear()
             continue
         try:
-            conversation.say(line)
+            if line.split()[0] == "/model":
+                conversation.choose(line.removeprefix("/model").strip())
+            else:
+                conversation.say(line)
         except (KeyboardInterrupt, click.ClickException) as error:
             if not interactive:
                 raise
@@ -107,7 +120,7 @@ def _converse(conversation: ChatSession) -> None:
 @click.command("chat")
 @click.argument("message", required=False)
 @address_options
-@click.option("--model", help="The model's name. Default: the one that the cluster serves.")
+@click.option("--model", help="A model's or an adapter's name. Default: the cluster's default model.")
 @click.option("--system", help="A system message.")
 @click.option("--max-tokens", type=int, help="The most tokens in a reply, its reasoning included.")
 @click.option("--temperature", type=float, help="0 always takes the likeliest token. Default: the model's.")
@@ -126,13 +139,13 @@ def command(
 ) -> None:
     """Chat with a running cluster.
 
-    Answers MESSAGE and leaves; without one, reads a message from each line of input. Reasoning is dimmed on a
-    terminal, and go to standard error otherwise.
+    Answers MESSAGE and leaves; without one, reads a message from each line of input, where `/model` shows the models
+    and `/model NAME` changes to one. Reasoning is dimmed on a terminal, and goes to standard error otherwise.
     """
     if think_stop_sentence:
         fields["logits_processors_args"] = {"think_stop_sentence": think_stop_sentence}
     with connect(url, api_key, patience=None) as client:
-        check(client.get("/v1/models", timeout=30))  # so that a wrong address or key is told before anything is typed
+        list_models(client)  # so that a wrong address or key is told before anything is typed
         conversation = ChatSession(client, system, fields)
         if message is None:
             _converse(conversation)

@@ -1,8 +1,9 @@
 """What the commands that talk to a running cluster share: finding it, its errors, and showing its text safely."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import click
 import httpx
@@ -56,3 +57,24 @@ def check(response: httpx.Response) -> None:
     except (ValueError, LookupError, TypeError):
         message = f"{response.url} answered {response.status_code} {response.reason_phrase}. Is it a Cleave cluster?"
     raise click.ClickException(printable(message) + (" See --api-key." if response.status_code == 401 else ""))
+
+
+def get_list(client: httpx.Client, path: str, field: str) -> list[dict[str, Any]]:
+    response = client.get(path, timeout=30)
+    check(response)
+    try:
+        return list(response.json()[field])
+    except (ValueError, LookupError, TypeError):
+        raise click.ClickException(f"{response.url} does not answer as a Cleave cluster does.") from None
+
+
+def list_models(client: httpx.Client) -> dict[str, str]:
+    """Each name, the default first, with its base model if it is an adapter's."""
+    return {model["id"]: model.get("parent") or "" for model in get_list(client, "/v1/models", "data")}
+
+
+def find_model(name: str, models: Collection[str]) -> str:
+    if name not in models:
+        known = ", ".join(models) or "none yet"
+        raise click.ClickException(printable(f"The model {name!r} does not exist. This server has {known}."))
+    return name
