@@ -1,6 +1,8 @@
 """One `cleave serve` with several models."""
 
+import json
 import os
+import re
 import signal
 import sys
 
@@ -8,6 +10,8 @@ from cleave.cli.lineup import ModelEntry
 from cleave.cli.plan import HostPlan
 from cleave.settings import Settings
 from tests.checkpoints import tiny_checkpoint
+from tests.cli.test_chat import chat
+from tests.cli.test_status import status
 from tests.cluster.launch import Cluster, until
 
 # A worker cannot start once this module's file says so.
@@ -40,7 +44,7 @@ def test_a_model_in_a_crash_loop_leaves_the_others_serving(tmp_path):
         "prefill: 0\nmax-model-len: 100000\n"
         "models:\n- llama\n- {model: qwen3, logits-processors: 'fragile:Same'}\n- bert"
     )
-    env = {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
+    env = {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path]), "VLLM_API_KEY": "unread"}
     with Configured(model="c.yaml", cwd=tmp_path, env=env) as cluster:
 
         def complete(**fields):
@@ -48,13 +52,28 @@ def test_a_model_in_a_crash_loop_leaves_the_others_serving(tmp_path):
             reply = cluster.http.post("/v1/completions", json=body).raise_for_status().json()
             return reply["model"], reply["choices"][0]["logprobs"]["token_logprobs"]
 
+        cluster.wait_for("no effect: VLLM_API_KEY. A key is asked for only with --api-key")
         until(lambda: len(cluster.client.models.list().data) == 3)
         first, second = complete(), complete(model="qwen3")
         assert (first[0], second[0]) == ("llama", "qwen3") and first[1] != second[1]
+        assert status(cluster.url).stdout.splitlines()[0] == "llama: ready"
+        talk = chat(cluster.url, "--temperature=0", "--max-tokens=6", input="/model\n/model qwen3\nHi\n/model none")
+        assert talk.stdout == chat(cluster.url, "--temperature=0", "--max-tokens=6", "--model=qwen3", "Hi").stdout
+        assert talk.stdout != chat(cluster.url, "--temperature=0", "--max-tokens=6", "Hi").stdout
+        assert re.findall(r"Talking to (\w+)|'(none)' does not exist", talk.stderr) == [
+            ("llama", ""),
+            ("qwen3", ""),
+            ("", "none"),
+        ]
         (tmp_path / "fragile.broken").touch()
         os.kill(max(member["pid"] for member in cluster.members("decode")), signal.SIGKILL)
         cluster.wait_for(r"(?s)(qwen3: The decode \(pid \d+\) [^\n]* restarting it.*){3}")
         assert complete() == first
+        whole, one = status(cluster.url), status(cluster.url, "--model", "bert", "--json")
+        assert (whole.exit_code, one.exit_code) == (1, 0)
+        assert {"llama: ready", "qwen3: not ready", "bert: ready"} == set(whole.stdout.splitlines()[:3])
+        assert re.findall(r"(?m)^decode .* (\w+) *$", whole.stdout) == ["llama"]
+        assert {each["role"] for each in json.loads(one.stdout)["members"]} == {"gateway", "preprocessor", "prefill"}
         assert cluster.client.embeddings.create(model="bert", input="Hi").model == "bert"
         (tmp_path / "fragile.broken").unlink()
         assert complete(model="qwen3") == second

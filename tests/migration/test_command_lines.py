@@ -57,8 +57,14 @@ def serve(caplog):
             "--engine-worker-queue-port --cache-queue-port --load-choices --enable-mm --use-warmup "
             "--graph-optimization-config",
         ),
+        (
+            "a/b --device-memory-utilization 0.5 --spec-method ngram --spec-tokens 2 --offload-params x y -n 1 -r 0 "
+            """--reasoning-config '{"reasoning_start_str": "<think>", "reasoning_end_str": "</think>"}'""",
+            {"gpu_memory_utilization": 0.5, "speculative_tokens": 2},
+            "--spec-method --offload-params --nnodes --node-rank --reasoning-config",
+        ),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_each_flag_works_or_is_said_to_have_no_effect(serve, line, settings, idle):
     assert serve(line) == (settings, set(idle.split()))
@@ -67,6 +73,11 @@ def test_each_flag_works_or_is_said_to_have_no_effect(serve, line, settings, idl
 def test_rope_flags_add_to_the_overrides(serve):
     settings, _ = serve("""a/b --rope-scaling '{"rope_type": "yarn"}' --hf-overrides '{"a": 1}' --rope-theta 1e6""")
     assert json.loads(settings["hf_overrides"]) == {"rope_scaling": {"rope_type": "yarn"}, "rope_theta": 1e6, "a": 1}
+
+
+def test_a_plus_adds_to_a_list(serve):
+    settings, _ = serve("a/b --hf-overrides.a.b+ x --hf-overrides.a.b+=y,z --hf-overrides.c 1")
+    assert json.loads(settings["hf_overrides"]) == {"a": {"b": ["x", "y", "z"]}, "c": 1}
 
 
 def test_a_file_has_objects_as_yaml_or_as_json(serve, tmp_path):

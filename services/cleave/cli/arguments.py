@@ -89,11 +89,12 @@ def _bare_words(left: deque[str]) -> list[str]:
     return words
 
 
-def _nested(keys: Collection[str], text: str) -> Any:
-    """`--flag.a.b 1` stands for `--flag '{"a": {"b": 1}}'`."""
+def _nested(keys: Sequence[str], text: str) -> Any:
+    """`--flag.a.b 1` stands for `--flag '{"a": {"b": 1}}'`, and `--flag.a+ x,y` for a list in `a`."""
     value: Any = text
     with suppress(ValueError, RecursionError):
         value = json.loads(text)
-    for key in reversed(list(keys)):
-        value = {key: value}
+    value = text.split(",") if keys[-1].endswith("+") else value
+    for key in reversed(keys):
+        value = {key.removesuffix("+"): value}
     return value

@@ -175,6 +175,8 @@ def _last(values: Sequence[Any]) -> Any:
     if all(isinstance(value, dict) for value in values):
         keys = {key: None for value in values for key in value}
         return {key: _last([value[key] for value in values if key in value]) for key in keys}
+    if all(isinstance(value, list) for value in values):
+        return [item for value in values for item in value]
     return values[-1]
 
 

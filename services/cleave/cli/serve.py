@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import secrets
 import shlex
 import tempfile
@@ -23,6 +24,7 @@ from cleave.cli.plan import HostPlan, about
 from cleave.cli.version import Version
 from cleave.cluster.preflight import check_redis
 from cleave.errors import StartupError
+from cleave.migration.variables import report_variables
 from cleave.rpc.server import check_port
 from cleave.settings import Settings
 from cleave.v1.cluster_pb2 import Member
@@ -31,6 +33,7 @@ from cleave.v1.cluster_pb2 import Member
 def _serve(entries: list[ModelEntry]) -> None:
     began, settings = time.monotonic(), entries[0].settings
     start_logging("serve", settings)
+    report_variables(os.environ)
     with many_files(), _private_folder() as folder, ExitStack() as held:
         _check(settings, entries)
         if settings.redis_url is not None:
