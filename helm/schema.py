@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from cleave.cli.lineup import OF_THE_FIRST
-from cleave.controller.settings import SHARED, ControllerSettings, Targets
+from cleave.controller.settings import SHARED, ControllerSettings, ScalingTargets
 from cleave.settings import MODEL_SERVICES, SERVICES, declared
 
 Schema = dict[str, Any]
@@ -135,7 +135,7 @@ def schema() -> Schema:
         model=_TEXT | {"minLength": 1},
         revision=_TEXT,
         settings=_only(**_refer(flag for flag in _read_by(*MODEL_SERVICES) if flag != "deployment")),
-        controller=_only(settings=_only(**_refer(name.replace("_", "-") for name in Targets.model_fields))),
+        controller=_only(settings=_only(**_refer(name.replace("_", "-") for name in ScalingTargets.model_fields))),
         **_refer(_of_a_model()),
     )
     values = _only(

@@ -183,3 +183,4 @@ def test_listed_models_come_and_go_while_the_others_serve(namespace, tmp_path, c
             until(lambda: node.settled() and names() == ["tiny"])
         assert all(reply == answers[prompt] for prompt, reply in traffic.replies)
         assert node.pods() == first_pods
+        until(lambda: any(path.is_file() and path.stat().st_size > 1000 for path in claims["kv"].rglob("*")))

@@ -146,28 +146,27 @@ class SettingsCommand(click.Command):
         groups: defaultdict[str, defaultdict[int, list[Any]]] = defaultdict(lambda: defaultdict(list))
         for argument in arguments:
             groups[argument.name][argument.follows if of_a_model(argument.name) else 0].append(argument.value)
-        asked = [{"model": Given(name, _place("model"))} for (name,) in groups.pop("model", {}).values()]
+        asked = [{"model": Given(name, self._place("model"))} for (name,) in groups.pop("model", {}).values()]
         common: Values = {}
         for name, group in groups.items():
             for at, values in group.items():
                 value = values if self._arities.get(name) == "many" else _last(values)
-                (asked[at] if len(group) > 1 else common)[name] = Given(value, _place(name))
+                (asked[at] if len(group) > 1 else common)[name] = Given(value, self._place(name))
         return common, asked
 
     def _variables(self) -> Values:
         return {
-            setting: Given(_split(text) if field.default == () else text, _place(setting))
+            setting: Given(_split(text) if field.default == () else text, self._place(setting))
             for setting, field in self._fields.items()
             if (text := os.environ.get(variable_name(setting), "").strip())
         }
 
+    def _place(self, name: str) -> str:
+        return flag_name(name) + (f" ({variable_name(name)})" if name in self._model.model_fields else "")
+
 
 def _arity(field: FieldInfo) -> Arity:
     return "switch" if field.annotation is bool else "many" if field.default == () else "one"
-
-
-def _place(name: str) -> str:
-    return flag_name(name) + (f" ({variable_name(name)})" if name in Settings.model_fields else "")
 
 
 def _last(values: Sequence[Any]) -> Any:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Claim:
+class GpuClaim:
     """In workers, but for `gpus`."""
 
     gpus: int  # of one worker
@@ -23,7 +23,7 @@ class Claim:
 Sizes = dict[str, int]
 
 
-def share(budget: int, claims: Mapping[str, Claim]) -> Sizes:
+def share(budget: int, claims: Mapping[str, GpuClaim]) -> Sizes:
     """Starts from what each fleet has, since a GPU that changes hands does no work while a model loads."""
     have = {name: max(min(claim.wanted, claim.present), claim.least) for name, claim in claims.items()}
     while _gpus(claims, have) > budget:
@@ -47,7 +47,7 @@ def share(budget: int, claims: Mapping[str, Claim]) -> Sizes:
     return have
 
 
-def _with_one_more(taker: str, budget: int, claims: Mapping[str, Claim], have: Sizes) -> Sizes | None:
+def _with_one_more(taker: str, budget: int, claims: Mapping[str, GpuClaim], have: Sizes) -> Sizes | None:
     """A fleet gives a worker's GPUs only if it is left better off than the taker is."""
     strain, sizes = claims[taker].strain(have[taker]), have | {taker: have[taker] + 1}
     while _gpus(claims, sizes) > budget:
@@ -62,5 +62,5 @@ def _with_one_more(taker: str, budget: int, claims: Mapping[str, Claim], have: S
     return sizes
 
 
-def _gpus(claims: Mapping[str, Claim], sizes: Sizes) -> int:
+def _gpus(claims: Mapping[str, GpuClaim], sizes: Sizes) -> int:
     return sum(sizes[name] * claim.gpus for name, claim in claims.items())

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from cleave.controller.settings import Targets
+from cleave.controller.settings import ScalingTargets
 from cleave.v1.cluster_pb2 import Load, Member
 
 # Latency is steered to this share of its target, so that it stays under the target rather than around it.
@@ -34,7 +34,7 @@ class PrefillLoad:
             ttft_seconds=_by_requests(gateways, [gateway.ttft_seconds for gateway in gateways]),
         )
 
-    def demand(self, targets: Targets) -> Demand:
+    def demand(self, targets: ScalingTargets) -> Demand:
         demands = [
             # Queues are empty until the workers are nearly full, so they cannot say how many may go. This can.
             Demand(self.busy / targets.target_prefill_use, f"{self.busy} of {self.workers} workers are busy"),
@@ -72,7 +72,7 @@ class DecodeLoad:
             itl_seconds=_by_requests(loads, [load.itl_seconds for load in loads]),
         )
 
-    def demand(self, targets: Targets) -> Demand:
+    def demand(self, targets: ScalingTargets) -> Demand:
         use, itl = targets.target_kv_use, targets.target_gap_seconds
         fullest = max(
             Demand(self.workers * self.kv_use / use, f"KV use is {self.kv_use:.0%}, against {use:.0%}"),

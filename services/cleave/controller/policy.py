@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from cleave.controller.budget import Claim, share
+from cleave.controller.budget import GpuClaim, share
 from cleave.controller.demand import DecodeLoad, Demand, PrefillLoad
 from cleave.controller.settings import ControllerSettings, FleetSpec
 from cleave.errors import StartupError
@@ -69,11 +69,11 @@ class _FleetPolicy:
             return Decision(self.most, f"{self.mean.reason}; {reason}" if short else reason, short)
         return wanted
 
-    def claim(self, fleet: Fleet, wanted: int) -> Claim:
+    def claim(self, fleet: Fleet, wanted: int) -> GpuClaim:
         mean = self.mean.workers if fleet.load else None
         # A fleet that gave GPUs below its recent peak would ask them back.
         peak = self.peak.workers * (1 + _TOLERANCE) if fleet.load and not fleet.silent else math.inf
-        return Claim(self.gpus, self.least, fleet.replicas, fleet.leaving, wanted, mean, peak)
+        return GpuClaim(self.gpus, self.least, fleet.replicas, fleet.leaving, wanted, mean, peak)
 
     def _steadied(self, now: float, fleet: Fleet) -> Decision:
         if fleet.load is None:

@@ -16,7 +16,7 @@ Duration = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 _flag = partial(Flag, roles=("controller",))
 
 
-class Targets(BaseModel):
+class ScalingTargets(BaseModel):
     """Each fleet may have its own."""
 
     target_queued_tokens: Annotated[Positive, _flag("Prompt tokens waiting for each prefill worker.")] = 4096
@@ -29,7 +29,7 @@ class Targets(BaseModel):
     scale_down_window: Annotated[Seconds, _flag("Seconds for which demand must stay low before workers go.")] = 300
 
 
-class FleetSpec(Targets):
+class FleetSpec(ScalingTargets):
     """The workers of one role and one model."""
 
     model_config = ConfigDict(
@@ -53,7 +53,7 @@ def _fleet(text: str) -> str:
     return text
 
 
-class ControllerSettings(Targets, Settings):
+class ControllerSettings(ScalingTargets, Settings):
     namespace: Annotated[Name, _flag("The namespace of the Deployments and the Lease.")] = "default"
     lease: Annotated[Name, _flag("The Lease that elects the leader. It must exist.")] = "cleave-controller"
     interval: Annotated[Duration, _flag("Seconds between decisions. A silent leader is replaced after four.")] = 5
@@ -81,5 +81,5 @@ class ControllerSettings(Targets, Settings):
         for role in ("prefill", "decode"):
             own = {what: getattr(self, f"{role}_{what}") for what in ("deployment", "min", "max", "gpus")}
             given += [own | {"role": role}] if own["deployment"] else []
-        targets = self.model_dump(include=set(Targets.model_fields))
+        targets = self.model_dump(include=set(ScalingTargets.model_fields))
         return [FleetSpec.model_validate(targets | each) for each in given]

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from typing import Any
 
 from cleave.checkpoint.generation import GenerationDefaults
 from cleave.migration.objects import GenerationOverrides, read_setting
@@ -15,7 +16,7 @@ _PUBLISHED = {"temperature", "top_k", "top_p", "min_p", "repetition_penalty"}
 class RequestDefaults:
     def __init__(self, settings: Settings, published: GenerationDefaults) -> None:
         overrides = read_setting(GenerationOverrides, settings.override_generation_config)
-        unset = dict.fromkeys(_PUBLISHED if settings.generation_config == "vllm" else ())
+        unset: dict[str, Any] = dict.fromkeys(_PUBLISHED if settings.generation_config == "vllm" else ())
         self.generation = replace(published, **unset | overrides.model_dump(include=_PUBLISHED, exclude_none=True))
         self._most_tokens = overrides.max_new_tokens
         self._variables = json.loads(settings.default_chat_template_kwargs or "{}")
