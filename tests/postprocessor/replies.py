@@ -59,11 +59,11 @@ def add_up(deltas):
     return reply
 
 
-def write_model(folder, write_tokenizer, *, model_type="llama", **tokens):
+def write_model(folder, write_tokenizer, *, context=64, **tokens):
     """A checkpoint with a tokenizer and no real weights. Its last IMAGE_TOKENS ids are unknown to the tokenizer."""
     size = write_tokenizer(folder, **tokens) + IMAGE_TOKENS
     shape = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
-    config = {"model_type": model_type, "vocab_size": size, "max_position_embeddings": 64, **dict.fromkeys(shape, 2)}
+    config = {"model_type": "llama", "vocab_size": size, "max_position_embeddings": context, **dict.fromkeys(shape, 2)}
     (folder / "config.json").write_text(json.dumps(config))
     save_file({"weight": np.zeros(1, np.float32)}, folder / "model.safetensors")
     return open_checkpoint(Settings(model=str(folder), cache_dir=folder / "cache"), weights=False)

@@ -1,5 +1,6 @@
 """Stop strings end the answer, and no part of one is streamed."""
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -65,3 +66,21 @@ def test_long_stops_that_nearly_match_are_followed_without_recursion():
     matcher = StopMatcher(Stops("a" * 20_000 + ending for ending in "bcd"), include=False)
     sent = "".join(matcher.add(char) for char in "a" * 50_000 + "c")
     assert (len(sent), matcher.found[-2:]) == (30_000, "ac")
+
+
+@pytest.mark.parametrize("job", [{}, {"reasoning": {}}, {"tool_use": {"names": ["f"]}}])
+@pytest.mark.parametrize("stop", ["<s>", "b<s>", "<s>c", "<s></s>"])
+def test_a_stop_may_hold_special_tokens_though_they_are_skipped(model, stop, job):
+    start = model.encode("a<s>a")[: 2 * (stop != "<s>")] + model.encode("x")
+    text = "a" * (stop != "<s>") + "x"
+    for include in (False, True):
+        fields = {"sampling": {"stop": [stop]}, "reporting": {"include_stop_str_in_output": include}, **job}
+        reply = model.reply(*start, stop, "more", **fields)
+        assert (reply.text, reply.stop_string) == (text + stop * include, stop)
+        assert reply.token_ids == model.encode(*start, stop)
+
+
+def test_a_special_token_of_a_stop_stays_out_of_a_call(model):
+    call = '<tool_call>{"name": "f", "arguments": {"a": "b<s>"}}</tool_call>'
+    reply = model.reply(call, sampling={"stop": ["<s>"]}, tool_use={"names": ["f"]})
+    assert reply.calls == [["f", '{"a": "b"}']]

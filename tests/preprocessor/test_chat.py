@@ -137,6 +137,16 @@ def test_a_image_has_the_name_that_the_template_knows(tmp_path, name):
     assert len(model.job(chat(user({"image_url": data_url(saved(pattern(56, 56)))}))).media) == 1
 
 
+def test_an_image_in_a_result_follows_it_where_the_template_takes_only_text_there(tmp_path):
+    source = (
+        "{% for m in messages %}[{{ m.role }}:{% if m.content is string or m.role == 'tool' %}{{ '' + m.content }}"
+        "{% else %}{% for part in m.content %}{{ part.text or '<|image_pad|>' }}{% endfor %}{% endif %}]{% endfor %}"
+    )
+    model = Model(tiny_vision_checkpoint("qwen2_5_vl", tmp_path), cache_dir=tmp_path / "cache", chat_template=source)
+    job = model.job(chat(user("q"), CALLED, message("tool", "42", {"image_url": data_url(saved(pattern(56, 56)))})))
+    assert (len(job.media), "[tool:42][user:<|image_pad|>" in model.tokenizer.decode(job.token_ids)) == (1, True)
+
+
 @pytest.mark.parametrize(
     ("shown", "text"),
     [("{{ call.function.arguments.a }}", "é"), ("{{ '=' + call.function.arguments }}", '={"a": "é"}')],

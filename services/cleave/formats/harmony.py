@@ -96,7 +96,7 @@ class Harmony(CallFormat):
 
 
 def _content_type(rules: LarkRules) -> str:
-    return rules.rule(f'(" "? ({rules.marker(CONSTRAIN)})? "json")?')
+    return rules.rule(f'((" " | " "? {rules.marker(CONSTRAIN)}) "json")?')
 
 
 REASONING = ReasoningFormat(

@@ -59,9 +59,13 @@ class AnswerReader:
         self._text, self._at = self._text[self._at :] + text, 0
 
     @property
+    def unread(self) -> int:
+        return len(self._text) - self._at
+
+    @property
     def unsettled(self) -> int:
         """How many of the last characters may yet turn out to be text."""
-        return sum(map(len, self._doubted or ())) + len(self._text) - self._at
+        return sum(map(len, self._doubted or ())) + self.unread
 
     # Reading
 

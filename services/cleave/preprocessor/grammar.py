@@ -58,7 +58,7 @@ class GrammarBuilder:
         # Alone, a format that nothing satisfies is found out at its first token; behind a marker it is not.
         if answer and (fault := self._fault(salt, serialized({**answer, "name": "answer"}))):
             raise _unenforceable(_FORMAT, fault)
-        if tools and tools.callable and (answer or tools.required or any(each.strict for each in tools.callable)):
+        if tools and (answer or tools.enforced):
             return self._with_tools(answer, tools, form, salt)
         if not answer:
             return ""

@@ -45,6 +45,10 @@ def _filled_parameter(schema: Any) -> dict[str, Any]:
     filled = dict(schema) if isinstance(schema, dict) else {}
     if not isinstance(filled.get("description"), str):
         filled["description"] = ""
+    kinds = filled["type"] if isinstance(filled.get("type"), list) else [filled.get("type")]
+    if "null" in kinds:  # Hermes 3's template recurses without end on this one
+        del filled["type"]
+        filled.setdefault("anyOf", [{"type": kind} for kind in kinds])
     if filled.keys() & {"enum", "oneOf"} and not isinstance(filled.get("default", ""), str):
         filled["default"] = dumps(filled["default"])
     return filled

@@ -58,7 +58,8 @@ class Habits:
 
     def _content(self, turn: Turn) -> str | Parts | None:
         parts: Parts = turn["content"]
-        if any(part["type"] != "text" for part in parts) or (len(parts) > 1 and turn["role"] in self.roles_with_parts):
+        takes_parts = turn["role"] in self.roles_with_parts and "tool_calls" not in turn
+        if any(part["type"] != "text" for part in parts) or (len(parts) > 1 and takes_parts):
             return parts
         text = text_of(turn)
         if not self._takes_text:

@@ -23,6 +23,11 @@ class Tools:
     required: bool
     parallel: bool
 
+    @property
+    def enforced(self) -> bool:
+        """Whether a grammar must hold the reply's calls."""
+        return self.required or len(self.callable) < len(self.listed) or any(each.strict for each in self.callable)
+
 
 def checked_tools(chat: Chat, *, trained: bool) -> Tools:
     """`trained` tells whether the model has a tool form of its own."""
