@@ -3,13 +3,14 @@
 import enum
 import random
 import uuid
-from datetime import datetime
+from datetime import date, datetime
 from decimal import Decimal
+from ipaddress import IPv4Address
 from pathlib import Path
 from typing import Annotated, Literal
 
 import pytest
-from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
+from pydantic import BaseModel, ConfigDict, Field, HttpUrl, TypeAdapter
 
 from cleave.errors import InvalidRequest
 from cleave.preprocessor.schemas import enforceable
@@ -54,12 +55,20 @@ PYDANTIC = [
     (dict[Colour, int], [{}, {"blue": 1}, {"red": 1, "blue": 2}]),
     (dict[uuid.UUID, bool], [{ID: True}]),
     (dict[Annotated[str, Field(max_length=2)], int], [{"ab": 1}]),
+    (dict[Annotated[str, Field(pattern="^a", max_length=3)], int], [{"a": 1, "abc": 2}]),
+    (Annotated[dict[Annotated[str, Field(min_length=1)], int], Field(min_length=1, max_length=2)], [{"a": 1}]),
+    (dict[date, int], [{"2024-02-29": 1, "2023-12-31": 2}]),
+    (dict[datetime, int], [{"2024-01-02T03:04:05Z": 1}]),
+    (dict[HttpUrl, int], [{"https://a.example/b?c=d": 1}]),
+    (dict[IPv4Address, int], [{"10.0.0.255": 1}]),
+    (set[Literal[tuple("abcdefgh")]], [["a", "c", "h"]]),
     (set[Colour], [[], ["blue", "red"]]),
     (Decimal, [1.5, "-1.50"]),
     (Tree, [{"left": {"left": None}}]),
     (tuple[Path, bytes, datetime], [["a/b", "x", "2024-01-02T03:04:05Z"]]),
 ]
 ZOD_EMAIL = r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"
+ZOD_DURATION = r"^P(?:(\d+W)|(?!.*W)(?=\d|T\d)(\d+Y)?(\d+M)?(\d+D)?(T(?=\d)(\d+H)?(\d+M)?(\d+([.,]\d+)?S)?)?)$"
 TAG = {"kind": {"enum": ["a", "b", "c"]}}
 ENFORCED = [
     *((TypeAdapter(kind).json_schema(), good) for kind, good in PYDANTIC),
@@ -68,6 +77,9 @@ ENFORCED = [
     (matching(r"^\d\d:\d\d$", format="time"), ["12:30"]),
     ({"type": "object", "propertyNames": TEXT, "additionalProperties": WHOLE}, [{"any": 1}]),
     ({"type": "object", "propertyNames": matching("^x")}, [{"xy": 1}]),
+    ({"type": "object", "propertyNames": matching(r"^[a-z]\w*$", minLength=2, maxLength=3)}, [{"a_1": 1}]),
+    ({"type": "object", "propertyNames": {"anyOf": [{"const": "a.b"}, matching("^x")]}}, [{"a.b": 1, "xy": 2}]),
+    (matching(ZOD_DURATION), ["P1W", "P1Y2D", "P1DT2H", "PT1.5S"]),
     ({"anyOf": [{"not": {}}, TEXT]}, ["a"]),
     ({"type": "number", "minimum": -1.7976931348623157e308, "maximum": 1.7976931348623157e308}, [-1.5]),
     (record(a=record("n", n=WHOLE), b={"$ref": "#/properties/a"}), [{"b": {"n": 1}}]),
@@ -128,6 +140,7 @@ UNENFORCEABLE = [
     ({"type": "array", "items": WHOLE, "uniqueItems": True}, "`uniqueItems` at #/properties/v", [1, 1]),
     ({"type": "array", "contains": WHOLE}, "`contains`", []),
     ({"oneOf": [WHOLE, {"type": "number"}]}, "Use `anyOf`", 1),
+    ({"oneOf": [True, True]}, "`oneOf` at #/properties/v", 1),
     ({"oneOf": [record(), record()]}, "`oneOf` at #/properties/v", {}),
     ({"type": "string", "not": {"pattern": "a"}}, "`not`", "a"),
     ({"type": "object", "patternProperties": {"^a": WHOLE, "b$": TEXT}}, "`patternProperties`", {"ab": 1}),

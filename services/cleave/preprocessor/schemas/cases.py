@@ -114,10 +114,10 @@ class Cases:
                 if _are_distinct([[self._member(shape, name) for shape in cover] for cover in covers]):
                     return [new for old in every for new in self._with(old, requiring(name))]
         found = []
-        for own, shapes in zip(nodes, branches, strict=True):
+        for index, shapes in enumerate(branches):
             rest = shapes
-            for other in nodes:
-                rest = rest if other is own else self._excluding(rest, other, atom, "oneOf", depth)
+            for other in nodes[:index] + nodes[index + 1 :]:
+                rest = self._excluding(rest, other, atom, "oneOf", depth)
             if shapes and not rest:
                 self._document.fault(atom, "oneOf", _OVERLAP["oneOf"])
             found += rest or shapes

@@ -5,11 +5,11 @@ from itertools import chain, combinations, islice, permutations
 
 from cleave.preprocessor.schemas.cases import Cases
 from cleave.preprocessor.schemas.document import NEVER, Node, Schema, SchemaDocument
-from cleave.preprocessor.schemas.scalars import ENDLESS, FORMAT_PATTERNS, Scalars, span, span_keywords
+from cleave.preprocessor.schemas.names import PropertyNames
+from cleave.preprocessor.schemas.scalars import ENDLESS, Scalars, span, span_keywords
 from cleave.preprocessor.schemas.shape import Nodes, ValueShape, identity
 
 _MOST_LISTED = 400  # ways to choose properties, or to order unique items
-_KEY_FORMATS = {"uuid": "^[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}$", **FORMAT_PATTERNS}
 _UNEVALUATED = "unevaluatedProperties"
 _IN_PLACE = ("anyOf", "oneOf", "then", "else")
 
@@ -23,6 +23,7 @@ class Containers:
         self._document = document
         self._scalars = scalars
         self._cases = cases
+        self._names = PropertyNames(scalars, cases)
         self._write = write
 
     def objects(self, shape: ValueShape) -> list[Schema]:
@@ -74,7 +75,7 @@ class Containers:
         if any(shape.each("uniqueItems")) and most > 1:
             if not first and (arrays := self._orderings(shape.item(0), least, most)) is not None:
                 return {"type": "array", "enum": arrays} if arrays else None
-            advice = "holds only for items from a list of up to 5 values. Leave it out, and drop repeats from the reply"
+            advice = "holds only for items from a list of up to 8 values. Leave it out, and drop repeats from the reply"
             self._document.fault(shape.holder("uniqueItems"), "uniqueItems", advice)
         schema: Schema = {"type": "array", **span_keywords(least, most, "Items")}
         if items[:first]:
@@ -98,19 +99,9 @@ class Containers:
         cases = [case for case in self._cases.of(keys) if "string" in case.kinds]
         if all(case.values is not None for case in cases):
             return [value for case in cases for value in case.finite or () if isinstance(value, str)], ""
-        rules = []
-        if len(cases) == 1:
-            if (schema := self._scalars.string(cases[0].atoms)) is None:
-                return [], ""
-            for rule in schema.get("allOf", [schema]):
-                rules += [rule["pattern"]] if "pattern" in rule else []
-            if not rules and "format" in schema:
-                rules.append(_KEY_FORMATS.get(schema["format"], ""))
-            if (length := span(cases[0].atoms, "Length")) != (0, ENDLESS):
-                rules.append(rf"^[\s\S]{{{length[0]},{length[1] if length[1] < ENDLESS else ''}}}$")
-            if len(rules) <= 1 and all(rules):
-                return None, "".join(rules)
-        advice = "may have an `enum`, a `pattern` or lengths, but only one of them"
+        if (pattern := self._names.of(cases)) is not None:
+            return None, pattern
+        advice = "says more than one regular expression can. Give it only an `enum`, a `pattern` or lengths"
         self._document.fault(shape.holder("propertyNames"), "propertyNames", advice)
         return None, ""
 
@@ -119,20 +110,20 @@ class Containers:
         holders = [atom for atom in shape.atoms if atom.keywords.get("patternProperties")]
         if not (holders or key_pattern):
             return {} if (other := self._member(rest)) == {} else {"additionalProperties": other}
-        rules: dict[str, Nodes] = {key_pattern: rest} if key_pattern else {}
+        # Where patterns name the properties, as in pydantic's dictionaries, there are no others.
+        rules: dict[str, Nodes] = {} if holders else {key_pattern: rest}
         expected = len(rules)
         for atom in holders:
             closers = (other.keywords for other in shape.atoms if other is not atom)
             outer = [given[key] for given in closers for key in ("additionalProperties", _UNEVALUATED) if key in given]
             for pattern, node in atom.keywords["patternProperties"].items():
                 expected += 1
-                if len(found := self._scalars.patterns(atom, pattern or "^", "patternProperties")) == 1:
-                    rules[found[0]] = (node, *outer)
+                found = self._scalars.patterns(atom, pattern or "^", "patternProperties")
+                if len(found) == 1 and (both := self._names.both(found[0], shape) if key_pattern else found[0]):
+                    rules[both] = (node, *outer)
         disjoint = self._scalars.compiles({"patternProperties": dict.fromkeys(rules, True)})
-        if len(rules) < expected or len(holders) + bool(key_pattern) > 1 or not disjoint:
-            advice = (
-                "needs patterns that no name matches two of, with no look-around and no `propertyNames` beside them"
-            )
+        if len(rules) < expected or len(holders) > 1 or not disjoint:
+            advice = "needs patterns that no name matches two of, with no look-around and no `propertyNames`"
             self._document.fault(holders[0] if holders else shape.holder("propertyNames"), "patternProperties", advice)
             return {}
         # llguidance would hold a named property to a pattern once more, and lose its way if no other name is left.
@@ -159,7 +150,7 @@ class Containers:
         if least <= fewest and most >= fullest:
             return [schema]
         keyword = "minProperties" if least > fewest else "maxProperties"
-        if len(members) == fewest and "patternProperties" not in schema:
+        if len(members) == fewest:
             if least > fewest + 1:  # a grammar cannot keep a name from coming twice
                 self._document.fault(shape.holder(keyword), keyword, "may ask for only one property that has no name")
             return [schema | span_keywords(least, most, "Properties")]
@@ -187,10 +178,13 @@ class Containers:
             return None
         values = {identity(each): each for case in cases for each in case.finite or () if self._cases.fits(case, each)}
         sizes = range(least, min(most, len(values)) + 1)
-        arrays = chain.from_iterable(permutations(values.values(), size) for size in sizes)
-        listed = list(map(list, islice(arrays, _MOST_LISTED + 1)))
-        self._document.spend(sum(map(len, listed)) // 4)
-        return listed if len(listed) <= _MOST_LISTED else None
+        for choose in (permutations, combinations) if self._document.strict else (permutations,):
+            arrays = chain.from_iterable(choose(values.values(), size) for size in sizes)
+            listed = [list(array) for array in islice(arrays, _MOST_LISTED + 1)]
+            self._document.spend(sum(map(len, listed)) // 4)
+            if len(listed) <= _MOST_LISTED:
+                return listed
+        return None
 
 
 def _choices(names: list[str], least: int, most: int) -> Iterator[tuple[list[str], set[str]]]:

@@ -9,6 +9,14 @@ _IN_CLASS = re.compile(rf"{_ESCAPE}|[\[&~]", re.DOTALL)
 _CHARACTER = re.compile(r"\[.+\]|\\[^AbBzZk1-9].*|[^\\^$.|?*+(){\[]", re.DOTALL)
 _SPELLINGS = {"[^]": r"[\s\S]", r"\Z": "$", r"\z": "$", r"\A": "^", r"\0": r"\x00", "{": r"\{", r"\<": "<", r"\>": ">"}
 _MOST_CHARACTERS = 32  # in a negative look-ahead
+_SECONDS = r"\d+(?:[.,]\d+)?S"
+_HOURS = rf"T(?:\d+H(?:\d+M)?(?:{_SECONDS})?|\d+M(?:{_SECONDS})?|{_SECONDS})"
+# Libraries' own patterns that look ahead from their middle: zod's duration.
+_EQUIVALENTS = {
+    r"^P(?:(\d+W)|(?!.*W)(?=\d|T\d)(\d+Y)?(\d+M)?(\d+D)?(T(?=\d)(\d+H)?(\d+M)?(\d+([.,]\d+)?S)?)?)$": (
+        rf"^P(?:\d+W|(?:\d+Y(?:\d+M)?(?:\d+D)?|\d+M(?:\d+D)?|\d+D)(?:{_HOURS})?|{_HOURS})$"
+    )
+}
 
 
 def portable(pattern: str) -> list[str]:
@@ -16,7 +24,7 @@ def portable(pattern: str) -> list[str]:
 
     A look-ahead at the very start is a second condition on the whole text, which is how zod and pydantic use them.
     """
-    tokens = [_respell(token) for token in _TOKEN.findall(pattern)]
+    tokens = [_respell(token) for token in _TOKEN.findall(_EQUIVALENTS.get(pattern, pattern))]
     conditions, at = [], 1
     if tokens[:1] == ["^"] and len(_alternatives(tokens)) == 1:
         while tokens[at : at + 1] in (["(?="], ["(?!"]) and (end := _group_end(tokens, at)):
@@ -27,6 +35,17 @@ def portable(pattern: str) -> list[str]:
             conditions += found
             at = end + 1
     return ["".join(tokens[:1] + tokens[at:]), *conditions]
+
+
+def with_length(pattern: str, least: int, most: int | None) -> str | None:
+    """For its matches of such a length, if it is single characters of which only the last repeats."""
+    tokens = _TOKEN.findall(pattern or "^")
+    match tokens if tokens[-1] == "$" else [*tokens, r"[\s\S]", "*", "$"]:
+        case ["^", *first, last, "*" | "+" as repeat, "$"] if all(map(_CHARACTER.fullmatch, [*first, last])):
+            fewest = max(least - len(first), int(repeat == "+"))
+            if most is None or fewest <= most - len(first):
+                return f"^{''.join(first)}{last}{{{fewest},{'' if most is None else most - len(first)}}}$"
+    return None
 
 
 def _respell(token: str) -> str:

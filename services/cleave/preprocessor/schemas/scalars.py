@@ -105,6 +105,10 @@ class Scalars:
     def compiles(self, schema: Schema) -> bool:
         return self._matcher(schema) is not None
 
+    def is_empty(self, schema: Schema) -> bool:
+        """Whether it is certain that nothing satisfies it."""
+        return not self.compiles(schema) and self._is_known(schema)
+
     def _is_known(self, schema: Schema) -> bool:
         """Whether it compiles, or fails only because nothing satisfies it."""
         return self.compiles(schema) or self.compiles({"anyOf": [schema, {"type": "null"}]})
