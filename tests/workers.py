@@ -11,11 +11,13 @@ from unittest import mock
 import grpc
 
 from cleave.checkpoint.source import open_checkpoint
+from cleave.cluster.index import open_index
 from cleave.cluster.service import new_member
 from cleave.cluster.store import Store
 from cleave.decode.service import DecodeService
 from cleave.engine.loading import load_engine
 from cleave.kv.exchange import open_exchange
+from cleave.kv.sources.peer import Directory
 from cleave.prefill.service import PrefillService
 from cleave.rpc import options
 from cleave.rpc.channels import Channels
@@ -23,8 +25,7 @@ from cleave.rpc.server import listen
 from cleave.settings import Settings
 from cleave.v1.cluster_pb2 import Peer
 from cleave.v1.decode_pb2 import DecodeOrders
-from cleave.v1.decode_pb2_grpc import DecodeStub, add_DecodeServicer_to_server
-from cleave.v1.prefill_pb2_grpc import add_PrefillServicer_to_server
+from cleave.v1.decode_pb2_grpc import DecodeStub
 from tests.cluster.launch import CLEAVE, Process
 from tests.engine.jobs import Results
 
@@ -68,13 +69,23 @@ def load_folder(settings, role):
     return load_engine(settings, open_checkpoint(settings, weights=True), role)
 
 
+class NoIndex(Directory):
+    async def holders(self, hashes, blocks):
+        return []
+
+
 class Hosted:
-    """A worker's own service and sockets in this process. Its engine takes only the steps that `allow` gives it."""
+    """A worker's own service and sockets in this process. Its engine takes only the steps that `allow` gives it.
+
+    With a `redis_url` it is in the prefix index. Its steps are not timed, so it never finds computing quicker.
+    """
 
     def __init__(self, role, model, *, load=load_folder, **flags):
         self.settings = Settings(**{"model": str(model), "cluster_secret": SECRET, "threads": 1} | flags)
         self.engine = load(self.settings, role)
+        self.engine.rate = mock.Mock(at_most=lambda tokens: None, record=lambda tokens, seconds: None)
         self.member = new_member(role)
+        self.member.fingerprint = self.engine.fingerprint
         self.member.model_key, self.peer = self.engine.checkpoint.key, self.member.peer
         self._steps = math.inf
         self._stack = contextlib.AsyncExitStack()
@@ -85,21 +96,29 @@ class Hosted:
         self.channels = Channels(settings)
         stack.push_async_callback(self.channels.close)
         server = grpc.aio.server(options=options.SERVER)
-        opening = open_exchange(settings, engine.kv, engine.fingerprint, self.channels)
+        self.index = NoIndex()
+        if settings.redis_url:
+            self.index = await stack.enter_async_context(open_index(settings, self.member, engine.kv))
+        opening = open_exchange(settings, engine.kv, engine.fingerprint, self.channels, self.peer, self.index)
         self.exchange = await stack.enter_async_context(opening)
         self.receiver = self.exchange.receiver
         if self.member.role == "prefill":
             self.service = PrefillService(settings, self.member, engine, self.channels, self.exchange)
-            add_PrefillServicer_to_server(self.service, server)
         else:
             self.service = DecodeService(settings, self.member, engine, self.exchange)
-            add_DecodeServicer_to_server(self.service, server)
+        self.service.add_to(server)
         stack.push_async_callback(self.service.fetcher.close)
         self._step, self.service.thread._step = self.service.thread._step, self._allowed_step
+        engine.step = self._counted_step
         stack.enter_context(self.service.thread)
         self.peer.address = listen(server, settings)
         await server.start()
         stack.push_async_callback(server.stop, None)
+        if settings.redis_url:
+            store = Store(settings)
+            stack.push_async_callback(store.close)
+            await store.beat(self.member, lifetime=600)
+            stack.push_async_callback(store.leave, self.peer.id)
         return self
 
     async def __aexit__(self, *_):
@@ -120,9 +139,12 @@ class Hosted:
         if self._steps <= 0:  # fetches end all the same
             service = self.service
             service._fetches.collect(service._streams._fetched if self.member.role == "decode" else service._fetched)
-        moved = self._steps > 0 and self._step()
-        self._steps -= moved
-        return moved
+        return self._steps > 0 and self._step()
+
+    def _counted_step(self):
+        result = type(self.engine).step(self.engine)
+        self._steps -= result.busy
+        return result
 
 
 class Apart(Process):

@@ -155,5 +155,6 @@ class Redis(Process):
 
     def claims(self):
         """The keys that exist only while a request has, or waits for, a slot."""
-        lasting = b"epoch version members alive lost ready open backlog turns avoid prefixes recent tokenized".split()
+        lasting = b"epoch version members alive lost ready open backlog turns avoid placed tokenized".split()
+        lasting += b"index indexed indexer indexers".split()
         return [key for key in self.client.keys("*") if key.split(b":")[2] not in lasting]

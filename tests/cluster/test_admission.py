@@ -80,31 +80,6 @@ async def test_prompts_spread_over_the_workers_and_choices_stay_together_within_
     assert sorted(taken.values()) == spread
 
 
-async def test_a_cached_prefix_draws_its_chat_back(site):
-    await site.whole(slots=8)
-    await site.join("decode", 8)
-    gateway = await site.gateway()
-    chats = [[bytes([chat, block]) * 8 for block in range(40)] for chat in range(2)]
-
-    async def decode_for(blocks):
-        return (await site.request(gateway, replace(TEXT, block_hashes=blocks)).placed()).decode.peer.id
-
-    homes = [await decode_for(chat[:21]) for chat in chats]
-    assert homes[0] != homes[1]
-    assert [await decode_for(chat) for chat in (chats[1], chats[1], chats[0])] == [homes[1], homes[1], homes[0]]
-
-
-async def test_a_cached_prefix_does_not_draw_a_job_to_another_revision(site):
-    decodes = {}
-    for model in ("old", "new"):
-        await site.join("postprocessor", model=model)
-        decodes[model] = await site.join("decode", 8, model=model)
-    gateway, blocks = await site.gateway(), [bytes([block]) * 16 for block in range(32)]
-    for model, decode in decodes.items():
-        need = replace(TEXT, model_key=model, block_hashes=blocks)
-        assert (await site.request(gateway, need).placed()).decode == decode
-
-
 async def test_workers_are_paired_only_by_fingerprint(site):
     await site.join("postprocessor")
     old, new = await site.join("decode", 8, "old"), await site.join("decode", 8, "new+sampling")

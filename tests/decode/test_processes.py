@@ -10,7 +10,7 @@ from tests.cluster.launch import Redis
 from tests.engine.jobs import make_job, make_start, tokens
 from tests.workers import Hosted, Worker, eventually, link_to
 
-SMALL_POOL = ("--max-model-len", 256, "--kv-cache-memory-bytes", 20 * 8192)
+SMALL_POOL = ("--max-model-len", 256, "--kv-cache-memory-bytes", 20 * 8192, "--local-prefill-tokens", 0)
 
 
 @pytest.fixture(scope="module")
@@ -75,8 +75,9 @@ async def test_a_worker_frozen_past_its_lease_in_mid_copy_caches_nothing(workers
 
 
 def pools_open_in(worker):
+    """Its own is the first."""
     names = []
-    for descriptor in Path(f"/proc/{worker.process.pid}/fd").iterdir():
+    for descriptor in sorted(Path(f"/proc/{worker.process.pid}/fd").iterdir(), key=lambda path: int(path.name)):
         with suppress(FileNotFoundError):
             names.append(descriptor.readlink().name)
     return [name for name in names if name.startswith("memfd:cleave-kv-")]
@@ -86,7 +87,8 @@ async def test_the_death_of_prefill_fails_only_its_transfers_and_frees_its_pool(
     prefill, decode = await workers["prefill"].member(), workers["frames"]
     async with link_to(await workers["auto"].member()) as link:
         await link.generate(make_start(make_job(tokens(30)), prefill=prefill.peer))
-    assert set(pools_open_in(workers["auto"])) >= set(pools_open_in(workers["prefill"])) != set()
+    pool = pools_open_in(workers["prefill"])[0]
+    assert pool in pools_open_in(workers["auto"])
     async with link_to(await decode.member()) as link:
         await link.generate(make_start(make_job(tokens(30)), prefill=prefill.peer))
         workers["prefill"].process.send_signal(signal.SIGSTOP)
@@ -97,6 +99,6 @@ async def test_the_death_of_prefill_fails_only_its_transfers_and_frees_its_pool(
         await link.read_until(lambda: link.results[1].ended)
     assert (link.results[1].failure.kind, link.results[1].failure.member) == ("peer_lost", prefill.peer.id)
     await decode.idle()
-    await eventually(lambda: not pools_open_in(workers["auto"]))
+    await eventually(lambda: pool not in pools_open_in(workers["auto"]))
     decode.process.terminate()
     assert decode.process.wait(60) == 0 and "Traceback" not in decode.log

@@ -52,7 +52,7 @@ async def test_handles_go_out_chunk_by_chunk_and_count_only_at_the_end(prefill, 
     prefill.allow(1)
     await link.start(make_start(make_job(tokens(70)), prefill=prefill.peer))
     await eventually(lambda: decode.engine.memory.own[:5].any(1).sum() == 2)
-    assert (prefill.load.requests, prefill.load.blocks_held, prefill.load.queued_tokens) == (1, 5, 37)
+    assert (prefill.load.requests, prefill.load.blocks_held, prefill.load.queued_tokens) == (1, 5, 38)
     assert (decode.load.requests, decode.load.blocks_held, decode.load.blocks_received) == (1, 5, 0)
     prefill.allow()
     await link.read_until(lambda: link.results[0].ended)

@@ -41,7 +41,7 @@ async def test_each_source_is_asked_for_what_the_others_left(model, undisturbed,
         worker.exchange.sources[:0] = [Shelf(stocked, worker, *shelf) for shelf in shelves]
         (result,) = await link.generate(make_start(START.job, prefill=None if role == "decode alone" else prefill.peer))
         assert [result] == undisturbed(START)
-        assert role == "decode" or result.cached_tokens == 64
+        assert result.cached_tokens == 64
         assert prefill.load.blocks_sent == {"prefill": 7, "decode": 3, "decode alone": 0}[role]
         await decode.idle()
         await prefill.idle()

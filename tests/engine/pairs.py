@@ -5,7 +5,7 @@ from queue import SimpleQueue
 from hypothesis import strategies as st
 
 from cleave.engine.fetches import Fetches
-from cleave.engine.prompt import PromptSequence
+from cleave.engine.prompt import PromptSequence, WholePromptSequence
 from cleave.engine.streams import DecodeStreams
 from cleave.errors import PeerLost
 from cleave.kv.sources.base import Fetched
@@ -39,13 +39,15 @@ class Pair:
     def deliver(self, index=0):
         fetch = self.fetches.pop(index)
         missing, pinned = fetch.missing, fetch.pinned
-        prompt = PromptSequence(missing.job, list(missing.token_ids), scored=missing.scored)
+        given = missing.job, list(missing.token_ids)
+        prompt = WholePromptSequence(*given) if missing.whole else PromptSequence(*given, scored=missing.scored)
         self.prefill.add(prompt)
         while self.prefill.admit() or self.prefill.step().busy:
             pass
         self.write(pinned, self.prefill.memory.own[prompt.blocks[pinned.first_block :][: len(pinned.blocks)].tolist()])
         self.prefill.remove(prompt)
-        self.end(fetch, Fetched(len(pinned.blocks), Prefilled(computed_tokens=prompt.work, scores=prompt.scores)))
+        prefilled = Prefilled(computed_tokens=prompt.work, scores=prompt.scores, last_state=prompt.state)
+        self.end(fetch, Fetched(len(pinned.blocks), prefilled))
 
     def fail(self, index=0):
         fetch = self.fetches.pop(index)

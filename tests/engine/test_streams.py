@@ -63,3 +63,17 @@ def test_a_preempted_stream_asks_prefill_again_and_does_without_when_it_is_gone(
 @given(events=TRAFFIC, caching=st.booleans(), local=st.sampled_from([0, 8]))
 def test_any_order_of_events_gives_the_undisturbed_tokens(plain, tight, events, caching, local):
     check_undisturbed(Pair(plain, tight[caching], local_prefill_tokens=local), plain, events)
+
+
+@pytest.mark.parametrize("length", [32, 33, 40])
+def test_the_first_token_after_a_transfer_takes_no_forward_pass(model, plain, monkeypatch, length):
+    pair, start = Pair(plain, load(model)), make_start(make_job(tokens(length)), prefill=PREFILL)
+    pair.streams.start(0, start)
+    pair.run()
+    pair.deliver()
+    with monkeypatch.context() as patch:
+        patch.setattr(pair.decode._runner.model, "forward", None)
+        pair.step()
+    assert len(pair.results[0].token_ids) == 1
+    pair.finish()
+    assert pair.results == generate(plain, start) and pair.results[0].cached_tokens == 0

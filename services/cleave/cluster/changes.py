@@ -1,11 +1,9 @@
 """A gateway's changes to its account in Redis, as the lines that lua/operations.lua reads."""
 
-from collections.abc import Iterable, Sequence
-
 from cleave.cluster.ticket import Ticket
+from cleave.kv.index import probes
 
 NOBODY = "-"
-_TAIL_BLOCKS = 128
 
 
 def word(text: str) -> str:
@@ -40,7 +38,7 @@ class Changes:
         claim, need = ticket.claim, ticket.need
         state = "begun" if claim.begun else "new" if claim.queued_since is None else "waits"
         wants = need.slots, int(need.more), need.workers, word(need.fingerprint), need.tokens, need.length
-        self._write("ask", *self._owner(ticket), state, *wants, *_probes(need.block_hashes))
+        self._write("ask", *self._owner(ticket), state, *wants, word(probes(need.block_hashes)))
 
     def _fleet(self, ticket: Ticket) -> str:
         return fleet_name(ticket.need.role, ticket.need.model_key, self._secret_tag)
@@ -50,19 +48,3 @@ class Changes:
 
     def _write(self, *words: object) -> None:
         self._lines.append(" ".join(map(str, words)))
-
-
-def _probes(hashes: Sequence[bytes]) -> tuple[str, str]:
-    """The blocks to seek in the prefix index, and those to note there.
-
-    Noted are the prompt's end, where a chat's next turn carries on, and each depth that is a power of two. Sought are
-    those and the prompt's tail, in which an earlier turn may have ended.
-    """
-
-    def spell(depths: Iterable[int]) -> str:
-        return "".join([str(depth).zfill(6) + hashes[depth - 1].hex()[:12] for depth in depths]) or NOBODY
-
-    count = len(hashes)
-    tail = range(count, max(count - _TAIL_BLOCKS - 1, 0), -1)
-    powers = [1 << bit for bit in reversed(range(count.bit_length()))]
-    return spell([*tail, *(depth for depth in powers if depth not in tail)]), spell({*tail[:1], *powers})

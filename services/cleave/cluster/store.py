@@ -13,14 +13,16 @@ from redis.exceptions import NoScriptError
 
 from cleave.cluster.changes import fleet_name, word
 from cleave.cluster.connection import TIMEOUT, connect
+from cleave.cluster.problems import kv_fingerprint
 from cleave.cluster.ticket import Placement
+from cleave.kv.index import IndexUpdate
 from cleave.settings import Settings
-from cleave.v1.cluster_pb2 import Member
+from cleave.v1.cluster_pb2 import Member, Peer
 
 MEMBER_LIFETIME = 4.0  # seconds after its last heartbeat
 # Part of every key. Raise it when members of the last release could not work with these: then the two never meet.
 PROTOCOL = 2
-_SCRIPT = ("ledger", "placement", "sharing", "operations")
+_SCRIPT = ("ledger", "index", "placement", "sharing", "operations")
 _EVENT_FIELDS = 6
 
 
@@ -98,6 +100,18 @@ class Store:
             return None
         return [_event(*rest[0][at : at + _EVENT_FIELDS]) for at in range(0, len(rest[0]), _EVENT_FIELDS)]
 
+    async def update_index(self, worker: Member, update: IndexUpdate) -> bool:
+        """False: a turn was missed, so list everything again."""
+        turn, *keys = update
+        return bool(
+            await self._run("update_index", worker.peer.id, turn, *_kin(worker), word(worker.peer.address), *keys)
+        )
+
+    async def find_holders(self, worker: Member, probes: str) -> list[tuple[Peer, int]]:
+        """Other workers that could give it some of these blocks, each with its depth, the deepest first."""
+        found = await self._run("find_holders", worker.peer.id, *_kin(worker), probes)
+        return [(Peer(id=name.decode(), address=address.decode()), int(depth)) for name, address, depth in found]
+
     async def news(self, gateway_id: str) -> AsyncIterator[bool]:
         """Yields once subscribed, and then at each change: True if of the members, False if of the gateway's inbox."""
         try:
@@ -120,6 +134,10 @@ class Store:
                     return await self._redis.evalsha(await self._redis.script_load(self._script), 1, *call)
         except (RedisError, OSError) as error:
             raise StoreUnreachable(str(error) or "no answer") from error
+
+
+def _kin(worker: Member) -> tuple[str, str]:
+    return fleet_name(worker.role, worker.model_key, worker.secret_tag), word(kv_fingerprint(worker))
 
 
 def _event(kind: Any, ticket: bytes, slots: bytes, *records: bytes) -> TicketEvent:

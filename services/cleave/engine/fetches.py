@@ -5,11 +5,12 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from queue import Empty
+from typing import get_args
 
 from cleave.engine.paged import PagedEngine
 from cleave.engine.sequence import Sequence
-from cleave.kv.sources.base import BlockSource, Fetched, MissingKV
-from cleave.kv.sources.choice import SourceChoice
+from cleave.kv.sources.base import BlockSource, Fetched, MissingKV, PrefixHolder
+from cleave.kv.sources.choice import Reason, SourceChoice
 from cleave.kv.sources.fetcher import BlockFetcher, Fetch
 from cleave.settings import Settings
 from cleave.v1.cluster_pb2 import Load, Peer
@@ -38,12 +39,17 @@ class Fetches:
         self._searches: dict[Sequence, _Search] = {}
         self._awaited: set[Fetch] = set()  # begun since the last step, and perhaps short
         self._received = Counter({source.name: 0 for source in fetcher.sources})  # blocks
+        self._hits = Counter({source.name: 0 for source in fetcher.sources})  # tokens
+        self._computed = Counter(dict.fromkeys(get_args(Reason), 0))  # tokens
 
     def add_to(self, load: Load) -> None:
         """From any thread."""
         load.blocks_received = self._received.total()
+        load.hit_tokens.update(self._hits)
+        load.fetched_bytes.update({name: n * self._engine.memory.block_bytes for name, n in self._received.items()})
+        load.computed_tokens.update(self._computed)
 
-    def seek(self, sequence: Sequence, prefill: Peer | None = None) -> bool:
+    def seek(self, sequence: Sequence, prefill: Peer | None = None, holder: PrefixHolder | None = None) -> bool:
         """Begins a fetch, if a source that it has not asked since its admission is worth it. Else it is computed."""
         search = self._searches.get(sequence)
         if search is None or search.admission != sequence.admissions:
@@ -53,14 +59,20 @@ class Fetches:
             return search.fetch is not None
         scored, hashes = sequence.reusable < len(tokens) - 1, kv.hashes(sequence)
         blocks = range(computed // self._size, 0 if scored or not hashes else sequence.reusable // self._size)
-        missing = MissingKV(sequence.job, tokens, hashes, computed, blocks, scored, bool(sequence.lacking), prefill)
+        whole = sequence.room > 0 and not self._engine.overlaps
+        missing = MissingKV(
+            sequence.job, tokens, hashes, computed, blocks, scored, bool(sequence.lacking), prefill, holder, whole
+        )
         offers, reason = self._choice.choose(search.sources, missing, self._engine.scheduler.generating)
         if not offers:
+            self._computed["failed" if search.failed else reason] += sequence.remaining
             search.over = True
             return False
+        if not offers[-1].source.computes:
+            missing = missing._replace(prefill=None)
         search.fetch = Fetch(offers, missing, kv.pin(sequence, max(offer.blocks for offer in offers)), reason)
         self._fetcher.begin(search.fetch)
-        if not offers[-1].source.computes:
+        if missing.prefill is None:
             self._awaited.add(search.fetch)
         return True
 
@@ -87,6 +99,7 @@ class Fetches:
         sequence, pinned = fetch.pinned.owner, fetch.pinned
         assert isinstance(sequence, Sequence)
         fetched = fetch.result if isinstance(fetch.result, Fetched) else Fetched(0)
+        before = sequence.computed
         self._engine.kv.unpin(pinned, fetched.blocks)
         if fetched.blocks:
             self._received[fetch.asked[-1].name] += fetched.blocks
@@ -94,6 +107,8 @@ class Fetches:
             return None
         search.fetch, search.sources = None, [source for source in search.sources if source not in fetch.asked]
         search.failed |= fetch.reason == "failed" or isinstance(fetch.result, Exception)
-        if fetched.prefilled is not None:
-            self._engine.scheduler.credit(sequence, fetched.prefilled.computed_tokens)
+        if fetched.blocks:
+            self._hits[fetch.asked[-1].name] += sequence.computed - before
+        if (prefilled := fetched.prefilled) is not None:
+            self._engine.scheduler.credit(sequence, prefilled.computed_tokens, prefilled.last_state)
         return sequence

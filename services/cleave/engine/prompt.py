@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from cleave.engine.images import PixelsByDigest
 from cleave.engine.sequence import Sequence
+from cleave.ops.base import Floats
 from cleave.ops.sampling import Drawn, Rules
 from cleave.v1.decode_pb2 import Scores
 from cleave.v1.job_pb2 import Job
@@ -15,6 +16,7 @@ class PromptSequence(Sequence):
     def __init__(self, job: Job, token_ids: list[int], pixels: PixelsByDigest | None = None, *, scored: bool) -> None:
         super().__init__(job, token_ids, pixels)
         self.scores: list[Scores] = []
+        self.state = b""  # its last token's hidden state, if it runs that
         self._scored = scored
 
     @property
@@ -35,3 +37,23 @@ class PromptSequence(Sequence):
     def adopt_scores(self, scores: Iterable[Scores]) -> None:
         """All of them, from the worker that computed it."""
         self.scores = list(scores)
+
+
+class WholePromptSequence(PromptSequence):
+    """It runs its last token too, so that whoever samples needs only the model's head."""
+
+    reads_logits = False
+
+    def __init__(self, job: Job, token_ids: list[int]) -> None:
+        super().__init__(job, token_ids, scored=False)
+
+    @property
+    def target(self) -> int:
+        return len(self.token_ids)
+
+    @property
+    def reusable(self) -> int:
+        return len(self.token_ids) - 1
+
+    def read(self, position: int, state: Floats) -> None:
+        self.state = state.tobytes()

@@ -22,6 +22,7 @@ class Scheduler:
         self.waiting: list[Sequence] = []  # by rank
         self.running: list[Sequence] = []  # by rank
         self.preemptions = 0
+        self.hit_tokens = 0  # that the prefix cache had
         self._settings = settings
         self._kv = kv
         self._proposer = proposer
@@ -43,7 +44,7 @@ class Scheduler:
         if index < len(queue) and queue[index] is sequence:
             del queue[index]
         self._kv.free(sequence)
-        sequence.in_flight, sequence.admitted = None, False
+        sequence.in_flight, sequence.admitted, sequence.last_state = None, False, b""
 
     def admit(self) -> list[Sequence]:
         """Reserves whole prompts while there is room. Gives the sequences that were admitted or found more cached."""
@@ -95,6 +96,10 @@ class Scheduler:
                 self._speculate({chunk.sequence: chunk for chunk in chunks}, budget)
         return chunks + prompts
 
+    def schedule_heads(self) -> list[Chunk]:
+        """The last tokens whose hidden states are known. They take a short step of their own."""
+        return [sequence.chunk(1) for sequence in self.running if sequence.last_state and sequence.runnable]
+
     def launched(self, chunks: list[Chunk]) -> None:
         """After the step before theirs has been collected, which may have finished some."""
         for chunk in chunks:
@@ -106,15 +111,17 @@ class Scheduler:
         for chunk in chunks:
             sequence, stop = chunk.sequence, chunk.stop
             if sequence.in_flight is chunk and sequence.error is None:
-                sequence.in_flight = None
-                sequence.work += max(0, min(stop, len(sequence.job.token_ids)) - chunk.start)
+                if not sequence.last_state:
+                    sequence.work += max(0, min(stop, len(sequence.job.token_ids)) - chunk.start)
+                sequence.in_flight, sequence.last_state = None, b""
                 self._kv.commit(sequence, stop)
             if sequence.finished:
                 self.remove(sequence)
 
-    def credit(self, sequence: Sequence, tokens: int) -> None:
+    def credit(self, sequence: Sequence, tokens: int, last_state: bytes = b"") -> None:
         """Counts prompt tokens that were run for it elsewhere."""
         sequence.work += tokens
+        sequence.last_state = last_state
 
     def _active(self) -> int:
         return sum(sequence.remaining > 0 for sequence in self.running)
@@ -130,7 +137,9 @@ class Scheduler:
         self._kv.reserve(sequence, prefix, sequence.target)
         sequence.admitted, sequence.overtaken = True, 0
         sequence.admissions += 1
-        if sequence.parent is not None and not sequence.preempted:
+        if sequence.parent is None:
+            self.hit_tokens += prefix.tokens
+        elif not sequence.preempted:
             self.credit(sequence, sequence.parent.work)
         return True
 
@@ -138,6 +147,7 @@ class Scheduler:
         """Takes blocks that others have cached since it was admitted: prompts that arrive together share work too."""
         reached = sequence.computed if sequence.in_flight is None else sequence.in_flight.stop
         if moved := sequence.runnable and self._kv.catch_up(sequence, sequence.reusable, reached):
+            self.hit_tokens += sequence.computed - reached
             sequence.in_flight = None
         return moved
 

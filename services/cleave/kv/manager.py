@@ -134,6 +134,9 @@ class KVCacheManager:
         if filled and (hashes := self.hashes(owner)):
             for index in filled:
                 owner.blocks[index] = self._pool.publish(owner.blocks[index], hashes[index], index)
+            if (last := len(owner.job.token_ids) // self._size - 1) in filled:
+                for listener in self._pool.listeners:
+                    listener.prompt_ended(hashes[last])
 
     def free(self, owner: BlockOwner) -> None:
         """At once, even with a step in flight: whatever writes to the blocks next comes after that on the device."""

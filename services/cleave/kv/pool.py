@@ -10,6 +10,9 @@ class CacheListener:
     def cached(self, block_hash: bytes, place: int) -> None:
         """A block has entered the cache, and its step has run. `place` counts blocks from its sequence's start."""
 
+    def prompt_ended(self, block_hash: bytes) -> None:
+        """This cached block is the last full one of a prompt."""
+
     def evicted(self, block_hash: bytes) -> None:
         """It has left, and may be written to at once."""
 

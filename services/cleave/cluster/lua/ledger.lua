@@ -22,7 +22,7 @@
 --   contended             the fleets that have had a waiting request since they were last looked at
 --   queue:GROUP           "caller ticket" for requests that have not begun
 --   queued:GROUP          caller -> how many of those
---   prefixes, recent      probe -> the decode worker that last got that block, and the probes by last use
+-- index.lua has some more.
 
 local P = KEYS[1]
 local call, match, sub, format = redis.call, string.match, string.sub, string.format
@@ -204,7 +204,7 @@ local function read_ticket(ticket)
   end
   return words[1] and {
     name = ticket, wanted = tonumber(words[2]), more = words[3] == '1', workers = words[4], fingerprint = words[5],
-    tokens = tonumber(words[6]), length = tonumber(words[7]), seek = words[8], note = words[9],
+    tokens = tonumber(words[6]), length = tonumber(words[7]), seek = words[8],
   }
 end
 

@@ -31,7 +31,7 @@ local function expire()
   end
 end
 
-local operations = {}
+local operations = {update_index = update_index, find_holders = find_holders}
 
 function operations.beat(id, record, lifetime, fleet, fingerprint, slots, context, draining, queued_tokens)
   call('SET', P .. 'epoch', stamp, 'NX')

@@ -11,6 +11,11 @@ from cleave.v1.job_pb2 import Job
 from cleave.v1.prefill_pb2 import Prefilled
 
 
+class PrefixHolder(NamedTuple):
+    peer: Peer
+    depth: int  # it has at least so many of the sequence's leading blocks, or had them
+
+
 class MissingKV(NamedTuple):
     """What a sequence lacks after its worker's own cache: the KV from `computed` on, of all but its last token."""
 
@@ -21,7 +26,9 @@ class MissingKV(NamedTuple):
     blocks: range  # the places of the missing blocks that a cache may supply
     scored: bool = False  # the prompt's logprobs are wanted too, so `blocks` is empty
     lacks_pixels: bool = False  # so this worker cannot compute it
-    prefill: Peer | None = None  # the worker that the request was placed on
+    prefill: Peer | None = None  # the worker that computes what no cache has; else this one does
+    holder: PrefixHolder | None = None  # one that is known without the index
+    whole: bool = False  # prefill is to run the last token too
 
 
 class Fetched(NamedTuple):
