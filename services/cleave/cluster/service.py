@@ -8,7 +8,7 @@ import secrets
 import signal
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 import grpc
 from grpc_health.v1 import health, health_pb2_grpc
@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 
 BEAT_INTERVAL = 0.5  # seconds
 _DRAIN_CHECK = 0.1  # seconds
+_HAND_OVER = 3.0  # seconds; whoever stops a service leaves it more than this after its grace period
 
 
 def new_member(role: str) -> Member:
@@ -52,8 +53,12 @@ async def run_service(
     add: Callable[[grpc.aio.Server], None],
     load: Callable[[], Load],
     drain: asyncio.Event | None = None,
+    hand_over: Callable[[], Awaitable[None]] | None = None,
 ) -> None:
-    """Serves until SIGTERM, SIGINT or `drain`; then until no request is left or the grace period is over."""
+    """Serves until SIGTERM, SIGINT or `drain`; then until no request is left or the grace period is over.
+
+    If some are left then, and another member could carry them on, it stays to `hand_over`.
+    """
     drain = set_on_signal(drain or asyncio.Event())
     member.model_key, member.deployment = settings.member_key(member.model_key), settings.deployment
     member.without_prefill = not settings.prefill
@@ -84,7 +89,15 @@ async def run_service(
             await asyncio.sleep(_DRAIN_CHECK)
             await heart.beat()
         with contextlib.suppress(StoreUnreachable):
+            if hand_over and load().requests and any(_stands_in(other, member) for other in await store.members()):
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(_HAND_OVER):  # within the life of its last heartbeat
+                        await hand_over()
             await store.leave(member.peer.id)
+
+
+def _stands_in(other: Member, member: Member) -> bool:
+    return not other.draining and (other.role, other.fingerprint) == (member.role, member.fingerprint)
 
 
 class _Heart:

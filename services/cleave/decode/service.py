@@ -12,6 +12,7 @@ from itertools import count
 import grpc
 
 from cleave.checkpoint.source import open_checkpoint
+from cleave.cluster.index import PrefixIndex, open_index
 from cleave.cluster.service import new_member, run_service
 from cleave.engine.adapters.service import AdapterService
 from cleave.engine.base import check_member
@@ -28,9 +29,12 @@ from cleave.settings import Settings
 from cleave.telemetry.latency import Window, percentile
 from cleave.telemetry.metrics import DECODE_ITL
 from cleave.telemetry.tracing import LinkSpans
+from cleave.v1.blocks_pb2_grpc import add_BlocksServicer_to_server
 from cleave.v1.cluster_pb2 import Load, Member
 from cleave.v1.decode_pb2 import DecodeOrders, DecodeStart, Output, Step
 from cleave.v1.decode_pb2_grpc import DecodeServicer, add_DecodeServicer_to_server
+
+_UNUSED_SECONDS = 1.0  # after its streams have moved, it stays until nobody has asked for blocks for so long
 
 
 @dataclass
@@ -67,6 +71,7 @@ class DecodeService(DecodeServicer):
         self._loop = asyncio.get_running_loop()
         self._member = member
         self._engine = engine
+        self._exchange = exchange
         self._fetches = Fetches(settings, engine, self.fetcher)
         self._streams = DecodeStreams(settings, engine, self._fetches, self.thread.wake)
         self._links: dict[int, _Link] = {}
@@ -80,9 +85,28 @@ class DecodeService(DecodeServicer):
         load = self._engine.load()
         # A stream is on a link before the engine has it, and in the engine a moment after it is cancelled.
         load.requests = max(len(self._streams), sum(len(link.streams) for link in self._links.values()))
+        load.blocks_sent = self._exchange.sender.blocks_sent
         self._fetches.add_to(load)
         load.itl_seconds = percentile(self._itls.recent(), 90)
         return load
+
+    def add_to(self, server: grpc.aio.Server) -> None:
+        add_DecodeServicer_to_server(self, server)
+        add_BlocksServicer_to_server(self._exchange.lender, server)
+
+    async def hand_over(self, index: PrefixIndex) -> None:
+        """Ends a drain: hands back the streams that are left, and gives their KV to the workers that take them."""
+        for link in self._links.values():
+            self.thread.post(partial(self._obey, link.id, [], list(link.streams)))
+        stopped = asyncio.Event()
+        self.thread.post(partial(self._loop.call_soon_threadsafe, stopped.set))
+        await stopped.wait()
+        await index.publish()  # which now has the blocks that they end in
+        me = self._member.peer.id
+        failure = PeerUnavailable(f"{me} is draining.", member=me).to_failure()
+        for link in self._links.values():
+            link.steps.put_nowait(Step(outputs=[Output(stream=stream, failure=failure) for stream in link.streams]))
+        await self._exchange.lender.wait_unused(_UNUSED_SECONDS)
 
     async def Link(  # type: ignore[override]  # the stubs do not know of context.write
         self, orders: AsyncIterator[DecodeOrders], context: "grpc.aio.ServicerContext[DecodeOrders, Step]"
@@ -152,12 +176,12 @@ async def run(settings: Settings) -> None:
         stack.callback(engine.close)
         channels = Channels(settings)
         stack.push_async_callback(channels.close)
-        exchange = await stack.enter_async_context(open_exchange(settings, engine.kv, engine.fingerprint, channels))
+        index = await stack.enter_async_context(open_index(settings, member, engine.kv))
+        opening = open_exchange(settings, engine.kv, engine.fingerprint, channels, member.peer, index)
+        exchange = await stack.enter_async_context(opening)
         service = DecodeService(settings, member, engine, exchange)
         stack.push_async_callback(service.fetcher.close)
         gc.freeze()  # a full collection of all that was imported would be a gap in every stream
         stack.enter_context(service.thread)
-        add = AdapterService(engine.adapters, service.thread.wake).beside(
-            partial(add_DecodeServicer_to_server, service)
-        )
-        await run_service(settings, member, add, service.load)
+        add = AdapterService(engine.adapters, service.thread.wake).beside(service.add_to)
+        await run_service(settings, member, add, service.load, hand_over=partial(service.hand_over, index))

@@ -8,6 +8,7 @@ import numpy as np
 from cleave.checkpoint.source import Checkpoint
 from cleave.engine.adapters.pool import AdapterPool
 from cleave.engine.base import Engine, StepResult
+from cleave.engine.head import HeadStep
 from cleave.engine.sampling.host import HostSampler
 from cleave.engine.scheduler import Scheduler
 from cleave.engine.sequence import Chunk, Sequence
@@ -72,6 +73,8 @@ class PagedEngine(Engine):
 
     def step(self) -> StepResult:
         """With overlap, the forward pass needs no token from the host, and the sampling rules know every token."""
+        if heads := self.scheduler.schedule_heads():
+            return self._step_heads(heads)
         last, preemptions, ran = self._in_flight, self.scheduler.preemptions, list[Chunk]()
         if last is not None and last.speculates:
             ran += self._collect()  # until its draft tokens are verified, nobody knows where the next step begins
@@ -96,7 +99,17 @@ class PagedEngine(Engine):
         load, scheduler = self.kv.load(), self.scheduler
         prompts = [sequence.remaining for sequence in scheduler.waiting + scheduler.running if sequence.parent is None]
         load.queued_tokens, load.preemptions = sum(tokens for tokens in prompts if tokens > 1), scheduler.preemptions
+        load.hit_tokens["pool"] = scheduler.hit_tokens
         return load
+
+    def _step_heads(self, chunks: list[Chunk]) -> StepResult:
+        """Never with overlap, so no step is in flight."""
+        step = HeadStep(self._runner, chunks)
+        self.scheduler.launched(chunks)
+        step.sample()
+        step.collect()
+        self.scheduler.collected(chunks)
+        return StepResult([chunk.sequence for chunk in chunks], True)
 
     def _launch(self, chunks: list[Chunk]) -> Step | None:
         """A sequence with an image that cannot be encoded fails, and is left out."""

@@ -49,7 +49,7 @@ class Step:
         self._logit_rows = self._first_rows[len(sampled)]
         self._logits: dict[int, Tensor] = {}  # by first row, where draft tokens may need them again
         self._answers: deque[tuple[list[_Row], Callable[[], list[Drawn | Exception]]]] = deque()
-        self._hidden = runner.model.forward(make_batch(self.chunks, self._outputs, slots), runner.cache)
+        self._hidden = self._forward()
         self._wait = runner.sampler.fence()
 
     def sample(self) -> None:
@@ -79,6 +79,10 @@ class Step:
             rows, answers = self._answers.popleft()
             # The rules for a draft token's row depend on that token, so such rows go one at a time.
             self._ask([row for row in map(_verify, rows, answers()) if row is not None])
+
+    def _forward(self) -> Tensor:
+        runner = self._runner
+        return runner.model.forward(make_batch(self.chunks, self._outputs, runner.adapter_slots), runner.cache)
 
     def _ask(self, rows: list[_Row]) -> None:
         sampler = self._runner.sampler

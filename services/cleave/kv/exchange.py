@@ -4,25 +4,29 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import NamedTuple
 
+from cleave.kv.lender import BlockLender
 from cleave.kv.manager import KVCacheManager
 from cleave.kv.receiver import KVReceiver
 from cleave.kv.sender import KVSender, open_sender
 from cleave.kv.sources.base import BlockSource
+from cleave.kv.sources.peer import Directory, PeerSource
 from cleave.kv.sources.prefill import PrefillSource
 from cleave.kv.tiers.opening import open_tiers
 from cleave.rpc.channels import Channels
 from cleave.settings import Settings
+from cleave.v1.cluster_pb2 import Peer
 
 
 class KVExchange(NamedTuple):
     sender: KVSender
     receiver: KVReceiver
+    lender: BlockLender
     sources: list[BlockSource]  # nearest first
 
 
 @asynccontextmanager
 async def open_exchange(
-    settings: Settings, kv: KVCacheManager, fingerprint: str, channels: Channels
+    settings: Settings, kv: KVCacheManager, fingerprint: str, channels: Channels, own: Peer, directory: Directory
 ) -> AsyncIterator[KVExchange]:
     """It is opened before the engine's thread starts, and closed after that and all fetches have ended."""
     async with AsyncExitStack() as stack:
@@ -30,5 +34,6 @@ async def open_exchange(
         receiver = KVReceiver(settings, kv.memory)
         stack.push_async_callback(receiver.close)
         sources = open_tiers(settings, kv, fingerprint, stack)
-        sources.append(PrefillSource(settings, channels, receiver, fingerprint))
-        yield KVExchange(sender, receiver, sources)
+        sources.append(PeerSource(settings, channels, receiver, fingerprint, directory))
+        sources.append(PrefillSource(settings, channels, receiver, fingerprint, own))
+        yield KVExchange(sender, receiver, BlockLender(kv, sender, fingerprint), sources)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import grpc
 
 from cleave.checkpoint.source import open_checkpoint
+from cleave.cluster.index import open_index
 from cleave.cluster.service import new_member, run_service
 from cleave.engine.adapters.service import AdapterService
 from cleave.engine.base import Engine, check_member
@@ -17,11 +18,12 @@ from cleave.engine.embedding import EmbeddingSequence
 from cleave.engine.fetches import Fetches
 from cleave.engine.loading import load_engine
 from cleave.engine.paged import PagedEngine
-from cleave.engine.prompt import PromptSequence
+from cleave.engine.prompt import PromptSequence, WholePromptSequence
 from cleave.engine.sequence import Sequence
 from cleave.engine.thread import EngineThread
 from cleave.errors import CleaveError, InvalidRequest, PeerLost, PeerUnavailable
 from cleave.kv.exchange import KVExchange, open_exchange
+from cleave.kv.sources.base import PrefixHolder
 from cleave.kv.sources.fetcher import BlockFetcher, Fetch
 from cleave.kv.transports.base import TransferError
 from cleave.prefill.pixels import fetch_pixels
@@ -31,6 +33,7 @@ from cleave.settings import Settings
 from cleave.telemetry.metrics import PREFILL_TOKENS
 from cleave.telemetry.stopwatch import Stopwatch
 from cleave.telemetry.tracing import Span
+from cleave.v1.blocks_pb2_grpc import add_BlocksServicer_to_server
 from cleave.v1.cluster_pb2 import Load, Member
 from cleave.v1.job_pb2 import Job
 from cleave.v1.prefill_pb2 import EmbedJobs, JobEmbeddings, Prefilled, PrefillReply, PrefillRequest
@@ -58,10 +61,12 @@ class PrefillService(PrefillServicer):
         self._engine = engine
         self._channels = channels
         self._sender = exchange.sender if exchange else None
+        self._lender = exchange.lender if exchange else None
         self.fetcher = BlockFetcher(exchange.sources if exchange else [], settings.block_size, self.thread.wake)
         self._fetches = Fetches(settings, engine, self.fetcher) if isinstance(engine, PagedEngine) else None
         self._calls: set[asyncio.Queue[_News]] = set()  # each until the engine has let go of its sequences
         self._owners: dict[Sequence, asyncio.Queue[_News]] = {}  # until they are done; for the engine's thread
+        self._holders: dict[Sequence, PrefixHolder] = {}  # the callers, which have their first blocks
 
     def load(self) -> Load:
         load = self._engine.load()
@@ -70,6 +75,11 @@ class PrefillService(PrefillServicer):
         if self._fetches is not None:
             self._fetches.add_to(load)
         return load
+
+    def add_to(self, server: grpc.aio.Server) -> None:
+        add_PrefillServicer_to_server(self, server)
+        if self._lender is not None:
+            add_BlocksServicer_to_server(self._lender, server)
 
     async def Prefill(  # type: ignore[override]  # the stubs do not know of context.write
         self, request: PrefillRequest, context: "grpc.aio.ServicerContext[PrefillRequest, PrefillReply]"
@@ -85,8 +95,15 @@ class PrefillService(PrefillServicer):
             self._engine.check(request.job, token_ids)
             if request.first_block * self._block_size >= len(token_ids) - 1:
                 raise InvalidRequest("No block is asked for.", param="first_block")
-            prompt, stopwatch = PromptSequence(request.job, token_ids, scored=request.score), Stopwatch()
+            job, stopwatch = request.job, Stopwatch()
+            prompt = (
+                WholePromptSequence(job, token_ids)
+                if request.whole
+                else PromptSequence(job, token_ids, scored=request.score)
+            )
             prompt.preemptible = False  # handles name its blocks until the call ends
+            if request.HasField("holder"):
+                self._holders[prompt] = PrefixHolder(request.holder, request.first_block)
             with (
                 self._running([prompt], "prefill") as (span, news),
                 self._sender.transfer(request.first_block) as transfer,
@@ -102,7 +119,9 @@ class PrefillService(PrefillServicer):
                     raise PeerLost(f"The KV transfer from {me} failed: {error}.", member=me) from None
                 PREFILL_TOKENS.inc(prompt.work)
                 span.note(computed_tokens=prompt.work, queue_seconds=timing.queue, prefill_seconds=timing.prefill)
-                prefilled = Prefilled(computed_tokens=prompt.work, scores=prompt.scores, timing=timing)
+                prefilled = Prefilled(
+                    computed_tokens=prompt.work, scores=prompt.scores, timing=timing, last_state=prompt.state
+                )
                 await context.write(PrefillReply(prefilled=prefilled))
 
     async def Embed(
@@ -151,6 +170,7 @@ class PrefillService(PrefillServicer):
     def _remove(self, sequences: list[Sequence], call: asyncio.Queue[_News]) -> None:
         for sequence in sequences:
             self._owners.pop(sequence, None)
+            self._holders.pop(sequence, None)
             self._engine.remove(sequence)
             if self._fetches is not None:
                 self._fetches.forget(sequence)
@@ -169,7 +189,7 @@ class PrefillService(PrefillServicer):
 
     def _fetch_missing(self, sequence: Sequence) -> None:
         if self._fetches is not None and isinstance(sequence, PromptSequence):
-            self._fetches.seek(sequence)
+            self._fetches.seek(sequence, holder=self._holders.get(sequence))
         self._tell([sequence])
 
     def _tell(self, sequences: list[Sequence]) -> None:
@@ -196,11 +216,11 @@ async def run(settings: Settings) -> None:
         stack.push_async_callback(channels.close)
         exchange = None
         if isinstance(engine, PagedEngine):
-            exchange = await stack.enter_async_context(open_exchange(settings, engine.kv, engine.fingerprint, channels))
+            index = await stack.enter_async_context(open_index(settings, member, engine.kv))
+            opening = open_exchange(settings, engine.kv, engine.fingerprint, channels, member.peer, index)
+            exchange = await stack.enter_async_context(opening)
         service = PrefillService(settings, member, engine, channels, exchange)
         stack.push_async_callback(service.fetcher.close)
         stack.enter_context(service.thread)
-        add = AdapterService(engine.adapters, service.thread.wake).beside(
-            partial(add_PrefillServicer_to_server, service)
-        )
+        add = AdapterService(engine.adapters, service.thread.wake).beside(service.add_to)
         await run_service(settings, member, add, service.load)

@@ -9,6 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from cleave.settings import SERVICES, WORKERS
+from cleave.telemetry.kv import kv_readings
 from cleave.telemetry.latency import Latency
 from cleave.v1.cluster_pb2 import Member
 
@@ -88,8 +89,8 @@ _READINGS = (
     _Reading("kv_blocks_held", "KV blocks that live requests hold.", WORKERS, lambda m: m.load.blocks_held),
     _Reading("kv_blocks_cached", "KV blocks in the prefix cache.", WORKERS, lambda m: m.load.blocks_cached),
     _Reading("kv_blocks_capacity", "KV blocks in the pool.", WORKERS, lambda m: m.load.blocks_total),
-    _Reading("kv_blocks_sent_total", "KV blocks handed off.", ["prefill"], lambda m: m.load.blocks_sent),
-    _Reading("kv_blocks_received_total", "KV blocks taken in.", ["decode"], lambda m: m.load.blocks_received),
+    _Reading("kv_blocks_sent_total", "KV blocks handed off.", WORKERS, lambda m: m.load.blocks_sent),
+    _Reading("kv_blocks_received_total", "KV blocks taken in.", WORKERS, lambda m: m.load.blocks_received),
     _Reading("preemptions_total", "Sequences that gave their blocks up.", WORKERS, lambda m: m.load.preemptions),
 )
 
@@ -124,3 +125,4 @@ def _readings(prefix: str, members: Sequence[Member], labels: Sequence[str]) -> 
                 family.add_metric([member.role, member.peer.id, member.model][: len(labels)], read(member))
         if family.samples:
             yield family
+    yield from kv_readings(prefix, members, labels)
