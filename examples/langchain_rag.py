@@ -1,6 +1,6 @@
 """Embeds, reranks and answers through one cluster, with LangChain's own OpenAI and Cohere classes.
 
-pip install langchain-openai langchain-cohere
+pip install langchain-openai langchain-cohere numpy
 cleave serve --model HuggingFaceTB/SmolLM2-135M-Instruct --model sentence-transformers/all-MiniLM-L6-v2 \
     --model cross-encoder/ms-marco-MiniLM-L6-v2
 """
@@ -24,11 +24,11 @@ reranker = CohereRerank(model="cross-encoder/ms-marco-MiniLM-L6-v2", base_url=ur
 notes = [
     "The lighthouse on Gull Island is painted red and white.",
     "Bread rises best in a warm kitchen.",
-    "Marta Okafor has been the keeper of the Gull Island lighthouse since 1998.",
+    "The Gull Island lighthouse was built in 1874.",
     "The ferry to Gull Island leaves at nine.",
     "A violin has four strings.",
 ]
-question = "Who is the keeper of the lighthouse?"
+question = "When was the lighthouse built?"
 
 found = InMemoryVectorStore.from_texts(notes, embedder).similarity_search(question, k=3)
 (best,) = reranker.compress_documents(found, question)

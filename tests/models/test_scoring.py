@@ -44,7 +44,13 @@ def assert_logits(results, cases, tolerance=FLOAT32):
     assert_allclose([[result.score] for result in results], [case["logits"] for case in cases], atol=tolerance)
 
 
-@pytest.mark.parametrize("name", ["bert-reranker", "xlm-roberta-reranker", "mpnet-reranker", MARCO])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("bert-reranker", "xlm-roberta-reranker", "mpnet-reranker", MARCO),
+        pytest.param(given.MMARCO, marks=pytest.mark.models),
+    ],
+)
 def test_a_cross_encoder_gives_the_logits_of_transformers(model, name):
     llm = model(name)
     assert_logits(llm.score(QUERY, DOCUMENTS, use_activation=False), EXPECTED[name]["pairs"])

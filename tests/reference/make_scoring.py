@@ -1,6 +1,7 @@
 """Writes what transformers computes, in float32, for the rerankers, classifiers and embedders that the tests run.
 
-From the repository's root, in an environment with torch, transformers, sentence-transformers and ml_dtypes:
+From the repository's root, in an environment with torch, transformers, sentence-transformers, sentencepiece and
+ml_dtypes:
 
     python -m tests.reference.make_scoring
 """
@@ -72,6 +73,7 @@ def references(parent):
         yield name, make(given.scoring_checkpoint(name, parent))
     predicted = CrossEncoder(given.MARCO, device="cpu").predict([*PAIRS, (given.QUERY, given.LONG)])
     yield given.MARCO, classifier(given.MARCO) | {"cross_encoder": rounded(predicted)}
+    yield given.MMARCO, classifier(given.MMARCO)
     texts = [given.TEXTS[2], given.LONG]
     yield given.MPNET, list(map(rounded, SentenceTransformer(given.MPNET, device="cpu").encode(texts)))
     yield given.XLM_ROBERTA, embedder(given.XLM_ROBERTA, [given.TEXTS[2], "A <pad> in the text. " + given.TEXTS[4]])
