@@ -14,9 +14,11 @@ from click.testing import CliRunner
 
 from cleave.cli.main import main
 from cleave.offline.batchfile import lines as batch_lines
+from tests.adapters.folders import cases, write_adapter, write_base
 from tests.checkpoints import tiny_checkpoint
 from tests.cluster.launch import CLEAVE, SMOL, Cluster, Process, free_port, until
-from tests.scoring_checkpoints import DOCUMENTS, MARCO, QUERY
+from tests.models.agreement import TOLERANCE
+from tests.scoring_checkpoints import DOCUMENTS, MARCO, QUERY, scoring_checkpoint
 
 HELLO = [{"role": "user", "content": "Café, 你好!\u2028"}]
 
@@ -99,6 +101,32 @@ def test_a_reranker_answers_its_own_routes(files):
     assert [(each["index"], each["relevance_score"]) for each in ranking["results"]] == [
         (1, scores["data"][1]["score"])
     ]
+
+
+def test_a_classifier_reads_a_conversation_in_its_template(files, tmp_path):
+    (template := tmp_path / "chat.jinja").write_text("User: {{ messages[0].content }}")
+    chat = line("a", "/classify", messages=[{"role": "user", "content": "Hi"}])
+    files[0].write_text(chat + "\n" + line("b", "/classify", input="User: Hi"))
+    results = run(files, "--model", scoring_checkpoint("qwen3-classifier", tmp_path), "--chat-template", template)
+    assert results[0]["response"]["body"]["data"] == results[1]["response"]["body"]["data"]
+
+
+def test_a_line_that_names_an_adapter_gets_pefts_logprobs(files, tmp_path):
+    base, (expected, *_) = write_base("all-linear", tmp_path / "base"), cases()["all-linear"]["replies"]
+    adapter = write_adapter("all-linear", tmp_path / "mine", base)
+    body = {"prompt": expected["prompt"] + expected["tokens"], "echo": True, "logprobs": 0, "max_tokens": 1}
+    files[0].write_text(line("a", model="mine", **body) + "\n" + line("b", **body))
+
+    def adapted(*flags):
+        replies = [result["response"]["body"] for result in run(files, *flags, "--overwrite")]
+        peft = pytest.approx(expected["logprobs"], abs=TOLERANCE)
+        return [(each["model"], each["choices"][0]["logprobs"]["token_logprobs"][-13:-1] == peft) for each in replies]
+
+    assert adapted("--model", adapter, "--served-model-name", "mine") == [("mine", True)] * 2
+    flags = "--model", base, "--lora-modules", f"mine={adapter}"
+    assert adapted(*flags) == [("mine", True), (str(base), False)]
+    write_adapter("all-linear", adapter, base, seed="trained again")
+    assert "other adapters" in refusal(files, *flags)
 
 
 def test_a_bad_line_gets_its_own_error_and_the_rest_run(tiny, files, monkeypatch):

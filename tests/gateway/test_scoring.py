@@ -13,6 +13,7 @@ from tests.scoring_checkpoints import DOCUMENTS, LONG, MARCO, QUERY
 
 EXPECTED = json.loads((Path(__file__).parents[1] / "reference" / "scoring.json").read_text())[MARCO]
 *SCORES, LONG_SCORE = (pytest.approx(score, abs=1e-4) for score in EXPECTED["cross_encoder"])
+PAIR = {"text_1": "a", "text_2": "b"}
 TOKENS = sum(len(case["prompt"]) for case in EXPECTED["pairs"])
 
 
@@ -36,7 +37,7 @@ def test_rerank_gives_the_best_documents_first(reranker, path):
 
 
 def test_a_long_document_is_cut_when_asked_and_in_coheres_second_version(reranker):
-    body = {"query": QUERY, "documents": [LONG], "return_documents": False}
+    body = {"query": QUERY, "documents": LONG, "return_documents": False}
     cut = [{"index": 0, "relevance_score": LONG_SCORE}]
     assert post(reranker, "/v2/rerank", **body)["results"] == cut
     assert post(reranker, "/v1/rerank", **body, truncate_prompt_tokens=-1)["results"] == cut
@@ -49,6 +50,7 @@ def test_a_long_document_is_cut_when_asked_and_in_coheres_second_version(reranke
         {"text_1": QUERY, "text_2": DOCUMENTS},
         {"queries": [QUERY] * len(DOCUMENTS), "documents": DOCUMENTS},
         {"data_1": [QUERY], "data_2": DOCUMENTS},
+        {"queries": QUERY, "items": DOCUMENTS, "max_tokens_per_doc": 0, "max_tokens_per_query": 0},
     ],
 )
 def test_score_takes_each_of_vllms_spellings(reranker, path, body):
@@ -92,7 +94,12 @@ def test_grpc_scores(reranker):
         ("/v1/rerank", {"query": "a", "documents": ["b"] * 2049}, "documents", "limit of 2048"),
         ("/v1/rerank", {"query": "a", "documents": ["b"], "top_n": -1}, "top_n", "greater than or equal to 0"),
         ("/v1/rerank", {"query": "a", "documents": ["b"], "rank_fields": ["title"]}, "rank_fields", "not supported"),
-        ("/v2/rerank", {"query": "a", "documents": ["b"], "max_tokens_per_doc": 0}, "max_tokens_per_doc", "at least"),
+        ("/v2/rerank", {"query": "a", "documents": ["b"], "max_tokens_per_doc": -1}, "max_tokens_per_doc", "greater"),
+        ("/v1/rerank", {"query": "a", "documents": "b", "max_tokens_per_query": 1}, "max_tokens_per_query", "not supp"),
+        ("/v1/rerank", {"query": "a", "documents": "b", "truncation_side": "left"}, "truncation_side", "'right'"),
+        ("/v1/score", PAIR | {"chat_template_kwargs": {"instruction": "c"}}, "instruction", "takes no `instruction`"),
+        ("/v1/score", PAIR | {"chat_template_kwargs": {"tone": "c"}}, "chat_template_kwargs.tone", "not permitted"),
+        ("/v1/embeddings", {"input": "a", "embed_dtype": "float16"}, "embed_dtype", "'float32'"),
         ("/v1/score", {"text_1": ["a", "b"], "text_2": ["c"]}, "text_1", "`text_1` must be one text"),
         ("/v1/score", {"text_1": "a"}, "text_2", "cannot be empty"),
         ("/classify", {"input": []}, "input", "cannot be empty"),
@@ -103,6 +110,14 @@ def test_a_bad_request_names_its_field(reranker, path, body, param, message):
     error = response.json()["error"]
     assert (response.status_code, error["param"]) == (400, param)
     assert message in error["message"]
+
+
+def test_use_activation_is_an_embeddings_normalize(cluster):
+    raw, same, unit = (
+        post(cluster, "/v1/embeddings", input="a", **fields)["data"]
+        for fields in ({"normalize": False}, {"use_activation": False}, {})
+    )
+    assert raw == same != unit
 
 
 def test_a_chat_model_neither_reranks_nor_classifies(cluster):

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, closing, suppress
 from random import Random, SystemRandom
 
+from cleave.adapters.named import named_adapters, with_adapters
 from cleave.checkpoint.source import open_checkpoint
 from cleave.errors import CleaveError, InvalidRequest, ModelNotFound, Unavailable
 from cleave.offline.batch import Task
@@ -25,8 +26,10 @@ log = logging.getLogger(__name__)
 
 class LocalBackend(Backend):
     def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-        self.model = f"{open_checkpoint(settings, weights=False, progress=True).key}/{settings.quantization}"
+        self._settings = settings = with_adapters(settings)
+        key, adapters = open_checkpoint(settings, weights=False, progress=True).key, named_adapters(settings)
+        self._names = list(dict.fromkeys([*settings.model_names, *adapters]))
+        self.model = repr((key, settings.quantization, sorted((name, each.digest) for name, each in adapters.items())))
 
     def load(self) -> None:
         self._pipeline = Pipeline(self._settings)
@@ -52,7 +55,7 @@ class LocalBackend(Backend):
     async def _reply(self, line: Line, request_id: str) -> object:
         route = ROUTES[line.url]
         body = route.body.parse(line.body)
-        model = self._name(body.model)
+        model = self._name(body.model or "")
         try:
             tasks = await asyncio.to_thread(self._prepare, line, body, pooling=isinstance(route, Pooling))
         except InvalidRequest as error:
@@ -67,14 +70,16 @@ class LocalBackend(Backend):
         add(GenerateResponse(model=model, usage=usage, system_fingerprint=fingerprint))
         return reply()
 
-    def _name(self, asked: str | None) -> str:
-        names = self._settings.model_names
-        if asked not in (None, *names, *NO_NAME):
-            raise ModelNotFound(
-                f"The model {asked!r:.200} does not exist. This run has {names[0]!r}; --served-model-name renames it.",
-                param="model",
-            )
-        return asked if asked in names else names[0]
+    def _name(self, asked: str) -> str:
+        if asked in self._names:
+            return asked
+        if asked in NO_NAME:
+            return self._names[0]
+        raise ModelNotFound(
+            f"The model {asked[:200]!r} does not exist. This run has {', '.join(self._names)}. "
+            "See --served-model-name and --lora-modules.",
+            param="model",
+        )
 
     def _prepare(self, line: Line, body: PromptedBody, *, pooling: bool) -> list[Task]:
         batch, request = self._pipeline.batch(), body.to_request()

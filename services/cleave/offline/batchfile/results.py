@@ -104,7 +104,7 @@ class OutputFile:
         elif line is None:
             cause = f"answers no request: {source} ends before it"
         elif found.startswith(f"{_ID}{line.digest}_"):
-            cause = "was answered by another model, or with the other of --model and --url"
+            cause = "was answered by another model or other adapters, or with the other of --model and --url"
         else:
             cause = (
                 f"does not answer line {line.number} of {source}: one of the files has changed, or is another batch's"

@@ -12,17 +12,13 @@ from cleave.v1.inference_pb2 import Pooling, Prompt, Request
 _METHODS = {"mean": Pooling.MEAN, "cls": Pooling.CLS, "last": Pooling.LAST, "max": Pooling.MAX, "all": Pooling.ALL}
 
 
-class EmbeddingBody(PromptedBody, ConversationFields):
-    input: PlainPrompts | None = None
-    encoding_format: Literal["float", "base64"] | None = None
-    dimensions: Int32 | None = None
-    normalize: Bool | None = None
+class PooledBody(PromptedBody):
+    use_activation: Bool | None = None
+    truncation_side: Literal["right"] | None = None
 
-    @property
-    def ids_in_doubt(self) -> bool:
-        """Whether the body could be LangChain's, with OpenAI's token ids."""
-        lists = isinstance(self.input, list) and all(isinstance(item, list) and item for item in self.input)
-        return lists and bool(self.input) and self.add_special_tokens is None
+
+class InputBody(PooledBody, ConversationFields):
+    input: PlainPrompts | None = None
 
     def prompts(self) -> list[Prompt]:
         if (self.input is None) == (self.messages is None):
@@ -34,13 +30,28 @@ class EmbeddingBody(PromptedBody, ConversationFields):
         chat.add_generation_prompt = bool(self.add_generation_prompt)
         return [Prompt(chat=chat)]
 
-    def to_request(self) -> Request:
-        request = super().to_request()
-        request.pooling.CopyFrom(Pooling(dimensions=self.dimensions, normalize=self.normalize))
-        return request
-
     def spellings(self) -> Mapping[str, str]:
         return {} if self.input is None else {"prompt": "input"}
+
+
+class EmbeddingBody(InputBody):
+    encoding_format: Literal["float", "base64"] | None = None
+    embed_dtype: Literal["float32"] | None = None
+    endianness: Literal["native", "little"] | None = None
+    dimensions: Int32 | None = None
+    normalize: Bool | None = None
+
+    @property
+    def ids_in_doubt(self) -> bool:
+        """Whether the body could be LangChain's, with OpenAI's token ids."""
+        lists = isinstance(self.input, list) and all(isinstance(item, list) and item for item in self.input)
+        return lists and bool(self.input) and self.add_special_tokens is None
+
+    def to_request(self) -> Request:
+        request = super().to_request()
+        normalize = self.use_activation if self.normalize is None else self.normalize  # vLLM's later name
+        request.pooling.CopyFrom(Pooling(dimensions=self.dimensions, normalize=normalize))
+        return request
 
 
 class PoolingBody(EmbeddingBody):

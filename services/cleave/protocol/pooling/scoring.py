@@ -3,19 +3,19 @@
 from collections.abc import Mapping
 from typing import Annotated, ClassVar
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
 from cleave.errors import InvalidRequest
 from cleave.protocol import limits
 from cleave.protocol.bodies.base import Advice, Body, Bool, Int32, at_most
-from cleave.protocol.bodies.prompts import PlainPrompts, PromptedBody, to_prompts
+from cleave.protocol.bodies.prompts import to_prompts
+from cleave.protocol.pooling.body import InputBody, PooledBody
 from cleave.v1.inference_pb2 import Prompt, Request, Scoring
 
 Texts = str | Annotated[list[str], at_most(limits.PROMPTS)]
 
 
-class ScoringBody(PromptedBody):
-    use_activation: Bool | None = None
+class ScoringBody(PooledBody):
     activation: Bool | None = None  # vLLM's earlier name
 
     def to_request(self) -> Request:
@@ -25,19 +25,25 @@ class ScoringBody(PromptedBody):
         return request
 
 
-class ClassifyBody(ScoringBody):
-    input: PlainPrompts
+class ClassifyBody(InputBody, ScoringBody):
+    pass
 
-    def prompts(self) -> list[Prompt]:
-        return to_prompts(self.input)
 
-    def spellings(self) -> Mapping[str, str]:
-        return {"prompt": "input"}
+class PairVariables(Body):
+    instruction: str | None = None
+
+    model_config = ConfigDict(extra="forbid")  # a pair's template is run once, so it can have no others
 
 
 class PairsBody(ScoringBody):
     instruction: str | None = None
-    max_tokens_per_doc: Int32 | None = None
+    chat_template_kwargs: PairVariables | None = None
+    max_tokens_per_doc: Annotated[Int32, Field(ge=0)] | None = None  # 0 is none, as in vLLM
+
+    unsupported: ClassVar[Advice] = {
+        "max_chunks_per_doc": "split long documents, or give `max_tokens_per_doc`",
+        "max_tokens_per_query": "shorten the query, or give `truncate_prompt_tokens`",
+    }
 
     def sides(self) -> tuple[list[str], list[str]]:
         """The queries and the documents."""
@@ -53,18 +59,20 @@ class PairsBody(ScoringBody):
                 param = self.spellings().get(name, name)
                 raise InvalidRequest(f"`{param}` cannot be empty.", param=param)
         request = super().to_request()
+        instruction = (self.chat_template_kwargs or self).instruction or self.instruction or ""
         request.scoring.MergeFrom(
-            Scoring(queries=queries, instruction=self.instruction or "", max_tokens_per_doc=self.max_tokens_per_doc)
+            Scoring(queries=queries, instruction=instruction, max_tokens_per_doc=self.max_tokens_per_doc or None)
         )
         return request
 
 
 class ScoreBody(PairsBody):
-    # vLLM has given each side three names.
+    # vLLM has given each side several names.
     text_1: Texts | None = None
     text_2: Texts | None = None
     queries: Texts | None = None
     documents: Texts | None = None
+    items: Texts | None = None
     data_1: Texts | None = None
     data_2: Texts | None = None
 
@@ -73,7 +81,7 @@ class ScoreBody(PairsBody):
         return [first] if isinstance(first, str) else first or [], [second] if isinstance(second, str) else second or []
 
     def spellings(self) -> Mapping[str, str]:
-        names = {"query": ("text_1", "queries", "data_1"), "documents": ("text_2", "documents", "data_2")}
+        names = {"query": ("text_1", "queries", "data_1"), "documents": ("text_2", "documents", "items", "data_2")}
         return {side: max(own, key=lambda name: getattr(self, name) is not None) for side, own in names.items()}
 
 
@@ -83,17 +91,16 @@ class TextDocument(Body):
 
 class RerankBody(PairsBody):
     query: str
-    documents: Annotated[list[str | TextDocument], at_most(limits.PROMPTS)]
+    documents: str | Annotated[list[str | TextDocument], at_most(limits.PROMPTS)]
     top_n: Annotated[Int32, Field(ge=0)] | None = None  # 0 gives all, as in vLLM
     return_documents: Bool | None = None
     rank_fields: list[str] | None = None
 
-    unsupported: ClassVar[Advice] = {"max_chunks_per_doc": "split long documents, or give `max_tokens_per_doc`"}
-
     def sides(self) -> tuple[list[str], list[str]]:
         if self.rank_fields not in (None, [], ["text"]):
             raise InvalidRequest("`rank_fields` is not supported: send each document as one text.", param="rank_fields")
-        return [self.query], [each if isinstance(each, str) else each.text for each in self.documents]
+        documents = [self.documents] if isinstance(self.documents, str) else self.documents
+        return [self.query], [each if isinstance(each, str) else each.text for each in documents]
 
 
 class RerankV2Body(RerankBody):
@@ -101,6 +108,6 @@ class RerankV2Body(RerankBody):
 
     def to_request(self) -> Request:
         request = super().to_request()
-        if self.max_tokens_per_doc is None:
+        if not self.max_tokens_per_doc:
             request.scoring.max_tokens_per_doc = 4096
         return request
