@@ -8,6 +8,7 @@ from tests import tokenizers
 from tests.checkpoints import bert_tensors, decoder_tensors, linear, save_tensors, tiny_config
 
 MARCO = "cross-encoder/ms-marco-MiniLM-L6-v2"
+MMARCO = "cross-encoder/mmarco-mMiniLMv2-L12-H384-v1"  # an XLM-RoBERTa
 MPNET = "sentence-transformers/all-mpnet-base-v2"
 XLM_ROBERTA = "FacebookAI/xlm-roberta-base"
 
