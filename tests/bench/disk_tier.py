@@ -1,5 +1,6 @@
 """A long prompt's TTFT when it is computed, and when a restarted cluster reads it from --kv-disk-dir."""
 
+import json
 import os
 import random
 import statistics
@@ -17,17 +18,12 @@ PROMPTS = [random.Random(seed).choices(range(100, 40000), k=TOKENS) for seed in 
 def ask(cluster, prompt):
     """The TTFT, and each token's logprobs."""
     began, ttft, logprobs = time.perf_counter(), None, []
-    for chunk in cluster.client.completions.create(
-        model=cluster.model,
-        prompt=prompt,
-        max_tokens=8,
-        seed=1,
-        logprobs=5,
-        stream=True,
-        extra_body={"ignore_eos": True},
-    ):
-        ttft = ttft or time.perf_counter() - began
-        logprobs += chunk.choices[0].logprobs.top_logprobs if chunk.choices[0].logprobs else []
+    body = {"prompt": prompt, "max_tokens": 8, "seed": 1, "logprobs": 5, "stream": True, "ignore_eos": True}
+    with cluster.http.stream("POST", "/v1/completions", json=body) as reply:
+        for line in reply.iter_lines():
+            if line.startswith("data: {"):
+                ttft = ttft or time.perf_counter() - began
+                logprobs += (json.loads(line[6:])["choices"][0]["logprobs"] or {}).get("top_logprobs", [])
     assert len(logprobs) == 8
     return ttft, logprobs
 

@@ -326,6 +326,9 @@ def test_settings_that_cannot_work_are_refused_at_the_start(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(StartupError, match=r"--kv-disk-dir cannot keep KV in .*file/cleave-kv: Not a directory"):
         Keeper(tmp_path / "file")
+    (tmp_path / "cleave-kv").symlink_to(tmp_path)
+    with pytest.raises(StartupError, match="--kv-disk-dir cannot keep KV"):
+        Keeper(tmp_path)
     with pytest.raises(StartupError, match="prefix cache, which is turned off"):
         Keeper(tmp_path, enable_prefix_caching=False)
     with pytest.raises(StartupError, match="--kv-host-bytes must be at least"):
@@ -334,5 +337,5 @@ def test_settings_that_cannot_work_are_refused_at_the_start(tmp_path):
 
 def test_there_is_no_tier_unasked_and_no_host_tier_below_a_pool_on_the_host():
     kv = KVCacheManager(host_group(1)[0], prefix_caching=True)
-    for settings in (Settings(device="gpu"), Settings(device="cpu", kv_host_bytes=MIB)):
+    for settings in (Settings(device="gpu"), Settings(kv_disk_dir=""), Settings(device="cpu", kv_host_bytes=MIB)):
         assert not open_tiers(settings, kv, "print", contextlib.ExitStack())

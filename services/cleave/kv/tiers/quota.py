@@ -7,11 +7,15 @@ never too low. It is made exact whenever the files are listed for eviction. Read
 import errno
 import fcntl
 import os
+import sys
 import time
+from array import array
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from struct import Struct
+
+import numpy as np
 
 from cleave.kv.tiers.base import KEPT_SHARE
 from cleave.kv.tiers.folder import open_private, own_files
@@ -56,15 +60,18 @@ class DiskQuota:
 
     def _evict(self, folder: int, size: int, free: int) -> int:
         """Removes the files that were used longest ago, if `size` more bytes do not fit. Gives the bytes left."""
-        files = [(status.st_mtime_ns, name, footprint(status.st_size)) for name, status in own_files(folder)]
-        used = sum(taken for *_, taken in files)
-        if used + size > (room := min(self._limit, used + free)):
-            for _, name, taken in sorted(files):
+        names, times, sizes = [], array("q"), array("q")
+        for name, status in own_files(folder):
+            names.append(name)
+            times.append(min(max(status.st_mtime_ns, 0), sys.maxsize))
+            sizes.append(footprint(status.st_size))
+        if (used := sum(sizes)) + size > (room := min(self._limit, used + free)):
+            for oldest in np.argsort(times):  # `sorted` would keep the interpreter from the engine meanwhile
                 if used <= min(room * KEPT_SHARE, room - size):
                     break
                 with suppress(FileNotFoundError):
-                    os.unlink(name, dir_fd=folder)
-                used -= taken
+                    os.unlink(names[oldest], dir_fd=folder)
+                used -= sizes[oldest]
         return used
 
 
