@@ -235,7 +235,9 @@ class Settings(BaseModel):
         ByteSize, _workers("Host memory in which each worker keeps KV below its pool, such as 16GiB.", only_on="gpu")
     ] = ByteSize(0)
     kv_disk_dir: Annotated[
-        Path | None, _workers("A folder that keeps KV across restarts. Workers and models may share it. Default: none.")
+        Path | None,
+        BeforeValidator(lambda path: path or None),  # an unset shell variable must not mean the working folder
+        _workers("A folder that keeps KV across restarts. Workers and models may share it. Default: none."),
     ] = None
     kv_disk_bytes: Annotated[
         ByteSize, Field(ge=1 << 20), _workers("The most KV in --kv-disk-dir, of all its workers and models together.")
