@@ -11,7 +11,7 @@ from safetensors.numpy import load_file
 
 from cleave import LLM, InvalidRequest, LoRARequest, SamplingParams, StartupError
 from cleave.adapters.files import read_adapter
-from cleave.adapters.named import named_adapters, with_adapters
+from cleave.adapters.named import check_adapter_names, named_adapters, with_adapter_beside, with_adapters
 from cleave.adapters.store import fetch_adapter, open_adapter
 from cleave.errors import AdapterLost
 from cleave.settings import Settings
@@ -168,6 +168,39 @@ def test_an_adapter_beside_its_base_weights_is_applied_unless_it_has_a_name_of_i
 def test_an_adapter_whose_base_cannot_be_found_says_how_to_give_it(tmp_path, cache_dir, base, message):
     with pytest.raises(StartupError, match=f"{message}.*--lora-modules"):
         LLM(write_adapter("default", tmp_path, base_model_name_or_path=base), cache_dir=cache_dir)
+
+
+def test_a_new_version_of_a_model_takes_the_adapter_that_is_then_beside_it(tmp_path, cache_dir):
+    folder, apart = write_base("default", tmp_path / "model"), write_adapter("rslora", tmp_path / "apart")
+    settings = with_adapters(Settings(model=str(folder), lora_modules=[f"apart={apart}"], cache_dir=cache_dir))
+    kept = named_adapters(settings)["apart"]
+    shutil.rmtree(apart)
+    for seed in ("first", "second"):
+        digest = read_adapter(write_adapter("default", folder, seed=seed)).digest
+        adapters = named_adapters(settings := with_adapter_beside(settings))
+        assert (adapters[str(folder)].digest, adapters["apart"]) == (digest, kept)
+    (folder / CONFIG).unlink(), (folder / WEIGHTS).unlink()
+    assert named_adapters(with_adapter_beside(settings)) == {"apart": kept}
+
+
+def test_an_embedder_s_adapter_is_refused_if_its_base_pools_in_another_way(tmp_path, cache_dir):
+    folder = write_adapter("bert", tmp_path / "lora", write_base("bert", tmp_path / "base"))
+    settings, modules = Settings(model=str(folder), cache_dir=cache_dir), ("Transformer", "Pooling", "Normalize")
+    (folder / "modules.json").write_text(json.dumps([{"type": name, "path": name} for name in modules]))
+    (folder / "Pooling").mkdir()
+    (folder / "Pooling/config.json").write_text('{"pooling_mode": "cls"}')
+    assert with_adapters(settings).model == str(tmp_path / "base")
+    (folder / "Pooling/config.json").write_text('{"pooling_mode": "mean"}')
+    with pytest.raises(StartupError, match="the pooling in its modules"):
+        with_adapters(settings)
+
+
+@pytest.mark.parametrize("other", [{"model": "ft"}, {"model": "b", "lora_modules": ["ft=/other"]}])
+def test_a_name_that_two_models_would_share_is_refused(other):
+    first = Settings(model="a", lora_modules=["ft=/one"])
+    check_adapter_names([first, Settings(model="b", lora_modules=["more=/one"])])
+    with pytest.raises(StartupError, match="ft is also the name"):
+        check_adapter_names([first, Settings(**other)])
 
 
 def test_lora_modules_take_vllm_s_forms_and_refuse_others(base, tmp_path, cache_dir):

@@ -34,12 +34,15 @@ def loras(base, tmp_path_factory):
     return [LoRARequest(case, 1, write_adapter(case, tmp_path_factory.mktemp(case), base)) for case in OF_LLAMA]
 
 
-def errors(llm, case, lora):
-    """Of the logprobs of peft's own replies."""
+def logprobs(llm, case, lora):
+    """Of peft's own replies."""
     replies = cases()[case]["replies"]
     results = llm.generate([reply["prompt"] + reply["tokens"] for reply in replies], SCORED, lora_request=lora)
-    logprobs = [[entry.logprob for entry in result.prompt_logprobs[-12:]] for result in results]
-    return np.abs(np.array(logprobs) - [reply["logprobs"] for reply in replies])
+    return np.array([[entry.logprob for entry in result.prompt_logprobs[-12:]] for result in results])
+
+
+def errors(llm, case, lora):
+    return np.abs(logprobs(llm, case, lora) - [reply["logprobs"] for reply in cases()[case]["replies"]])
 
 
 def assert_agrees(llm, case, lora):
@@ -71,11 +74,11 @@ def test_published_weights_agree_with_peft(tmp_path, cache_dir):
 
 @pytest.mark.parametrize("quantization", ["wint8", "wint4"])
 def test_on_a_quantized_base_it_adds_no_error_of_its_own(load, base, loras, quantization):
-    """The bounds are those of quantized models without adapters."""
-    with load(base, quantization=quantization) as llm:
+    """Quantizing moves the logprobs with an adapter about as far from peft's as it moves the base model's own."""
+    with load(base) as whole, load(base, quantization=quantization) as llm:
+        rounding = np.abs(logprobs(llm, "all-linear", None) - logprobs(whole, "all-linear", None)).mean()
         error = errors(llm, "all-linear", loras[0]).mean()
-        assert error < {"wint8": 2, "wint4": 16}[quantization] * TOLERANCE
-        assert error < errors(llm, "all-linear", None).mean() / 2
+        assert error < 2 * rounding and error < errors(llm, "all-linear", None).mean() / 2
 
 
 def test_an_encoder_agrees_with_peft_beside_the_base_model(load, tmp_path):
@@ -93,8 +96,8 @@ def test_a_vision_encoder_is_adapted_too(load, tmp_path, case, spelling):
     lora = LoRARequest(case, 1, write_adapter(case, tmp_path / "lora"))
     with load(tiny_vision_checkpoint(spelling, tmp_path)) as llm:
         (result,) = llm.chat(openai_messages(chat("pictures")), SCORED, lora_request=lora)
-    logprobs = [entry.logprob for entry in result.prompt_logprobs[1:]]
-    np.testing.assert_allclose(logprobs, cases()[case]["prompt_logprobs"], atol=TOLERANCE, rtol=0)
+    scores = [entry.logprob for entry in result.prompt_logprobs[1:]]
+    np.testing.assert_allclose(scores, cases()[case]["prompt_logprobs"], atol=TOLERANCE, rtol=0)
 
 
 @pytest.mark.parametrize("quantization", [None, "wint4"])
@@ -120,6 +123,27 @@ def test_a_cached_prefix_belongs_to_the_adapter_s_content(load, base, tmp_path):
         write_adapter("default", one.lora_path, lora_alpha=9)
         write_adapter("default", copy.lora_path, seed="retrained")
         assert [cached(one), cached(copy)] == [0, 0]
+
+
+def test_blocks_on_disk_belong_to_the_adapter_s_content(load, base, loras, tmp_path):
+    prompt, flags = list(range(5, 406)), {"kv_disk_dir": tmp_path, "kv_disk_bytes": 64 << 20}
+    with load(base, **flags) as llm:
+        first = llm.generate(prompt, SAMPLED, lora_request=loras[0])
+    with load(base, **flags) as llm:
+        again, plain, other = (llm.generate(prompt, SAMPLED, lora_request=each) for each in (loras[0], None, loras[1]))
+    assert [result.num_cached_tokens for result in first + again + plain + other] == [0, 400, 0, 0]
+    assert outputs(again) == outputs(first)
+
+
+@pytest.mark.models
+@pytest.mark.parametrize("case", ["tied-head", "shared-experts"])
+def test_other_families_give_the_same_bits_on_parallel_ranks(load, tmp_path, case):
+    base, results = write_base(case, tmp_path / "base"), []
+    lora = LoRARequest(case, 1, write_adapter(case, tmp_path / "lora", base))
+    for size in (1, 4):
+        with load(base, tensor_parallel_size=size, enable_expert_parallel=size > 1 and "experts" in case) as llm:
+            results.append(outputs(llm.generate([PROMPT] * 2, SAMPLED, lora_request=[lora, None])))
+    assert results[0] == results[1]
 
 
 def test_a_group_of_ranks_gives_the_bits_of_one(load, base, loras):

@@ -138,9 +138,11 @@ def test_a_change_at_one_gateway_holds_at_once_at_the_other(site, second, folder
     assert_is(second, "new", "patterns")
     change(second, "load", "new", lora_path=write_adapter("one-layer", path), load_inplace=True).raise_for_status()
     assert_is(first, "new", "one-layer")
+    assert len({complete(first, model).json()["system_fingerprint"] for model in ("base", "rslora", "new")}) == 3
     whole = streamed(first, "new")
     assert streamed(first, "new", lambda: change(second, "unload", "new").raise_for_status()) == whole
     assert [complete(api, "new").status_code for api in (first, second)] == [404, 404]
+    assert "lists its adapters" in complete(first, "new").text
     change(first, "unload", "rslora").raise_for_status()
     assert "rslora" not in parents(second)
     change(first, "load", "rslora", lora_path=folder / "rslora").raise_for_status()

@@ -3,7 +3,8 @@
 import json
 import logging
 import os
-from collections.abc import Collection, Iterator
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
@@ -11,12 +12,15 @@ from typing import Annotated
 import huggingface_hub
 from pydantic import AfterValidator, StringConstraints
 
-from cleave.adapters.config import CONFIG
+from cleave.adapters.config import CONFIG, MERGE
 from cleave.adapters.files import WEIGHTS
 from cleave.adapters.store import is_local, open_adapter
+from cleave.checkpoint.embedding import read_embedding, read_modules
 from cleave.checkpoint.files import Section, folder_sizes, parse, read_json, read_text
 from cleave.checkpoint.hub import HubModel
+from cleave.checkpoint.selection import small_files
 from cleave.checkpoint.shards import INDEX, SINGLE
+from cleave.checkpoint.source import Checkpoint, open_checkpoint
 from cleave.errors import StartupError
 from cleave.settings import Settings
 from cleave.v1.cluster_pb2 import Adapter
@@ -24,7 +28,6 @@ from cleave.v1.cluster_pb2 import Adapter
 log = logging.getLogger(__name__)
 
 _Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
-_TEMPLATE_FILES = ("chat_template.jinja", "tokenizer_config.json")
 
 
 class _GivenAdapter(Section):
@@ -51,6 +54,20 @@ def with_adapters(settings: Settings) -> Settings:
         return settings
     modules = [{"name": name, "path": each.source, "digest": each.digest.hex()} for name, each in adapters.items()]
     return settings.changed(lora_modules=modules)
+
+
+def with_adapter_beside(settings: Settings) -> Settings:
+    """For a new version of a model that has been through `with_adapters`: the adapter that lies beside it now."""
+    place, names = _place(settings.model), settings.model_names
+    kept = [each.model_dump() for each in _modules(settings) if each.name not in names or _place(each.path) != place]
+    return with_adapters(settings.changed(lora_modules=kept))
+
+
+def check_adapter_names(models: Sequence[Settings]) -> None:
+    """One name cannot stand for two models' adapters, or for one's adapter and for another."""
+    counts = Counter(name for each in models for name in {*each.model_names, *(one.name for one in _modules(each))})
+    if twice := [name for name, count in counts.items() if count > 1]:
+        raise StartupError(f"--lora-modules: {twice[0]} is also the name of another model, or of an adapter of one.")
 
 
 @contextmanager
@@ -91,7 +108,8 @@ def _with_base(settings: Settings) -> Settings:
     own = [{"name": name, "path": adapter.source, "digest": adapter.digest.hex()} for name in settings.model_names]
     settings = settings.changed(served_model_name=settings.model_names, lora_modules=(*own, *settings.lora_modules))
     if beside:
-        log.warning("The adapter in %s is applied. If the weights there have it merged in, move its files away.", model)
+        advice = f"If the weights have it merged in, keep it apart with --lora-modules NAME={model}."
+        log.warning("The adapter beside the weights of %s is applied to every request. %s", model, advice)
         return settings
     if not (base := files.config.base_model_name_or_path):
         raise StartupError(f"{model} names no base model. Pass that as --model, with --lora-modules NAME={model}.")
@@ -101,11 +119,19 @@ def _with_base(settings: Settings) -> Settings:
         if CONFIG in _listing(settings, base, files.config.revision)[0]:
             raise StartupError("that has an adapter too, and two cannot be stacked.")
     log.info("%s is an adapter of %s", model, base)
-    if hub:
-        hub.fetch([name for name in _TEMPLATE_FILES if name in names], bar=False)
-    template = settings.chat_template or _chat_template(files.folder)
-    revision = None if is_local(base) else files.config.revision
-    return settings.changed(model=base, revision=revision, chat_template=template)
+    settings = settings.changed(model=base, revision=None if is_local(base) else files.config.revision)
+    with about(f"{model} has the base model {base}"):
+        checkpoint = open_checkpoint(settings, weights=False)
+        if hub:
+            hub.fetch(small_files(names, checkpoint.config, templates=True), bar=False)
+        _check_pooling(files.folder, checkpoint)
+    return settings.changed(chat_template=settings.chat_template or _chat_template(files.folder))
+
+
+def _check_pooling(folder: Path, base: Checkpoint) -> None:
+    """sentence-transformers saves its pooling with the adapter, and the base model's would give other vectors."""
+    if read_modules(folder) and not base.classifier and read_embedding(folder, base.config).pooling != base.pooling:
+        raise StartupError(f"the pooling in its modules.json is not the base model's. {MERGE}")
 
 
 def _listing(settings: Settings, model: str, revision: str | None) -> tuple[Collection[str], HubModel | None]:
@@ -127,5 +153,5 @@ def _place(source: str) -> str:
 
 def _chat_template(folder: Path) -> str | None:
     """The one that the adapter was trained with, if it was saved."""
-    older = (read_json(folder / _TEMPLATE_FILES[1]) or {}).get("chat_template")
-    return read_text(folder / _TEMPLATE_FILES[0]) or (older if isinstance(older, str) else None)
+    older = (read_json(folder / "tokenizer_config.json") or {}).get("chat_template")
+    return read_text(folder / "chat_template.jinja") or (older if isinstance(older, str) else None)

@@ -21,7 +21,7 @@ def is_local(source: str) -> bool:
 
 
 def open_adapter(settings: Settings, source: str) -> tuple[Adapter, AdapterFiles]:
-    """Whatever a folder, or a hub id with an optional @revision, has now."""
+    """Whatever a folder has now, or a hub id with an optional @revision."""
     if is_local(source):
         folder = Path(source := os.path.abspath(os.path.expanduser(source)))
         if not os.path.isdir(folder):

@@ -17,11 +17,13 @@ from cleave.v1.cluster_pb2 import Adapter
 
 @dataclass(frozen=True)
 class LoRARequest:
-    """A PEFT adapter, by its folder or hub id, in vLLM's form. Its files decide which it is, not its name or number."""
+    """A PEFT adapter, by its folder or hub id, in vLLM's form. Its files alone decide which it is."""
 
     lora_name: str
     lora_int_id: int
     lora_path: str | os.PathLike[str]
+    base_model_name: str | None = None
+    load_inplace: bool = False
 
 
 AskedAdapter = LoRARequest | str | None  # a string is a name from `lora_modules`
