@@ -27,6 +27,7 @@ PARTS = {
             "limits",
             "loading",
             "run_batch",
+            "lora",
         )
     },
 }

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
-from cleave.adapters.named import with_adapters
+from cleave.adapters.named import check_adapter_names, with_adapter_beside, with_adapters
 from cleave.checkpoint.source import Checkpoint, open_checkpoint
 from cleave.cli.lineup import ModelEntry
 from cleave.cli.logs import report_workers
@@ -24,6 +24,7 @@ class HostPlan:
     def __init__(self, entries: Sequence[ModelEntry]) -> None:
         self.entries: list[ModelEntry] = []
         wanted: list[WantedWorkers] = []
+        check_adapter_names([entry.settings for entry in entries])
         for given in entries:
             with about(given, entries):
                 entry, checkpoint = _opened(replace(given, settings=with_adapters(given.settings)))
@@ -52,6 +53,7 @@ class HostPlan:
     def again(self, at: int, checkpoint: Checkpoint) -> Services:
         """For a new version of one model, in what the others leave."""
         with self._lock:
+            self.entries[at] = replace(self.entries[at], settings=with_adapter_beside(self.entries[at].settings))
             wanted = _wanted(self.entries[at], checkpoint, _label(self.entries[at], self.entries))
             (self._models[at],) = allot_together([wanted], self._models[:at] + self._models[at + 1 :])
         return self.services(at)

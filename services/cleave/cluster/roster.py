@@ -95,8 +95,11 @@ class Roster:
 
     def resolve(self, asked: str) -> str:
         """An adapter's name gives its base model's."""
-        named = self.adapter(asked)
-        return self.catalog.resolve(named.base if named else asked)
+        try:
+            return self.catalog.resolve(named.base if (named := self.adapter(asked)) else asked)
+        except ModelNotFound as error:
+            more = " /v1/models also lists its adapters." if self.adapters.all(self.names()) else ""
+            raise ModelNotFound(error.message + more, param=error.param) from None
 
     def deployment(self, asked: str) -> str:
         """The name of the deployment that a request for `asked` goes to. Empty if there is none now."""

@@ -47,6 +47,10 @@ class Preparation:
         return self._named.name if self._named else self._base
 
     @property
+    def adapter(self) -> bytes:
+        return self._shared.adapter.digest
+
+    @property
     def priority(self) -> int:
         return self._request.request.priority
 

@@ -30,7 +30,7 @@ class Work(ABC):
 
     @property
     def system_fingerprint(self) -> str:
-        return system_fingerprint(self.fingerprint, self._preparation.preparer.fingerprint)
+        return system_fingerprint(self.fingerprint, self._preparation.preparer.fingerprint, self._preparation.adapter)
 
     @abstractmethod
     def wanted(self) -> Need | None: ...

@@ -110,9 +110,9 @@ class Pipeline:
             with suppress(Unavailable):
                 self._submit(lambda: self._guarded(lambda: self._cancel(call)))
 
-    @property
-    def fingerprint(self) -> str:
-        return system_fingerprint(self._engine.fingerprint, self._preprocessor.fingerprint)
+    def fingerprint(self, task: Task) -> str:
+        adapter = task.preparation.shared.adapter.digest
+        return system_fingerprint(self._engine.fingerprint, self._preprocessor.fingerprint, adapter)
 
     def pool(self, tasks: Sequence[Task]) -> Future[list[Embedding]]:
         """For up to `batch_size` tasks. Calls that wait for the engine together share its batches."""

@@ -60,7 +60,8 @@ class LocalBackend(Backend):
             tasks = await asyncio.to_thread(self._prepare, line, body, pooling=isinstance(route, Pooling))
         except InvalidRequest as error:
             raise respelled(error, body.spellings()) from None
-        usage, fingerprint = Usage(prompt_tokens=sum(len(task.token_ids) for task in tasks)), self._pipeline.fingerprint
+        usage = Usage(prompt_tokens=sum(len(task.token_ids) for task in tasks))
+        fingerprint = self._pipeline.fingerprint(tasks[0])
         if isinstance(route, Pooling):
             pooled = EmbedResponse(id=request_id, model=model, usage=usage, system_fingerprint=fingerprint)
             pooled.embeddings.extend(await self._pipeline.pooled(tasks))
