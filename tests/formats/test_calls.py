@@ -63,7 +63,7 @@ def test_a_call_is_the_same_wherever_it_is_cut_and_one_cut_short_is_a_beginning_
     for cut in range(1, len(token_ids)):
         assert model.reply(job, [*token_ids, model.replier.end], cuts=[cut]) == whole
         short = model.reply(job, token_ids[:cut])
-        assert short.finish == LENGTH or cut == len(token_ids)
+        assert (short.finish, bool(short.calls and short.text)) == (LENGTH, False), cut
         assert all(whole.calls[0][1].startswith(arguments.split("<")[0]) for _, arguments in short.calls), cut
 
 

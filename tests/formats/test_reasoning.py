@@ -24,6 +24,7 @@ SPEECH = {
     "glm": ("\n<think>", "</think>", "\n"),
     "ernie": ("", "</think>", "\n<response>\n"),
     "granite": ("<think>", "</think>", "<response>"),
+    template(head="{# Here is my thought process: #}"): ("Here is my thought process:", "Here is my response:", ""),
     "mistral": ("[THINK]", "[/THINK]", ""),
     "gemma": ("<|channel>thought\n", "<channel|>", ""),
     "harmony": ("<|channel|>analysis<|message|>", "<|end|><|start|>assistant", "<|channel|>final<|message|>"),
@@ -49,7 +50,7 @@ def generate(model, job, script):
 
 @pytest.mark.parametrize("vocabulary", VOCABULARIES)
 @pytest.mark.parametrize("output", [{}, IN_JSON], ids=["free", "json"])
-@pytest.mark.parametrize("name", SPEECH)
+@pytest.mark.parametrize("name", SPEECH, ids=lambda name: name[:18])
 def test_a_budget_is_exact(serve, name, vocabulary, output):
     model, (opening, closing, frame) = serve(name, vocabulary), SPEECH[name]
     encode, answer = model.replier.encode, '{"city": "<think>"}' if vocabulary != "special" else '{"city": "Oslo"}'
@@ -68,7 +69,7 @@ def test_a_budget_is_exact(serve, name, vocabulary, output):
 
 
 @pytest.mark.parametrize("vocabulary", VOCABULARIES)
-@pytest.mark.parametrize("name", SPEECH)
+@pytest.mark.parametrize("name", SPEECH, ids=lambda name: name[:18])
 def test_a_spent_budget_is_followed_by_an_answer(serve, name, vocabulary):
     model, (opening, closing, _) = serve(name, vocabulary), SPEECH[name]
     job = model.job(as_chat([ASK]), reasoning={"thinking_budget": 1})

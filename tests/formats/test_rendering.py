@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import subprocess
 import sys
 from pathlib import Path
@@ -19,6 +20,32 @@ from tests.formats.templates import PUBLISHED, TEMPLATES, template
 def test_every_text_is_shown(serve, name):
     for case, (messages, tools) in CONVERSATIONS.items():
         assert lost(serve(name).text(as_chat(messages, tools)), messages, tools) == [], case
+
+
+def random_conversation(chance):
+    messages, words = [], (f"WORD{first}{second}" for first in "ABCDEFGH" for second in "ABCDEFGH")
+    for number in range(chance.randint(1, 7)):
+        role = chance.choice(["system", "developer", "user", "user", "assistant", "tool", "calls", "calls"])
+        if role != "calls":
+            messages.append(said(role, chance.choice([next(words)] * 5 + [""])))
+            continue
+        ids = chance.choice([[f"call_{number}", "abcdefgh1"], ["", ""]])[: chance.randint(1, 2)]
+        arguments = [chance.choice([{"city": next(words)}, next(words)]) for _ in ids]
+        more = {"text": chance.choice([None, next(words)]), "reasoning_content": chance.choice(["", "hm"])}
+        messages.append(talk.calls(*arguments, ids=ids, **more))
+        messages += [talk.result(next(words), call_id) for call_id in ids[: chance.choice([0, 1, 2, 2])]]
+    return messages
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_turns_in_any_order_are_all_shown(serve, name):
+    for seed in range(40):
+        chance = random.Random(seed)
+        messages, tools = random_conversation(chance), chance.choice([[], [CLOCK]])
+        assert lost(serve(name).text(as_chat(messages, tools)), messages, tools) == [], seed
+        going_on = as_chat([*messages, said("assistant", "BEGUN")], tools, continue_final_message=True)
+        text = serve(name).text(going_on)
+        assert (lost(text, messages, tools), text.endswith("BEGUN")) == ([], True), seed
 
 
 @pytest.mark.parametrize("name", TEMPLATES)

@@ -35,6 +35,6 @@ class AnswerParser:
         return events
 
     def finish(self, *, cut: bool) -> list[tuple[Finding, str]]:
-        """Half a marker, or a call that never got as far as its arguments, is text."""
+        """Half a marker, or a call that never reached its arguments, is text, unless it is cut off after a call."""
         self.reader.ended, self.reader.cut = True, cut
-        return self.add("")
+        return [each for each in self.add("") if not (cut and self.reader.called and each[0] is Finding.TEXT)]

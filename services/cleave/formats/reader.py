@@ -49,6 +49,7 @@ class AnswerReader:
         self.ended = False
         self.cut = False  # it ended for its length, so what is open stays open
         self.calling = False  # a call's arguments are being read
+        self.called = False  # it has had a call
         self.reasoned = False  # reasoning came before it
         self.answered = False  # some text was more than whitespace
         self._text = ""
@@ -154,7 +155,7 @@ class AnswerReader:
         self.events.append((Finding.MARKER, ""))
 
     def call(self, name: str) -> None:
-        self._doubted, self.calling = None, True
+        self._doubted, self.calling, self.called = None, True, True
         self.events.append((Finding.CALL, name))
 
     def arguments(self, piece: str) -> None:

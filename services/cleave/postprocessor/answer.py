@@ -108,7 +108,7 @@ class MarkedAnswer:
         """All the text that is held, since an image comes next."""
         if not self._parser or self._parser.reader.calling or not self._parser.reader.unsettled:
             return self._spacing.flush()
-        text, self._parser = self.finish(cut=True), AnswerParser(self._syntax)
+        text, self._parser = self.finish(cut=False), AnswerParser(self._syntax)
         return text
 
     def finish(self, *, cut: bool) -> str:

@@ -70,24 +70,34 @@ def system_in_user(turns: list[Turn], *, last: bool) -> list[Turn]:
 
 
 def merged_neighbours(turns: list[Turn]) -> list[Turn]:
-    adapted = []
-    for role, group in groupby(turns, lambda turn: turn["role"]):
-        run = list(group)
-        adapted += [_merged(run)] if role in ("user", "assistant") else run
-    return adapted
+    """Text that follows calls stays apart, since a template would put it before them."""
+    runs: list[list[Turn]] = []
+    for turn in turns:
+        same = runs and turn["role"] in ("user", "assistant") and turn["role"] == runs[-1][-1]["role"]
+        if same and (_calls(turn) or not _calls(runs[-1][-1])):
+            runs[-1].append(turn)
+        else:
+            runs.append([turn])
+    return [_merged(run) for run in runs]
+
+
+def user_first(turns: list[Turn]) -> list[Turn]:
+    """An empty turn, for a template that looks for a question and finds none."""
+    first = _first_systems(turns)
+    return [*first, {"role": "user", "content": []}, *turns[len(first) :]]
 
 
 def alternating(turns: list[Turn]) -> list[Turn]:
     """Puts an empty turn where one side's is missing. Calls and results belong to the answer that follows them."""
     adapted: list[Turn] = []
-    asked = anyone = False
+    asked = False
     for turn in turns:
         if turn["role"] == ("user" if asked else "assistant"):
             adapted.append({"role": "assistant" if asked else "user", "content": []})
         if turn["role"] in ("user", "assistant"):
-            asked, anyone = turn["role"] == "user" or bool(_calls(turn)), True
+            asked = turn["role"] == "user" or bool(_calls(turn))
         adapted.append(turn)
-    return adapted if anyone else [*adapted, {"role": "user", "content": []}]
+    return adapted
 
 
 def one_call_a_turn(turns: list[Turn]) -> list[Turn]:

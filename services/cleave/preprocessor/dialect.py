@@ -13,7 +13,7 @@ from cleave.preprocessor import adaptations
 from cleave.preprocessor.adaptations import LEADS, Adaptation
 from cleave.preprocessor.conversation import Conversation, Turn, joined, text_of, text_part
 from cleave.preprocessor.listings import Listed, filled_in, tools_note, with_hidden_described
-from cleave.preprocessor.probes import Habits, probe_tool
+from cleave.preprocessor.probes import Habits
 from cleave.preprocessor.skeleton import Skeleton, adapt
 from cleave.preprocessor.template import ChatTemplate
 
@@ -64,6 +64,7 @@ class Dialect:
             adaptations.results_as_user,
             adaptations.merged_neighbours,
             adaptations.alternating,
+            adaptations.user_first,
         ]
 
     def fits(self, conversation: Conversation) -> Iterator[Fit]:
@@ -91,9 +92,9 @@ class Dialect:
     def _adaptations(self, conversation: Conversation, *, noted: bool) -> list[Adaptation]:
         taught = noted and conversation.may_call and self._teaches
         always = [self._calls_as_text, *self._always] if taught else self._always
-        tools = [probe_tool()] if conversation.tools and not noted else []
         turns = adapt(self._with_note(conversation) if noted else conversation.turns, always)
-        skeleton = Skeleton(turns, partial(self._render, tools=tools, variables=conversation.variables))
+        listed = bool(conversation.tools) and not noted and self._habits.shows_tools
+        skeleton = Skeleton(turns, partial(self._render, variables=conversation.variables), listed=listed)
         return [*always, *skeleton.fewest(self._if_needed)]
 
     def _with_note(self, conversation: Conversation) -> list[Turn]:

@@ -8,14 +8,18 @@ from typing import Any
 from cleave.errors import InvalidRequest
 from cleave.preprocessor.adaptations import Adaptation
 from cleave.preprocessor.conversation import REASONING_KEYS, Turn, text_part
+from cleave.preprocessor.listings import Listed
+from cleave.preprocessor.probes import probe_tool
 
 _NUMBER = re.compile(r"80417\d{7}")
 
 
 class Skeleton:
-    def __init__(self, turns: list[Turn], render: Callable[[list[Turn]], str]) -> None:
+    def __init__(self, turns: list[Turn], render: Callable[[list[Turn], list[Listed]], str], *, listed: bool) -> None:
+        """`listed` tells whether the template is to show tools too."""
         self._render = render
         self._numbers: set[str] = set()
+        self._tools = [probe_tool(self._number())] if listed else []
         self._turns = [self._turn(turn) for turn in turns]
 
     def fewest(self, adaptations: Sequence[Adaptation]) -> list[Adaptation]:
@@ -37,7 +41,7 @@ class Skeleton:
 
     def _lost(self, turns: list[Turn]) -> float:
         try:
-            return len(self._numbers.difference(_NUMBER.findall(self._render(turns))))
+            return len(self._numbers.difference(_NUMBER.findall(self._render(turns, self._tools))))
         except InvalidRequest:
             return math.inf
 
