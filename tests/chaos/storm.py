@@ -28,15 +28,19 @@ _NOTICED = 0.5  # seconds: a longer gap in a stream counts as a pause
 
 
 class Storm:
-    def __init__(self, site, seed, variants, *, heavy=False, keys=("none",)):
+    def __init__(self, site, seed, variants, *, heavy=False, keys=("none",), kinds=FAULTS, kv=None):
+        """With `kv`, a `KVFaults`, some requests are chats whose turns pass from worker to worker."""
         self.site = site
         self.calls = [call for variant in range(variants) for call in traffic.calls(variant).values()]
         self.calls += traffic.heavy_calls() if heavy else []
+        self.calls += [traffic.two_turns(variant) for variant in range(3 * variants)] if kv else []
         self.faults = Counter()
         self.answered = self.cut_with_gateway = self.drained = 0
         self.pauses = []
         self._seed = seed
         self._keys = keys
+        self._kinds = kinds
+        self._kv = kv
         self._gateway_kills = self._relaunches = 0  # each is odd while the gateway is down
         self._thaws = []
 
@@ -90,11 +94,12 @@ class Storm:
             self.pauses.append(pause)
 
     async def _disturb(self, chance, faults, requests):
+        kinds = []
         for number in range(faults):
             while self.answered < number * requests / faults:  # spreads the faults over the traffic
                 await asyncio.sleep(0.1)
             await asyncio.sleep(chance.uniform(0.1, 1.5))
-            role, fault = chance.choice(FAULTS)
+            role, fault = (kinds := kinds or chance.sample(self._kinds, len(self._kinds))).pop()  # each in its turn
             await self._inflict(role, fault, chance)
             self.faults[f"{role} {fault}"] += 1
             print(f"{time.strftime('%X')} {role} {fault}; {self.answered} answered", flush=True)
@@ -110,6 +115,16 @@ class Storm:
             return
         if fault == "restart":
             self.site.restart_redis()
+            return
+        if fault == "damage":
+            self._kv.damage(chance)
+            return
+        if fault == "fill":
+            self._thaws.append(asyncio.create_task(self._kv.fill(seconds=10)))
+            return
+        if role == "holder":
+            if (victim := await self._kv.trip(fault, random.Random(chance.random()))) and fault == "SIGSTOP":
+                self._thaws.append(asyncio.create_task(_thaw(victim, chance.choice([1, 5, 7]))))
             return
         if role == "launcher":
             self._relaunches += 1

@@ -1,6 +1,7 @@
 """Mixed requests, and everything about their replies that a failure must not change."""
 
 import random
+import secrets
 import time
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -23,6 +24,7 @@ class Call:
     route: str
     arguments: dict
     extra: dict = field(default_factory=dict)
+    next_turn: list | None = None  # token ids
 
 
 def _chat(text, *more):
@@ -86,6 +88,14 @@ def calls(seed, tokens=24):
     }
 
 
+def two_turns(seed):
+    """The second prompt is the first, its reply and more. Each run has a salt of its own, so it finds nothing older."""
+    chance = random.Random(seed)
+    first, more = ([chance.randrange(100, 20_000) for _ in range(count)] for count in (40, chance.choice([3, 30])))
+    arguments = {"prompt": first, "temperature": 0.9, "seed": seed, "max_tokens": 26, "logprobs": 1, "stream": True}
+    return Call("completions", arguments, {"ignore_eos": True}, more)
+
+
 def heavy_calls():
     """Each wants more slots than a test's cluster has, so it is spread over the workers and preempted."""
     sampled = {"temperature": 0.9, "seed": 1, "max_tokens": 3, "stream": True}
@@ -102,6 +112,13 @@ def heavy_calls():
 
 async def send(client, model, call, on_chunk=lambda: None):
     """The reply in a form to compare, and the longest wait between two of its chunks."""
+    if call.next_turn:
+        turn = Call(call.route, call.arguments, call.extra | {"cache_salt": secrets.token_hex()})
+        first, pause = await send(client, model, turn, on_chunk)
+        prompt = call.arguments["prompt"] + first[0, "completion_token_ids"] + call.next_turn
+        turn.arguments = call.arguments | {"prompt": prompt, "max_tokens": 4}
+        second, later_pause = await send(client, model, turn, on_chunk)
+        return [first, second], max(pause, later_pause)
     if call.route == "embeddings":
         reply = await client.embeddings.create(model=model, **call.arguments)
         return [item.embedding for item in reply.data], 0.0

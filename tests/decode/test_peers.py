@@ -6,6 +6,7 @@ import contextlib
 import pytest
 
 from cleave.kv import sender
+from cleave.kv.hashes import block_hashes
 from cleave.kv.sources import peer
 from tests.cluster.launch import Redis
 from tests.engine.jobs import make_job, make_start, tokens
@@ -61,6 +62,32 @@ async def test_prefill_takes_a_prompt_from_another_prefill_worker(host, undistur
     start = make_start(make_job(tokens(60) + tokens(30)), prefill=new.peer)
     (result,) = await (await host("decode")).link.generate(start)
     assert [result] == undisturbed(start) and result.cached_tokens == new.load.hit_tokens["peer"] == 48
+
+
+async def test_two_pools_hold_more_prompts_than_either(host):
+    small = {"max_model_len": 128, "kv_cache_memory_bytes": 40 * 8192, "local_prefill_tokens": 0}
+    prefill, decode = await host("prefill", **small), await host("decode", **small)
+    cached = 0
+    for more in ([], tokens(18)):
+        for seed in range(9):  # 45 blocks, and then 54
+            start = make_start(make_job(tokens(80, seed) + more, 1), prefill=prefill.peer)
+            cached += (await decode.link.generate(start))[0].cached_tokens
+            await prefill.idle()
+    assert cached > 40 * 16
+
+
+async def test_a_prompt_and_its_reply_come_from_two_holders(host, undisturbed):
+    prefill, decode, taker = await host("prefill"), await host("decode"), await host("decode")
+    history = await first_turn(decode, prefill.peer)
+    await prefill.index.publish()
+    pool = decode.engine.kv._pool
+    pool.give(pool.match(block_hashes(make_job(history), 16)[:3]))
+    pool.allocate(pool.available - 3)  # all but the reply
+    await decode.index.publish()
+    start = make_start(make_job(history))
+    (result,) = await taker.link.generate(start)
+    assert [result] == undisturbed(start) and result.cached_tokens == 96
+    assert prefill.load.blocks_sent == 4 + 3 and decode.load.blocks_sent == 3
 
 
 @pytest.mark.parametrize(("flags", "fields"), [({}, {"cache_salt": "other"}), ({"quantization": "wint8"}, {})])

@@ -59,3 +59,12 @@ def test_a_borrowed_block_counts_only_if_it_has_never_left_the_cache():
     cache(pool, b"x")
     pool.hold(blocks[:2])
     assert cache(pool, b"c") == blocks[2:] and borrowed.intact() == 2
+
+
+def test_blocks_that_another_worker_keeps_go_first_unless_they_are_used_again():
+    pool = BlockPool(6)
+    old, given, again = cache(pool, b"a", b"b"), cache(pool, b"m", b"n"), cache(pool, b"x", b"y")
+    assert BorrowedBlocks(pool, [b"x", b"y"]).give() == BorrowedBlocks(pool, [b"m", b"n"]).give() == 2
+    pool.hold(again)
+    pool.release(again)
+    assert pool.cached == 6 and pool.allocate(4) == given[::-1] + old[::-1]

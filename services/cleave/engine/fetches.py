@@ -59,10 +59,9 @@ class Fetches:
             return search.fetch is not None
         scored, hashes = sequence.reusable < len(tokens) - 1, kv.hashes(sequence)
         blocks = range(computed // self._size, 0 if scored or not hashes else sequence.reusable // self._size)
+        missing = MissingKV(sequence.job, tokens, hashes, computed, blocks, scored, bool(sequence.lacking), prefill)
         whole = sequence.room > 0 and not self._engine.overlaps
-        missing = MissingKV(
-            sequence.job, tokens, hashes, computed, blocks, scored, bool(sequence.lacking), prefill, holder, whole
-        )
+        missing = missing._replace(holder=holder, whole=whole, lifetime=kv.lifetime)
         offers, reason = self._choice.choose(search.sources, missing, self._engine.scheduler.generating)
         if not offers:
             self._computed["failed" if search.failed else reason] += sequence.remaining
@@ -111,4 +110,5 @@ class Fetches:
             self._hits[fetch.asked[-1].name] += sequence.computed - before
         if (prefilled := fetched.prefilled) is not None:
             self._engine.scheduler.credit(sequence, prefilled.computed_tokens, prefilled.last_state)
+            self._engine.kv.kept_elsewhere(sequence, range(prefilled.first_kept, prefilled.kept_until))
         return sequence

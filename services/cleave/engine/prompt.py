@@ -17,6 +17,7 @@ class PromptSequence(Sequence):
         super().__init__(job, token_ids, pixels)
         self.scores: list[Scores] = []
         self.state = b""  # its last token's hidden state, if it runs that
+        self.kept = range(0)  # the blocks that prefill keeps in its caller's place; written by whoever made it
         self._scored = scored
 
     @property

@@ -37,7 +37,7 @@ class BlockLender(BlocksServicer):
                     await context.write(BlocksReply(blocks=len(borrowed.blocks), lease=transfer.lease))
                     await transfer.send(borrowed.blocks)
                     await transfer.finish()
-                await context.write(BlocksReply(blocks=borrowed.intact()))
+                await context.write(BlocksReply(blocks=borrowed.give()))
             except TransferError as error:
                 raise PeerLost(f"The KV transfer failed: {error}.") from None
             finally:

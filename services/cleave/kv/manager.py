@@ -29,6 +29,8 @@ class BlockOwner:
         # Written by the manager alone:
         self.blocks = array("i")  # its block table
         self.computed = 0  # tokens whose KV is in `blocks`
+        self.found = 0  # its leading blocks that this worker had already
+        self.duplicates = range(0)  # the places of its blocks that another worker keeps
         self.receiving: PinnedBlocks | None = None
         self.chain: HashChain | None = None
 
@@ -65,6 +67,11 @@ class KVCacheManager:
 
     def load(self) -> Load:
         return Load(blocks_held=self._pool.held, blocks_cached=self._pool.cached, blocks_total=self.total)
+
+    @property
+    def lifetime(self) -> float:
+        """How long a prefix would stay cached, in seconds."""
+        return self._pool.lifetime if self._prefix_caching else 0
 
     def listen(self, listener: CacheListener) -> None:
         self._pool.listeners.append(listener)
@@ -107,7 +114,7 @@ class KVCacheManager:
         """Gives a sequence without blocks room for `tokens`. The caller has seen to it that there is no shortfall."""
         self._pool.hold(prefix.blocks)
         fresh = self._pool.allocate(self.blocks_for(tokens) - len(prefix.blocks))
-        owner.blocks, owner.computed = array("i", prefix.blocks + fresh), prefix.tokens
+        owner.blocks, owner.computed, owner.found = array("i", prefix.blocks + fresh), prefix.tokens, len(prefix.blocks)
         if prefix.partial is not None:
             self.memory.copy_block(prefix.partial, fresh[0])
 
@@ -140,15 +147,33 @@ class KVCacheManager:
 
     def free(self, owner: BlockOwner) -> None:
         """At once, even with a step in flight: whatever writes to the blocks next comes after that on the device."""
-        self._pool.release(owner.blocks)
+        first, stop = owner.duplicates.start, owner.duplicates.stop
+        self._pool.release(owner.blocks[stop:])
+        self._pool.release(owner.blocks[first:stop], duplicates=True)
+        self._pool.release(owner.blocks[:first])
         if owner.chain is not None and (full := owner.chain.hashes[: owner.computed // self._size]):
             for listener in self._pool.listeners:
                 listener.used(full)
-        owner.blocks, owner.computed, owner.receiving = array("i"), 0, None
+        owner.blocks, owner.computed, owner.receiving, owner.duplicates = array("i"), 0, None, range(0)
 
     def sendable(self, owner: BlockOwner, *, whole: bool) -> list[int]:
         """Its blocks that nothing will write to again: the full ones, or all once the `whole` of it is computed."""
         return owner.blocks[: None if whole else owner.computed // self._size].tolist()
+
+    def choose_keeper(self, owner: BlockOwner, first_sent: int, receivers_lifetime: float) -> range:
+        """A sent prompt is kept where it lasts longer. Gives the receiver's duplicates: none, if these are.
+
+        What both workers had already, such as a system prompt, is in demand and stays with both.
+        """
+        copied = range(min(owner.found, first_sent), len(owner.token_ids) // self._size)
+        if self.lifetime > receivers_lifetime:
+            return copied
+        owner.duplicates = copied
+        return range(0)
+
+    def kept_elsewhere(self, owner: BlockOwner, duplicates: range) -> None:
+        """Takes what the sender's `choose_keeper` gave."""
+        owner.duplicates = duplicates
 
     def pin(self, owner: BlockOwner, count: int) -> PinnedBlocks:
         """For a fetch of its next `count` blocks. The sequence neither runs nor is preempted until `unpin`."""

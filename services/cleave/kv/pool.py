@@ -1,6 +1,8 @@
 """Who holds each KV block, and which idle blocks still hold a prefix. No tensor is touched here."""
 
-from collections import OrderedDict
+import math
+import time
+from collections import OrderedDict, deque
 from collections.abc import Iterable, Reversible, Sequence
 
 
@@ -21,7 +23,10 @@ class CacheListener:
 
 
 class BlockPool:
-    """A block is free, held by one or more owners, or idle in the cache until its room is needed."""
+    """A block is free, held by one or more owners, or idle in the cache until its room is needed.
+
+    An idle one is a duplicate if another worker keeps it too. Those go first, so that the pools add up to one cache.
+    """
 
     def __init__(self, total: int) -> None:
         self.total = total
@@ -29,13 +34,15 @@ class BlockPool:
         self.evictions = [0] * total  # of each block so far
         self._owners = [0] * total
         self._free = list(reversed(range(total)))  # a stack: pages that were touched before are used first
-        self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._idle: OrderedDict[int, float] = OrderedDict()  # and since when; least recently used first
+        self._duplicates: OrderedDict[int, None] = OrderedDict()  # the other idle ones
+        self._given: deque[int] = deque(maxlen=total)  # to other workers, and not yet among the duplicates
         self._by_hash: dict[bytes, int] = {}
         self._hashes: dict[int, bytes] = {}
 
     @property
     def available(self) -> int:
-        return len(self._free) + len(self._idle)
+        return len(self._free) + self.cached
 
     @property
     def held(self) -> int:
@@ -43,7 +50,14 @@ class BlockPool:
 
     @property
     def cached(self) -> int:
-        return len(self._idle)
+        return len(self._idle) + len(self._duplicates)
+
+    @property
+    def lifetime(self) -> float:
+        """The seconds that an idle block would last, at the pace at which they have come."""
+        if not self._idle:
+            return math.inf
+        return (time.monotonic() - next(iter(self._idle.values()))) * self.available / len(self._idle)
 
     def match(self, hashes: Iterable[bytes]) -> list[int]:
         """The blocks of the leading hashes that are known."""
@@ -59,29 +73,40 @@ class BlockPool:
 
     def count_idle(self, blocks: Iterable[int]) -> int:
         """By how much holding these would lower `available`."""
-        return sum(block in self._idle for block in blocks)
+        return sum(not self._owners[block] for block in blocks)
 
     def allocate(self, count: int) -> list[int]:
         """Holds `count` blocks to write to. The caller has checked `available`."""
+        self._take_given()
         blocks = [self._free.pop() if self._free else self._evict() for _ in range(count)]
         self.hold(blocks)
         return blocks
 
     def hold(self, blocks: Iterable[int]) -> None:
+        self._take_given()
         for block in blocks:
             self._owners[block] += 1
-            self._idle.pop(block, None)
+            if self._idle.pop(block, None) is None:
+                self._duplicates.pop(block, None)
 
-    def release(self, blocks: Reversible[int]) -> None:
+    def release(self, blocks: Reversible[int], *, duplicates: bool = False) -> None:
+        self._take_given()
+        now = time.monotonic()
         # Backwards, so that a prefix is evicted from its end and what is left of it still matches.
         for block in reversed(blocks):
             self._owners[block] -= 1
             if self._owners[block]:
                 continue
-            if block in self._hashes:
-                self._idle[block] = None
-            else:
+            if block not in self._hashes:
                 self._free.append(block)
+            elif duplicates:
+                self._duplicates[block] = None
+            else:
+                self._idle[block] = now
+
+    def give(self, blocks: Reversible[int]) -> None:
+        """From any thread: another worker has copied these, so those that are idle become duplicates."""
+        self._given.extend(reversed(blocks))
 
     def publish(self, block: int, block_hash: bytes, place: int) -> int:
         """Enters a full block in the cache. Where its twin is there already, the owner gets that in exchange."""
@@ -95,8 +120,13 @@ class BlockPool:
                 listener.cached(block_hash, place)
         return known
 
+    def _take_given(self) -> None:
+        while self._given:
+            if self._idle.pop(block := self._given.popleft(), None) is not None:
+                self._duplicates[block] = None
+
     def _evict(self) -> int:
-        block, _ = self._idle.popitem(last=False)
+        block, _ = (self._duplicates or self._idle).popitem(last=False)
         del self._by_hash[block_hash := self._hashes.pop(block)]
         self.evictions[block] += 1  # after that, for `BorrowedBlocks`
         for listener in self.listeners:
@@ -120,6 +150,11 @@ class BorrowedBlocks:
     def intact(self) -> int:
         """How many of the leading blocks have stayed in the cache all along."""
         return _agreeing(self._evictions, [self._pool.evictions[block] for block in self.blocks])
+
+    def give(self) -> int:
+        """As `intact`, for a reader that is another worker and will keep them. They are then the first to go here."""
+        self._pool.give(self.blocks[: (count := self.intact())])
+        return count
 
 
 def _agreeing(some: list[int], others: list[int]) -> int:

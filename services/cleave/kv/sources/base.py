@@ -29,6 +29,7 @@ class MissingKV(NamedTuple):
     prefill: Peer | None = None  # the worker that computes what no cache has; else this one does
     holder: PrefixHolder | None = None  # one that is known without the index
     whole: bool = False  # prefill is to run the last token too
+    lifetime: float = 0  # of this worker's cache
 
 
 class Fetched(NamedTuple):

@@ -43,10 +43,12 @@ class PeerSource(BlockSource):
 
     async def fetch(self, missing: MissingKV, pinned: PinnedBlocks) -> Fetched:
         first, filled, failure = pinned.first_block, 0, None
+        asked: dict[str, int] = {}  # holders, and how many blocks were filled after each
         async with aclosing(self._holders(missing)) as holders:
             async for peer, depth in holders:
                 # The index knows a holder's depth only to the last landmark.
-                if depth + STRIDE <= first + filled or self._shunned.get(peer.id, 0) > time.monotonic():
+                useless = depth + STRIDE <= first + filled or asked.get(peer.id) == filled
+                if useless or self._shunned.get(peer.id, 0) > time.monotonic():
                     continue
                 rest = pinned._replace(blocks=pinned.blocks[filled:], first_block=0)
                 try:
@@ -54,6 +56,7 @@ class PeerSource(BlockSource):
                 except CleaveError as error:
                     failure = error
                     self._shun(peer)
+                asked[peer.id] = filled
                 if filled == len(pinned.blocks):
                     break
         if failure is not None and not filled:
@@ -67,7 +70,8 @@ class PeerSource(BlockSource):
         left = len(missing.token_ids) - 1 - self._size * (found[0].depth if found else 0)
         # Where prefill has to compute some, it needs all that is before it too, and passes that on.
         if missing.prefill is None or left <= max(self._local_tokens, self._size):
-            for holder in found:
+            # A deeper one may have only the end, such as a reply whose prompt another keeps. So it is asked again.
+            for holder in (*found, *reversed(found[:-1])):
                 yield holder
 
     async def _read(self, peer: Peer, hashes: Sequence[bytes], pinned: PinnedBlocks) -> int:

@@ -39,6 +39,7 @@ class PrefillSource(BlockSource):
             score=missing.scored,
             holder=self._own if missing.hashes else None,
             whole=missing.whole,
+            cache_lifetime=missing.lifetime,
         )
         call = PrefillStub(await self._channels.connected(peer)).Prefill(request)
         with leasing(call, peer):
