@@ -22,6 +22,7 @@ PARTS = {
             "constraints",
             "frontend",
             "placement",
+            "moving",
             "fairness",
             "detokenizer",
             "limits",

@@ -1,12 +1,13 @@
-"""Placement in a real Redis: the cache hits that it gets for multi-turn chats, and its time among 1,000 workers.
+"""What placement and the prefix index cost a real Redis, among 512 workers whose caches are full.
 
-The workers are their real block pools alone; no model runs.
+The workers are their index writers alone. Each holds 40 prompts of 720 blocks, behind a system prompt that all share.
 """
 
 import random
 import statistics
 import time
-from collections import Counter, deque
+from collections import defaultdict
+from contextlib import contextmanager
 
 import uvloop
 
@@ -14,121 +15,78 @@ from cleave.cluster.changes import Changes
 from cleave.cluster.service import new_member
 from cleave.cluster.store import Store
 from cleave.cluster.ticket import Claim, Need, Ticket
-from cleave.kv.hashes import block_hashes
-from cleave.kv.pool import BlockPool
+from cleave.kv.index import IndexWriter, probes
 from cleave.settings import Settings
-from cleave.v1.job_pb2 import Job
 from tests.bench.measure import table
 from tests.cluster.launch import Redis
 
-BLOCK, WORKER_BLOCKS, IN_FLIGHT = 16, 2500, 24
+WORKERS, PROMPTS, BLOCKS, SHARED, TURN_BLOCKS = 512, 40, 720, 32, 40
+CHANCE = random.Random(1)
+SYSTEM = [CHANCE.randbytes(16) for _ in range(SHARED)]
 
 
-def turns(chance, chats=80, count=3000):
-    """(prompt, reply). Chats share one of three system prompts, last up to 8 turns, and are then replaced."""
-
-    def words(low, high):
-        return [chance.randrange(50_000) for _ in range(chance.randint(low, high))]
-
-    systems = [words(200, 400) for _ in range(3)]
-    histories, left = [[] for _ in range(chats)], [0] * chats
-    idle = deque(range(chats))
-    for _ in range(count):
-        chat = idle[pick := chance.randrange(chats - IN_FLIGHT)]  # not one whose last turn is still running
-        del idle[pick]
-        idle.append(chat)
-        if not left[chat]:
-            histories[chat], left[chat] = chance.choice(systems), chance.randint(2, 8)
-        prompt, reply = histories[chat] + words(20, 200), words(50, 300)
-        histories[chat], left[chat] = prompt + reply, left[chat] - 1
-        yield prompt, reply
-
-
-class Site:
-    def __init__(self, store, decodes, prefills=0):
-        self.store, self.gateway = store, new_member("gateway")
-        self.members = [new_member(role) for role in ["postprocessor"] + ["decode"] * decodes + ["prefill"] * prefills]
-        for member in self.members:
-            member.model_key, member.fingerprint, member.max_model_len = "m", "f", 8192
-            member.slots = 0 if member.role == "postprocessor" else 64
-        self._beaten = self._turn = 0
-        self._changes = Changes("")
-
-    async def beat(self):
-        if time.monotonic() - self._beaten > 1.5:
-            self._beaten = time.monotonic()
-            for member in (*self.members, self.gateway):
-                await self.store.beat(member)
-
-    async def place(self, hashes):
-        claim = Claim(f"{self._turn}@{self.gateway.peer.id}", "anonymous", 0)
-        ticket = Ticket(f"{claim.name}/0", claim, Need("decode", "m", len(hashes) * BLOCK, 0, block_hashes=hashes))
-        self._changes.ask(ticket)
-        (granted,) = await self._exchange()
-        return ticket, granted.placement
-
-    async def release(self, ticket):
-        self._changes.keep(ticket)
-        await self._exchange()
-
-    async def _exchange(self):
-        self._turn += 1
-        return await self.store.exchange(self.gateway.peer.id, self._turn, self._changes.take())
-
-
-async def hits(store, workers, *, by_prefix=True):
-    """The share of prompt blocks found cached, and the busiest worker's share of requests over an even one."""
-    site = Site(store, workers)
-    pools = {member.peer.id: BlockPool(4 * WORKER_BLOCKS // workers) for member in site.members}
-    running, served, found, asked = deque(), Counter(), 0, 0
-    for prompt, reply in turns(random.Random(1)):
-        await site.beat()
-        hashes = block_hashes(Job(token_ids=prompt + reply), BLOCK)
-        known = hashes[: len(prompt) // BLOCK]
-        ticket, placement = await site.place(known if by_prefix else [])
-        pool = pools[placement.decode.peer.id]
-        cached = pool.match(known)
-        pool.hold(cached)
-        fresh = zip(pool.allocate(len(hashes) - len(cached)), hashes[len(cached) :], strict=True)
-        running.append((ticket, pool, cached + [pool.publish(*each, 0) for each in fresh]))
-        served[pool] += 1
-        found, asked = found + len(cached), asked + len(known)
-        if len(running) == IN_FLIGHT:
-            ticket, pool, blocks = running.popleft()
-            pool.release(blocks)
-            await site.release(ticket)
-    return found / asked, max(served.values()) * workers / served.total()
-
-
-async def timing(store, redis):
-    site, seconds, in_redis = Site(store, decodes=500, prefills=500), [], 0
-    for prompt, _ in turns(random.Random(2), count=1000):
-        await site.beat()
-        hashes = block_hashes(Job(token_ids=prompt), BLOCK)
-        spent, began = redis.client.info("commandstats")["cmdstat_evalsha"]["usec"], time.perf_counter()
-        await site.place(hashes)
-        seconds.append(time.perf_counter() - began)
-        in_redis += redis.client.info("commandstats")["cmdstat_evalsha"]["usec"] - spent
-    print(
-        f"One placement among 1,000 workers: {1000 * statistics.median(seconds):.2f} ms at the median as the gateway "
-        f"sees it, {1000 * statistics.quantiles(seconds, n=100)[-1]:.2f} ms at the 99th percentile; "
-        f"{in_redis / len(seconds) / 1000:.2f} ms inside Redis on average."
-    )
+def prompt(seed, blocks=BLOCKS):
+    return SYSTEM + [seed + place.to_bytes(2) for place in range(SHARED, blocks)]
 
 
 async def main():
     with Redis() as redis:
-        store, rows = Store(Settings(redis_url=redis.url)), []
-        for name, workers, by_prefix in (
-            ("one, with the joint memory", 1, True),
-            ("four", 4, True),
-            ("four, by load alone", 4, False),
-        ):
-            share, busiest = await hits(store, workers, by_prefix=by_prefix)
-            rows.append((name, share, share / (rows[0][1] if rows else share), busiest))
-            redis.client.flushall()
-        table(("decode workers", "cache hits", "of one worker's", "busiest over even share"), *rows)
-        await timing(store, redis)
+        store, gateway, changes = Store(Settings(redis_url=redis.url)), new_member("gateway"), Changes("")
+        _, *workers = members = [
+            new_member(role) for role in ["postprocessor"] + ["prefill", "decode"] * (WORKERS // 2)
+        ]
+        for member in (*members, gateway):
+            member.model_key, member.fingerprint, member.max_model_len, member.peer.address = "m", "f", 1 << 20, "h:1"
+            member.slots = 64 * (member in workers)
+            await store.beat(member, lifetime=3600)
+        writers, seeds, seconds = {worker.peer.id: IndexWriter() for worker in workers}, [], defaultdict(list)
+
+        def cache(worker, hashes, evicted=()):
+            for place, block_hash in enumerate(hashes):
+                writers[worker.peer.id].cached(block_hash, place)
+            writers[worker.peer.id].used(hashes)
+            for block_hash in evicted:
+                writers[worker.peer.id].evicted(block_hash)
+
+        async def publish(worker):
+            assert await store.update_index(worker, writers[worker.peer.id].take())
+
+        @contextmanager
+        def timed(name):
+            spent, began = redis.client.info("commandstats")["cmdstat_evalsha"]["usec"], time.perf_counter()
+            yield
+            took = time.perf_counter() - began
+            seconds[name].append(((redis.client.info("commandstats")["cmdstat_evalsha"]["usec"] - spent) / 1e6, took))
+
+        empty = redis.client.info("memory")["used_memory"]
+        for worker in workers:
+            for _ in range(PROMPTS):
+                seeds.append((worker, seed := CHANCE.randbytes(4)))
+                cache(worker, prompt(seed))
+            await publish(worker)
+        print(f"The index takes {(redis.client.info('memory')['used_memory'] - empty) / 1e6:.0f} MB.")
+
+        for turn, (holder, seed) in enumerate(CHANCE.sample(seeds, 1000), 1):
+            hashes, claim = prompt(seed, BLOCKS + TURN_BLOCKS), Claim(f"{turn}@{gateway.peer.id}", "anonymous", 0)
+            with timed("a placement"):
+                changes.ask(
+                    Ticket(f"{claim.name}/0", claim, Need("decode", "m", 16 * len(hashes), 0, block_hashes=hashes))
+                )
+                await store.exchange(gateway.peer.id, turn, changes.take())
+            asker = CHANCE.choice([worker for worker in CHANCE.sample(workers, 2) if worker is not holder])
+            with timed("a search for holders"):
+                found = await store.find_holders(asker, probes(hashes))
+            assert found[0] == (holder.peer, BLOCKS)
+            cache(holder, prompt(CHANCE.randbytes(4)), evicted=hashes[SHARED:])
+            with timed("an update: one prompt in, one out"):
+                await publish(holder)
+            with timed("an update without news"):
+                await publish(holder)
+        rows = [
+            (name, *(1000 * statistics.median(each) for each in zip(*pairs, strict=True)))
+            for name, pairs in seconds.items()
+        ]
+        table(("median ms", "inside Redis", "as the caller sees it"), *rows)
         await store.close()
 
 

@@ -66,7 +66,7 @@ class PrefillService(PrefillServicer):
         self._fetches = Fetches(settings, engine, self.fetcher) if isinstance(engine, PagedEngine) else None
         self._calls: set[asyncio.Queue[_News]] = set()  # each until the engine has let go of its sequences
         self._owners: dict[Sequence, asyncio.Queue[_News]] = {}  # until they are done; for the engine's thread
-        self._holders: dict[Sequence, PrefixHolder] = {}  # the callers, which have their first blocks
+        self._requests: dict[Sequence, PrefillRequest] = {}  # of callers with a cache, until they are done
 
     def load(self) -> Load:
         load = self._engine.load()
@@ -103,7 +103,7 @@ class PrefillService(PrefillServicer):
             )
             prompt.preemptible = False  # handles name its blocks until the call ends
             if request.HasField("holder"):
-                self._holders[prompt] = PrefixHolder(request.holder, request.first_block)
+                self._requests[prompt] = request
             with (
                 self._running([prompt], "prefill") as (span, news),
                 self._sender.transfer(request.first_block) as transfer,
@@ -119,9 +119,9 @@ class PrefillService(PrefillServicer):
                     raise PeerLost(f"The KV transfer from {me} failed: {error}.", member=me) from None
                 PREFILL_TOKENS.inc(prompt.work)
                 span.note(computed_tokens=prompt.work, queue_seconds=timing.queue, prefill_seconds=timing.prefill)
-                prefilled = Prefilled(
-                    computed_tokens=prompt.work, scores=prompt.scores, timing=timing, last_state=prompt.state
-                )
+                prefilled = Prefilled(computed_tokens=prompt.work, scores=prompt.scores, timing=timing)
+                prefilled.last_state = prompt.state
+                prefilled.first_kept, prefilled.kept_until = prompt.kept.start, prompt.kept.stop
                 await context.write(PrefillReply(prefilled=prefilled))
 
     async def Embed(
@@ -170,7 +170,7 @@ class PrefillService(PrefillServicer):
     def _remove(self, sequences: list[Sequence], call: asyncio.Queue[_News]) -> None:
         for sequence in sequences:
             self._owners.pop(sequence, None)
-            self._holders.pop(sequence, None)
+            self._requests.pop(sequence, None)
             self._engine.remove(sequence)
             if self._fetches is not None:
                 self._fetches.forget(sequence)
@@ -189,7 +189,8 @@ class PrefillService(PrefillServicer):
 
     def _fetch_missing(self, sequence: Sequence) -> None:
         if self._fetches is not None and isinstance(sequence, PromptSequence):
-            self._fetches.seek(sequence, holder=self._holders.get(sequence))
+            request = self._requests.get(sequence)
+            self._fetches.seek(sequence, holder=request and PrefixHolder(request.holder, request.first_block))
         self._tell([sequence])
 
     def _tell(self, sequences: list[Sequence]) -> None:
@@ -197,6 +198,9 @@ class PrefillService(PrefillServicer):
             done = sequence.finished or not sequence.remaining
             if call := self._owners.pop(sequence, None) if done else self._owners.get(sequence):
                 blocks = self._engine.kv.sendable(sequence, whole=done) if isinstance(self._engine, PagedEngine) else []
+                if done and (request := self._requests.pop(sequence, None)):
+                    assert isinstance(self._engine, PagedEngine) and isinstance(sequence, PromptSequence)
+                    sequence.kept = self._engine.kv.choose_keeper(sequence, request.first_block, request.cache_lifetime)
                 # Only after the last fetch is it known which images no cache covers.
                 lacking = [] if done or sequence.receiving else sequence.lacking
                 news = _News(sequence, sequence.error, lacking, blocks, done)

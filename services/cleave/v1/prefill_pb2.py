@@ -28,7 +28,7 @@ from cleave.v1 import inference_pb2 as cleave_dot_v1_dot_inference__pb2
 from cleave.v1 import job_pb2 as cleave_dot_v1_dot_job__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17\x63leave/v1/prefill.proto\x12\x12\x63leave.v1.internal\x1a\x17\x63leave/v1/cluster.proto\x1a\x16\x63leave/v1/decode.proto\x1a\x19\x63leave/v1/inference.proto\x1a\x13\x63leave/v1/job.proto\"\xbb\x01\n\x0ePrefillRequest\x12\x13\n\x0b\x66ingerprint\x18\x01 \x01(\t\x12$\n\x03job\x18\x02 \x01(\x0b\x32\x17.cleave.v1.internal.Job\x12\x11\n\tgenerated\x18\x03 \x03(\x05\x12\x13\n\x0b\x66irst_block\x18\x04 \x01(\r\x12\r\n\x05score\x18\x05 \x01(\x08\x12(\n\x06holder\x18\x06 \x01(\x0b\x32\x18.cleave.v1.internal.Peer\x12\r\n\x05whole\x18\x07 \x01(\x08\"v\n\x0cPrefillReply\x12*\n\x05lease\x18\x01 \x01(\x0b\x32\x19.cleave.v1.internal.LeaseH\x00\x12\x32\n\tprefilled\x18\x02 \x01(\x0b\x32\x1d.cleave.v1.internal.PrefilledH\x00\x42\x06\n\x04kind\"}\n\x05Lease\x12\n\n\x02id\x18\x01 \x01(\x0c\x12\x0c\n\x04port\x18\x02 \x01(\r\x12,\n\x04pool\x18\x03 \x01(\x0b\x32\x1e.cleave.v1.internal.SharedPool\x12\r\n\x05lanes\x18\x04 \x01(\r\x12\x0b\n\x03key\x18\x05 \x01(\x0c\x12\x10\n\x08password\x18\x06 \x01(\t\"\xf2\x01\n\nSharedPool\x12\r\n\x05token\x18\x01 \x01(\x0c\x12\x0e\n\x06\x62locks\x18\x02 \x01(\r\x12\x0b\n\x03pid\x18\x03 \x01(\r\x12\x12\n\ndescriptor\x18\x04 \x01(\r\x12\x12\n\nfirst_head\x18\x05 \x01(\r\x12\r\n\x05heads\x18\x06 \x01(\r\x12\x12\n\nipc_handle\x18\x07 \x01(\x0c\x12\x0f\n\x07\x62oot_id\x18\x08 \x01(\t\x12.\n\x06shards\x18\t \x03(\x0b\x32\x1e.cleave.v1.internal.SharedPool\x12,\n\x04nixl\x18\n \x01(\x0b\x32\x1e.cleave.v1.internal.NixlRegion\"K\n\nNixlRegion\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x10\n\x08metadata\x18\x02 \x01(\x0c\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\x04\x12\x0b\n\x03gpu\x18\x04 \x01(\r\"\x90\x01\n\tPrefilled\x12\x17\n\x0f\x63omputed_tokens\x18\x01 \x01(\x05\x12*\n\x06scores\x18\x02 \x03(\x0b\x32\x1a.cleave.v1.internal.Scores\x12*\n\x06timing\x18\x03 \x01(\x0b\x32\x1a.cleave.v1.internal.Timing\x12\x12\n\nlast_state\x18\x04 \x01(\x0c\"G\n\x0f\x41\x63knowledgement\x12\x12\n\nnext_block\x18\x02 \x01(\r\x12\x11\n\ttransport\x18\x03 \x01(\t\x12\r\n\x05lanes\x18\x04 \x01(\r\"_\n\x06Handle\x12\r\n\x05lease\x18\x01 \x01(\x0c\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\t\x12\x0c\n\x04pool\x18\x03 \x01(\x0c\x12\x13\n\x0b\x66irst_block\x18\x04 \x01(\r\x12\x0e\n\x06\x62locks\x18\x05 \x03(\r\"2\n\tEmbedJobs\x12%\n\x04jobs\x18\x01 \x03(\x0b\x32\x17.cleave.v1.internal.Job\"9\n\rJobEmbeddings\x12(\n\nembeddings\x18\x01 \x03(\x0b\x32\x14.cleave.v1.Embedding2\xa7\x01\n\x07Prefill\x12Q\n\x07Prefill\x12\".cleave.v1.internal.PrefillRequest\x1a .cleave.v1.internal.PrefillReply0\x01\x12I\n\x05\x45mbed\x12\x1d.cleave.v1.internal.EmbedJobs\x1a!.cleave.v1.internal.JobEmbeddingsb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17\x63leave/v1/prefill.proto\x12\x12\x63leave.v1.internal\x1a\x17\x63leave/v1/cluster.proto\x1a\x16\x63leave/v1/decode.proto\x1a\x19\x63leave/v1/inference.proto\x1a\x13\x63leave/v1/job.proto\"\xd3\x01\n\x0ePrefillRequest\x12\x13\n\x0b\x66ingerprint\x18\x01 \x01(\t\x12$\n\x03job\x18\x02 \x01(\x0b\x32\x17.cleave.v1.internal.Job\x12\x11\n\tgenerated\x18\x03 \x03(\x05\x12\x13\n\x0b\x66irst_block\x18\x04 \x01(\r\x12\r\n\x05score\x18\x05 \x01(\x08\x12(\n\x06holder\x18\x06 \x01(\x0b\x32\x18.cleave.v1.internal.Peer\x12\r\n\x05whole\x18\x07 \x01(\x08\x12\x16\n\x0e\x63\x61\x63he_lifetime\x18\x08 \x01(\x02\"v\n\x0cPrefillReply\x12*\n\x05lease\x18\x01 \x01(\x0b\x32\x19.cleave.v1.internal.LeaseH\x00\x12\x32\n\tprefilled\x18\x02 \x01(\x0b\x32\x1d.cleave.v1.internal.PrefilledH\x00\x42\x06\n\x04kind\"}\n\x05Lease\x12\n\n\x02id\x18\x01 \x01(\x0c\x12\x0c\n\x04port\x18\x02 \x01(\r\x12,\n\x04pool\x18\x03 \x01(\x0b\x32\x1e.cleave.v1.internal.SharedPool\x12\r\n\x05lanes\x18\x04 \x01(\r\x12\x0b\n\x03key\x18\x05 \x01(\x0c\x12\x10\n\x08password\x18\x06 \x01(\t\"\xf2\x01\n\nSharedPool\x12\r\n\x05token\x18\x01 \x01(\x0c\x12\x0e\n\x06\x62locks\x18\x02 \x01(\r\x12\x0b\n\x03pid\x18\x03 \x01(\r\x12\x12\n\ndescriptor\x18\x04 \x01(\r\x12\x12\n\nfirst_head\x18\x05 \x01(\r\x12\r\n\x05heads\x18\x06 \x01(\r\x12\x12\n\nipc_handle\x18\x07 \x01(\x0c\x12\x0f\n\x07\x62oot_id\x18\x08 \x01(\t\x12.\n\x06shards\x18\t \x03(\x0b\x32\x1e.cleave.v1.internal.SharedPool\x12,\n\x04nixl\x18\n \x01(\x0b\x32\x1e.cleave.v1.internal.NixlRegion\"K\n\nNixlRegion\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x10\n\x08metadata\x18\x02 \x01(\x0c\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\x04\x12\x0b\n\x03gpu\x18\x04 \x01(\r\"\xb8\x01\n\tPrefilled\x12\x17\n\x0f\x63omputed_tokens\x18\x01 \x01(\x05\x12*\n\x06scores\x18\x02 \x03(\x0b\x32\x1a.cleave.v1.internal.Scores\x12*\n\x06timing\x18\x03 \x01(\x0b\x32\x1a.cleave.v1.internal.Timing\x12\x12\n\nlast_state\x18\x04 \x01(\x0c\x12\x12\n\nfirst_kept\x18\x05 \x01(\r\x12\x12\n\nkept_until\x18\x06 \x01(\r\"G\n\x0f\x41\x63knowledgement\x12\x12\n\nnext_block\x18\x02 \x01(\r\x12\x11\n\ttransport\x18\x03 \x01(\t\x12\r\n\x05lanes\x18\x04 \x01(\r\"_\n\x06Handle\x12\r\n\x05lease\x18\x01 \x01(\x0c\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\t\x12\x0c\n\x04pool\x18\x03 \x01(\x0c\x12\x13\n\x0b\x66irst_block\x18\x04 \x01(\r\x12\x0e\n\x06\x62locks\x18\x05 \x03(\r\"2\n\tEmbedJobs\x12%\n\x04jobs\x18\x01 \x03(\x0b\x32\x17.cleave.v1.internal.Job\"9\n\rJobEmbeddings\x12(\n\nembeddings\x18\x01 \x03(\x0b\x32\x14.cleave.v1.Embedding2\xa7\x01\n\x07Prefill\x12Q\n\x07Prefill\x12\".cleave.v1.internal.PrefillRequest\x1a .cleave.v1.internal.PrefillReply0\x01\x12I\n\x05\x45mbed\x12\x1d.cleave.v1.internal.EmbedJobs\x1a!.cleave.v1.internal.JobEmbeddingsb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,25 +36,25 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'cleave.v1.prefill_pb2', _gl
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_PREFILLREQUEST']._serialized_start=145
-  _globals['_PREFILLREQUEST']._serialized_end=332
-  _globals['_PREFILLREPLY']._serialized_start=334
-  _globals['_PREFILLREPLY']._serialized_end=452
-  _globals['_LEASE']._serialized_start=454
-  _globals['_LEASE']._serialized_end=579
-  _globals['_SHAREDPOOL']._serialized_start=582
-  _globals['_SHAREDPOOL']._serialized_end=824
-  _globals['_NIXLREGION']._serialized_start=826
-  _globals['_NIXLREGION']._serialized_end=901
-  _globals['_PREFILLED']._serialized_start=904
-  _globals['_PREFILLED']._serialized_end=1048
-  _globals['_ACKNOWLEDGEMENT']._serialized_start=1050
-  _globals['_ACKNOWLEDGEMENT']._serialized_end=1121
-  _globals['_HANDLE']._serialized_start=1123
-  _globals['_HANDLE']._serialized_end=1218
-  _globals['_EMBEDJOBS']._serialized_start=1220
-  _globals['_EMBEDJOBS']._serialized_end=1270
-  _globals['_JOBEMBEDDINGS']._serialized_start=1272
-  _globals['_JOBEMBEDDINGS']._serialized_end=1329
-  _globals['_PREFILL']._serialized_start=1332
-  _globals['_PREFILL']._serialized_end=1499
+  _globals['_PREFILLREQUEST']._serialized_end=356
+  _globals['_PREFILLREPLY']._serialized_start=358
+  _globals['_PREFILLREPLY']._serialized_end=476
+  _globals['_LEASE']._serialized_start=478
+  _globals['_LEASE']._serialized_end=603
+  _globals['_SHAREDPOOL']._serialized_start=606
+  _globals['_SHAREDPOOL']._serialized_end=848
+  _globals['_NIXLREGION']._serialized_start=850
+  _globals['_NIXLREGION']._serialized_end=925
+  _globals['_PREFILLED']._serialized_start=928
+  _globals['_PREFILLED']._serialized_end=1112
+  _globals['_ACKNOWLEDGEMENT']._serialized_start=1114
+  _globals['_ACKNOWLEDGEMENT']._serialized_end=1185
+  _globals['_HANDLE']._serialized_start=1187
+  _globals['_HANDLE']._serialized_end=1282
+  _globals['_EMBEDJOBS']._serialized_start=1284
+  _globals['_EMBEDJOBS']._serialized_end=1334
+  _globals['_JOBEMBEDDINGS']._serialized_start=1336
+  _globals['_JOBEMBEDDINGS']._serialized_end=1393
+  _globals['_PREFILL']._serialized_start=1396
+  _globals['_PREFILL']._serialized_end=1563
 # @@protoc_insertion_point(module_scope)

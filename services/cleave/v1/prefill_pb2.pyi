@@ -33,6 +33,7 @@ class PrefillRequest(_message.Message):
     SCORE_FIELD_NUMBER: _builtins.int
     HOLDER_FIELD_NUMBER: _builtins.int
     WHOLE_FIELD_NUMBER: _builtins.int
+    CACHE_LIFETIME_FIELD_NUMBER: _builtins.int
     fingerprint: _builtins.str
     first_block: _builtins.int
     """The caller has the blocks before this one."""
@@ -40,6 +41,8 @@ class PrefillRequest(_message.Message):
     """Give the logprobs that the job asks for its prompt."""
     whole: _builtins.bool
     """Compute the last token too, and give its hidden state. The caller then runs only the model's head."""
+    cache_lifetime: _builtins.float
+    """The seconds that a prefix would stay in the caller's cache."""
     @_builtins.property
     def job(self) -> _job_pb2.Job: ...
     @_builtins.property
@@ -60,10 +63,11 @@ class PrefillRequest(_message.Message):
         score: _builtins.bool = ...,
         holder: _cluster_pb2.Peer | None = ...,
         whole: _builtins.bool = ...,
+        cache_lifetime: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["holder", b"holder", "job", b"job"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "first_block", b"first_block", "generated", b"generated", "holder", b"holder", "job", b"job", "score", b"score", "whole", b"whole"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_lifetime", b"cache_lifetime", "fingerprint", b"fingerprint", "first_block", b"first_block", "generated", b"generated", "holder", b"holder", "job", b"job", "score", b"score", "whole", b"whole"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -229,10 +233,15 @@ class Prefilled(_message.Message):
     SCORES_FIELD_NUMBER: _builtins.int
     TIMING_FIELD_NUMBER: _builtins.int
     LAST_STATE_FIELD_NUMBER: _builtins.int
+    FIRST_KEPT_FIELD_NUMBER: _builtins.int
+    KEPT_UNTIL_FIELD_NUMBER: _builtins.int
     computed_tokens: _builtins.int
     """Those that were not in the worker's cache."""
     last_state: _builtins.bytes
     """The last token's hidden state as float32, if the whole sequence was asked for."""
+    first_kept: _builtins.int
+    """The blocks that this worker keeps, as they last longer here. The caller evicts its copies of them first."""
+    kept_until: _builtins.int
     @_builtins.property
     def scores(self) -> _containers.RepeatedCompositeFieldContainer[_decode_pb2.Scores]: ...
     @_builtins.property
@@ -244,10 +253,12 @@ class Prefilled(_message.Message):
         scores: _abc.Iterable[_decode_pb2.Scores] | None = ...,
         timing: _job_pb2.Timing | None = ...,
         last_state: _builtins.bytes = ...,
+        first_kept: _builtins.int = ...,
+        kept_until: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["timing", b"timing"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["computed_tokens", b"computed_tokens", "last_state", b"last_state", "scores", b"scores", "timing", b"timing"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["computed_tokens", b"computed_tokens", "first_kept", b"first_kept", "kept_until", b"kept_until", "last_state", b"last_state", "scores", b"scores", "timing", b"timing"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
