@@ -101,3 +101,30 @@ def test_a_refused_chat_shows_why_and_an_older_request_can_be_chosen(served, pag
     page.wait_for(".request .error", "context length exceeded")
     page.click(f".request[value='{older}']")
     assert page.texts("#timeline code") == [older]
+
+
+def test_the_cache_shows_what_was_computed_moved_and_found(served, page):
+    prompt = {"prompt": list(range(100, 421)), "max_tokens": 1}
+    for _ in range(2):
+        served.http.post("/v1/completions", json=prompt).raise_for_status()
+    served.wait_idle()
+    found = sum(member.get("hit_tokens", {}).get("pool", 0) for member in served.members())
+    assert found >= 320
+    page.wait_for(".hit_tokens .tally", f"its own pool{found:,} tokens")
+    page.wait_for(".fetched_bytes .tally", "prefill")
+    page.wait_for(".computed_tokens .tally", "in no cache")
+
+
+def test_the_chat_goes_to_the_model_that_is_chosen(browser, tmp_path):
+    one, other = (thinking_checkpoint(tmp_path / name) for name in ("one", "other"))
+    with Cluster("--model", other, "--prefill", 0, model=one) as cluster:
+        browser.call("Page.navigate", url=cluster.url)
+        browser.wait_for("#status", "Ready")
+        names = [model.id for model in cluster.client.models.list()]
+        assert browser.texts("#model span") == names and len(names) == 2
+        browser.evaluate("document.querySelector('#asked').selectedIndex = 1")
+        browser.type("#limit", "3")
+        browser.type("#question", "Hello", enter=True)
+        browser.wait_for("#timeline code")
+        assert [each["model"] for each in cluster.http.get("/internal/overview").json()["requests"]] == names[1:]
+        browser.call("Page.navigate", url="about:blank")

@@ -44,6 +44,11 @@ class ClusterMember(TypedDict):
     blocks_total: NotRequired[int]
     blocks_sent: NotRequired[int]
     blocks_received: NotRequired[int]
+    # By tier.
+    hit_tokens: NotRequired[dict[str, int]]
+    fetched_bytes: NotRequired[dict[str, int]]
+    # By reason.
+    computed_tokens: NotRequired[dict[str, int]]
 
 
 class ClusterView(TypedDict):
@@ -88,8 +93,9 @@ def cluster_member(member: Member) -> ClusterMember:
         view["blocks_held"] = load.blocks_held
         view["blocks_cached"] = load.blocks_cached
         view["blocks_total"] = load.blocks_total
-    if member.role == "prefill":
         view["blocks_sent"] = load.blocks_sent
-    elif member.role == "decode":
         view["blocks_received"] = load.blocks_received
+        view["hit_tokens"] = dict(load.hit_tokens)
+        view["fetched_bytes"] = dict(load.fetched_bytes)
+        view["computed_tokens"] = dict(load.computed_tokens)
     return view

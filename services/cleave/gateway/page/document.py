@@ -7,7 +7,7 @@ from importlib import resources
 
 from starlette.responses import HTMLResponse
 
-_SCRIPTS = ("elements", "models", "members", "plots", "requests", "chat", "main")
+_SCRIPTS = ("elements", "models", "members", "cache", "plots", "requests", "chat", "main")
 
 
 def page_response(status: int = 200) -> HTMLResponse:

@@ -36,6 +36,7 @@ async function refresh() {
   drawModels(view.models);
   setStatus(view.ready ? "Ready" : "Not ready", view.ready);
   drawMembers(view.members);
+  drawCache(view.members);
   drawPlots(view);
   drawRequests(view.requests);
 }
