@@ -23,6 +23,7 @@ PARTS = {
             "frontend",
             "placement",
             "moving",
+            "trace",
             "fairness",
             "detokenizer",
             "limits",

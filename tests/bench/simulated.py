@@ -16,12 +16,14 @@ from cleave.cluster.store import Store
 from cleave.cluster.ticket import Claim, Need, Ticket
 from cleave.kv.hashes import HashChain
 from cleave.kv.host import HostMemory
+from cleave.kv.keeping import choose_keeper
 from cleave.kv.manager import BlockOwner, KVCacheManager
 from cleave.kv.sources.base import MissingKV, PrefixHolder
 from cleave.kv.sources.peer import PeerSource
 from cleave.ops.base import KVLayout
 from cleave.settings import Settings
 from cleave.v1.job_pb2 import Job
+from cleave.v1.prefill_pb2 import Keeper, Keeping
 
 _FOR_EVER = 1e6  # seconds
 _STEPS_AT_ONCE = 16  # while a worker has no prompt to compute
@@ -32,6 +34,7 @@ class Speeds:
     """Assumed, for a model of 8 billion parameters with 128 KiB of KV a token, on a GPU of 80 GB."""
 
     pool_tokens: int = 56 * 8192  # 56 GiB
+    block_size: int = 16
     chunk_tokens: int = 2048
     step: float = 7e-3  # seconds, to read the weights
     prompt_token: float = 32e-6
@@ -96,7 +99,7 @@ class Worker:
         self.cluster, self.speeds, self.size = cluster, cluster.speeds, cluster.settings.block_size
         self.member = cluster.member(role, cluster.settings.max_num_seqs)
         memory = HostMemory(KVLayout.uniform(1, 1, 1, self.size), self.speeds.pool_tokens // self.size, shared=False)
-        self.kv = KVCacheManager(memory, prefix_caching=True)
+        self.kv = KVCacheManager(memory, prefix_caching=True, clock=asyncio.get_running_loop().time)
         self.busy = self.tokens = self.copied = 0
         self._news, self._work, self._link, self._door = asyncio.Event(), asyncio.Event(), asyncio.Lock(), asyncio.Lock()
         self.index = PrefixIndex(cluster.store, self.member, self.kv, self._news.set)
@@ -119,7 +122,9 @@ class Worker:
         if prefill and len(job.token_ids) - 1 - owner.computed > self.cluster.settings.local_prefill_tokens:
             first = owner.computed // self.size
             pinned = self.kv.pin(owner, self.kv.blocks_for(len(job.token_ids)) - first)
-            await prefill.prefill(job, chain, self, first, outcome)
+            keeping = Keeping(horizon=self.kv.horizon, copy_seconds=len(job.token_ids) * self.speeds.copied_token)
+            if await prefill.prefill(job, chain, self, first, keeping, outcome) == Keeper.KEEPER_PREFILL:
+                self.kv.leave_to_peer(owner)
             self.kv.unpin(pinned, len(pinned.blocks))
         else:
             await self._compute(owner, outcome)
@@ -129,14 +134,18 @@ class Worker:
         await done.wait()
         self.kv.free(owner)
 
-    async def prefill(self, job, chain, decode, first, outcome):
+    async def prefill(self, job, chain, decode, first, keeping, outcome):
         owner = await self._admit(job, chain, len(job.token_ids))
         await self._fetch(owner, holder=PrefixHolder(decode.member.peer, first))
         ready = max(first, owner.computed // self.size)  # these go at once, and the rest behind their chunks
         await asyncio.gather(decode._copy(ready - first), self._compute(owner, outcome))
         rest = self.kv.blocks_for(len(job.token_ids)) - ready
         await decode._copy(rest, hidden=max(0, rest - self.speeds.chunk_tokens // self.size))
+        keeper = choose_keeper(keeping, self.kv.horizon, len(job.token_ids) * self.speeds.prompt_token)
+        if keeper == Keeper.KEEPER_DECODE:
+            self.kv.leave_to_peer(owner)
         self.kv.free(owner)
+        return keeper
 
     async def _copy(self, blocks, hidden=0):
         self.copied += blocks * self.size
@@ -214,7 +223,7 @@ class Worker:
 
 class Cluster:
     def __init__(self, redis, speeds, prefills, decodes):
-        self.settings, self.speeds = Settings(max_queued_requests=10**6), speeds
+        self.settings, self.speeds = Settings(max_queued_requests=10**6, block_size=speeds.block_size), speeds
         self.store = Store(self.settings, _Instant(redis))
         workers = [Worker(self, role) for role in ["prefill"] * prefills + ["decode"] * decodes]
         self.workers = {worker.member.peer.id: worker for worker in workers}

@@ -43,7 +43,7 @@ def read(path, pace):
     return sorted(turns)
 
 
-def joint_hits(turns, tokens, block_size=16):
+def joint_hits(turns, tokens, block_size):
     """Of one least-recently-used cache of so many tokens, which holds a prompt from the moment it arrives."""
     cache, held, hits = OrderedDict(), 0, 0
     for turn in turns:
@@ -86,12 +86,14 @@ def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("--workers", type=int, nargs="+", default=[8, 64, 512])
     parser.add_argument("--prefill-shares", type=float, nargs="+", default=[5 / 8, 0])
-    arguments, speeds, rows = parser.parse_args(), Speeds(), []
+    parser.add_argument("--block-size", type=int, default=16, help="128 is several times as quick")
+    arguments, rows = parser.parse_args(), []
+    speeds = Speeds(block_size=arguments.block_size)
     if "CLEAVE_PUBLISHED" not in os.environ:
         return print("Left out: CLEAVE_PUBLISHED names no folder with traces/conversation.jsonl.")
     for count in arguments.workers:
         turns = read(Path(os.environ["CLEAVE_PUBLISHED"], "traces/conversation.jsonl"), count / NATIVE_WORKERS)
-        asked, best = sum(turn.length for turn in turns), joint_hits(turns, count * speeds.pool_tokens)
+        asked, best = sum(turn.length for turn in turns), joint_hits(turns, count * speeds.pool_tokens, speeds.block_size)
         for prefills in (round(count * share) for share in arguments.prefill_shares):
             gc.collect()
             gc.disable()  # it would walk millions of blocks, again and again
