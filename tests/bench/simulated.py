@@ -8,6 +8,8 @@ import asyncio
 import selectors
 from collections import Counter, deque
 from dataclasses import dataclass, field
+from types import SimpleNamespace
+from unittest.mock import patch
 
 from cleave.cluster.changes import Changes
 from cleave.cluster.index import PrefixIndex
@@ -16,14 +18,12 @@ from cleave.cluster.store import Store
 from cleave.cluster.ticket import Claim, Need, Ticket
 from cleave.kv.hashes import HashChain
 from cleave.kv.host import HostMemory
-from cleave.kv.keeping import choose_keeper
 from cleave.kv.manager import BlockOwner, KVCacheManager
 from cleave.kv.sources.base import MissingKV, PrefixHolder
 from cleave.kv.sources.peer import PeerSource
 from cleave.ops.base import KVLayout
 from cleave.settings import Settings
 from cleave.v1.job_pb2 import Job
-from cleave.v1.prefill_pb2 import Keeper, Keeping
 
 _FOR_EVER = 1e6  # seconds
 _STEPS_AT_ONCE = 16  # while a worker has no prompt to compute
@@ -99,9 +99,14 @@ class Worker:
         self.cluster, self.speeds, self.size = cluster, cluster.speeds, cluster.settings.block_size
         self.member = cluster.member(role, cluster.settings.max_num_seqs)
         memory = HostMemory(KVLayout.uniform(1, 1, 1, self.size), self.speeds.pool_tokens // self.size, shared=False)
-        self.kv = KVCacheManager(memory, prefix_caching=True, clock=asyncio.get_running_loop().time)
+        self.kv = KVCacheManager(memory, prefix_caching=True)
         self.busy = self.tokens = self.copied = 0
-        self._news, self._work, self._link, self._door = asyncio.Event(), asyncio.Event(), asyncio.Lock(), asyncio.Lock()
+        self._news, self._work, self._link, self._door = (
+            asyncio.Event(),
+            asyncio.Event(),
+            asyncio.Lock(),
+            asyncio.Lock(),
+        )
         self.index = PrefixIndex(cluster.store, self.member, self.kv, self._news.set)
         self._peers = _Peers(self)
         self._prompts, self._streams, self._admitting = deque(), [], []
@@ -114,7 +119,7 @@ class Worker:
     async def copy_from(self, other, hashes):
         borrowed = other.kv.borrow(hashes)
         await self._copy(len(borrowed.blocks))
-        return borrowed.intact()
+        return borrowed.give()
 
     async def decode(self, job, chain, new_tokens, prefill, outcome):
         owner = await self._admit(job, chain, len(job.token_ids) + new_tokens)
@@ -122,9 +127,7 @@ class Worker:
         if prefill and len(job.token_ids) - 1 - owner.computed > self.cluster.settings.local_prefill_tokens:
             first = owner.computed // self.size
             pinned = self.kv.pin(owner, self.kv.blocks_for(len(job.token_ids)) - first)
-            keeping = Keeping(horizon=self.kv.horizon, copy_seconds=len(job.token_ids) * self.speeds.copied_token)
-            if await prefill.prefill(job, chain, self, first, keeping, outcome) == Keeper.KEEPER_PREFILL:
-                self.kv.leave_to_peer(owner)
+            self.kv.kept_elsewhere(owner, await prefill.prefill(job, chain, self, first, outcome))
             self.kv.unpin(pinned, len(pinned.blocks))
         else:
             await self._compute(owner, outcome)
@@ -134,18 +137,17 @@ class Worker:
         await done.wait()
         self.kv.free(owner)
 
-    async def prefill(self, job, chain, decode, first, keeping, outcome):
+    async def prefill(self, job, chain, decode, first, outcome):
+        lifetime = decode.kv.lifetime
         owner = await self._admit(job, chain, len(job.token_ids))
         await self._fetch(owner, holder=PrefixHolder(decode.member.peer, first))
         ready = max(first, owner.computed // self.size)  # these go at once, and the rest behind their chunks
         await asyncio.gather(decode._copy(ready - first), self._compute(owner, outcome))
         rest = self.kv.blocks_for(len(job.token_ids)) - ready
         await decode._copy(rest, hidden=max(0, rest - self.speeds.chunk_tokens // self.size))
-        keeper = choose_keeper(keeping, self.kv.horizon, len(job.token_ids) * self.speeds.prompt_token)
-        if keeper == Keeper.KEEPER_DECODE:
-            self.kv.leave_to_peer(owner)
+        kept = self.kv.choose_keeper(owner, first, lifetime)
         self.kv.free(owner)
-        return keeper
+        return kept
 
     async def _copy(self, blocks, hidden=0):
         self.copied += blocks * self.size
@@ -228,6 +230,7 @@ class Cluster:
         workers = [Worker(self, role) for role in ["prefill"] * prefills + ["decode"] * decodes]
         self.workers = {worker.member.peer.id: worker for worker in workers}
         self._gateway, self._changes, self._turn, self._waiting = new_member("gateway"), Changes(""), 0, {}
+        self._clock = patch("cleave.kv.pool.time", SimpleNamespace(monotonic=asyncio.get_running_loop().time))
 
     def member(self, role, slots):
         made = new_member(role)
@@ -237,10 +240,12 @@ class Cluster:
     async def __aenter__(self):
         for member in self._gateway, self.member("postprocessor", 0), *(each.member for each in self.workers.values()):
             await self.store.beat(member, _FOR_EVER)
+        self._clock.start()
         self._beating = asyncio.create_task(self._keep_beating())
         return self
 
     async def __aexit__(self, *_):
+        self._clock.stop()
         for task in self._beating, *(task for worker in self.workers.values() for task in worker.tasks):
             assert not task.done(), task.exception()
             task.cancel()

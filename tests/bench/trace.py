@@ -93,7 +93,10 @@ def main():
         return print("Left out: CLEAVE_PUBLISHED names no folder with traces/conversation.jsonl.")
     for count in arguments.workers:
         turns = read(Path(os.environ["CLEAVE_PUBLISHED"], "traces/conversation.jsonl"), count / NATIVE_WORKERS)
-        asked, best = sum(turn.length for turn in turns), joint_hits(turns, count * speeds.pool_tokens, speeds.block_size)
+        asked, best = (
+            sum(turn.length for turn in turns),
+            joint_hits(turns, count * speeds.pool_tokens, speeds.block_size),
+        )
         for prefills in (round(count * share) for share in arguments.prefill_shares):
             gc.collect()
             gc.disable()  # it would walk millions of blocks, again and again
