@@ -82,42 +82,39 @@ def hot_spot(workers):
     return max(max(tokens) / statistics.mean(tokens) for tokens in by_role if tokens)
 
 
-def main():
+def measure(turns, speeds, prefills, decodes):
+    gc.collect()
+    gc.disable()  # it would walk millions of blocks, again and again
+    with Redis() as redis, asyncio.Runner(loop_factory=VirtualTime) as runner:
+        outcomes, workers = runner.run(replay(redis.client, speeds, turns, prefills, decodes))
+    asked = sum(turn.length for turn in turns)
+    hits = asked - sum(outcome.computed for outcome in outcomes)
+    return (
+        f"{prefills} + {decodes}",
+        hits / asked,
+        hits / joint_hits(turns, len(workers) * speeds.pool_tokens, speeds.block_size),
+        hot_spot(workers),
+        sum(worker.copied for worker in workers) / asked,
+        statistics.median(outcome.ttft for outcome in outcomes),
+        statistics.mean(map(good, outcomes)),
+    )
+
+
+def main(folder):
     parser = argparse.ArgumentParser()
     parser.add_argument("--workers", type=int, nargs="+", default=[8, 64, 512])
     parser.add_argument("--prefill-shares", type=float, nargs="+", default=[5 / 8, 0])
     parser.add_argument("--block-size", type=int, default=16, help="128 is several times as quick")
-    arguments, rows = parser.parse_args(), []
-    speeds = Speeds(block_size=arguments.block_size)
-    if "CLEAVE_PUBLISHED" not in os.environ:
-        return print("Left out: CLEAVE_PUBLISHED names no folder with traces/conversation.jsonl.")
-    for count in arguments.workers:
-        turns = read(Path(os.environ["CLEAVE_PUBLISHED"], "traces/conversation.jsonl"), count / NATIVE_WORKERS)
-        asked, best = (
-            sum(turn.length for turn in turns),
-            joint_hits(turns, count * speeds.pool_tokens, speeds.block_size),
-        )
-        for prefills in (round(count * share) for share in arguments.prefill_shares):
-            gc.collect()
-            gc.disable()  # it would walk millions of blocks, again and again
-            with Redis() as redis, asyncio.Runner(loop_factory=VirtualTime) as runner:
-                outcomes, workers = runner.run(replay(redis.client, speeds, turns, prefills, count - prefills))
-            hits = asked - sum(outcome.computed for outcome in outcomes)
-            rows.append(
-                (
-                    f"{prefills} + {count - prefills}",
-                    hits / asked,
-                    hits / best,
-                    hot_spot(workers),
-                    sum(worker.copied for worker in workers) / asked,
-                    statistics.median(outcome.ttft for outcome in outcomes),
-                    statistics.mean(map(good, outcomes)),
-                )
-            )
-            del outcomes, workers
+    arguments = parser.parse_args()
     heads = "prefill + decode", "hits", "of one cache's", "busiest over mean", "copied", "median TTFT, s", "goodput"
-    table(heads, *rows)
+    for count in arguments.workers:
+        turns = read(Path(folder, "traces/conversation.jsonl"), count / NATIVE_WORKERS)
+        splits = [round(count * share) for share in arguments.prefill_shares]
+        table(heads, *(measure(turns, Speeds(block_size=arguments.block_size), n, count - n) for n in splits))
 
 
 if __name__ == "__main__":
-    main()
+    if published := os.environ.get("CLEAVE_PUBLISHED"):
+        main(published)
+    else:
+        print("Left out: CLEAVE_PUBLISHED names no folder with traces/conversation.jsonl.")
