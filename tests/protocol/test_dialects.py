@@ -140,6 +140,18 @@ def test_a_schema_is_enforced_wherever_it_is(given):
         assert json.loads(made.format.json_schema) == SCHEMA
 
 
+@pytest.mark.parametrize("value", [{"a": 1}, [1], 1, 1.5, True])
+def test_past_arguments_may_be_any_value(value):
+    called = {"name": "act", "arguments": value}
+    use = {"type": "tool_use", "id": "1", "name": "act", "input": value}
+    for made in (
+        chat(ChatBody, messages=[{"role": "assistant", "tool_calls": [{"function": called}]}]),
+        chat(ResponseBody, input=[{"type": "function_call", "call_id": "1", **called}]),
+        chat(MessagesBody, messages=[{"role": "assistant", "content": [use]}]),
+    ):
+        assert made.messages[0].tool_calls[0].arguments == json.dumps(value, separators=(",", ":"))
+
+
 def test_a_schema_under_another_name_is_refused():
     error = refusal(ChatBody, response_format={"type": "json_schema", "json_schema": {"parameters": SCHEMA}})
     assert error.param == "response_format.json_schema.schema"

@@ -8,7 +8,8 @@ from pydantic import Field
 
 from cleave.protocol import limits
 from cleave.protocol.anthropic.tools import ToolChange
-from cleave.protocol.bodies.base import Body, Bool, JsonObject, at_most, json_text
+from cleave.protocol.bodies.base import Body, Bool, at_most, json_text
+from cleave.protocol.bodies.messages import PastArguments
 from cleave.v1.inference_pb2 import Content, Message
 
 
@@ -105,7 +106,7 @@ class ToolUseBlock(Body):
     type: Literal["tool_use"]
     id: str
     name: str
-    input: JsonObject | str | None = None
+    input: PastArguments = None
 
 
 class ToolResultBlock(Body):

@@ -1,20 +1,22 @@
 """A conversation in the Chat Completions form: messages, their parts, and tools."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, Field, model_validator
 
 from cleave.protocol import limits
-from cleave.protocol.bodies.base import Body, Bool, JsonObject, at_most, json_text
+from cleave.protocol.bodies.base import Body, Bool, Int64, JsonObject, Number, at_most, json_text
 from cleave.protocol.bodies.fastdeploy import with_fastdeploy_fields
 from cleave.v1.inference_pb2 import Chat, Content, Message, Tool, ToolCall, ToolChoice
 
 ToolMode = Literal["auto", "none", "required"]
 TOOL_MODES = {"auto": ToolChoice.AUTO, "none": ToolChoice.NONE, "required": ToolChoice.REQUIRED}
+# Of an earlier call: JSON text, or whatever value a client made of it.
+PastArguments = str | JsonObject | list[Any] | Bool | Int64 | Number | None
 
 
 class TextPart(Body):
-    type: Literal["text"]
+    type: Literal["text", "input_text", "output_text"]
     text: str
 
     def to_content(self) -> Content:
@@ -70,7 +72,7 @@ ContentPart = Annotated[TextPart | RefusalPart | ImagePart | VideoPart | Thinkin
 
 class CalledFunction(Body):
     name: str
-    arguments: str | JsonObject | None = None
+    arguments: PastArguments = None
 
 
 class PastToolCall(Body):

@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 from pydantic import Discriminator, Field, Tag
 
 from cleave.protocol import limits
-from cleave.protocol.bodies.base import Body, JsonObject, at_most, json_text
-from cleave.protocol.bodies.messages import RefusalPart
+from cleave.protocol.bodies.base import Body, at_most, json_text
+from cleave.protocol.bodies.messages import PastArguments, RefusalPart
 from cleave.protocol.responses.tools import CUSTOM_INPUT, SEARCH, ResponseTools, Toolbox
 from cleave.v1.inference_pb2 import Chat, Content, Message
 
@@ -91,10 +91,10 @@ class FunctionCallItem(Body):
     call_id: str
     name: str
     namespace: str | None = None
-    arguments: str
+    arguments: PastArguments = None
 
     def add_to(self, chat: Chat, tools: Toolbox) -> None:
-        _add_call(chat, self.call_id, tools.name_of(self.namespace, self.name), self.arguments)
+        _add_call(chat, self.call_id, tools.name_of(self.namespace, self.name), json_text(self.arguments, "input"))
 
 
 class CustomCallItem(Body):
@@ -123,7 +123,7 @@ class SearchCallItem(Body):
 
     type: Literal["tool_search_call"]
     call_id: str | None = None
-    arguments: JsonObject | str | None = None
+    arguments: PastArguments = None
 
     def add_to(self, chat: Chat, tools: Toolbox) -> None:
         if self.call_id:
