@@ -131,6 +131,13 @@ def test_look_aheads_of_zods_email_hold(text):
     assert not takes(enforceable(matching(ZOD_EMAIL), strict=True), text)
 
 
+def test_a_branch_of_one_of_has_only_its_own_properties_unless_it_says_otherwise():
+    fish = {"kind": "fish", "swims": True, "flies": True}
+    assert not takes(enforceable({"oneOf": [Fish.model_json_schema(), FLAG]}, strict=True), fish)
+    open_fish = Fish.model_json_schema() | {"additionalProperties": True}
+    assert takes(enforceable({"oneOf": [open_fish, FLAG]}, strict=True), fish)
+
+
 # Each with words that its refusal must have, and a value that is taken when it is not strict.
 UNENFORCEABLE = [
     ({"$ref": "#/$defs/Mode"}, "`$ref` at #/properties/v names '#/$defs/Mode'", [1]),

@@ -49,7 +49,8 @@ class Containers:
         schema: Schema = {"type": "object"}
         if properties:
             schema |= {"properties": properties, "required": list(shape.required)}
-        schema |= self._others(shape, rest, key_pattern) if listed is None else {"additionalProperties": False}
+        closed = listed is not None or (self._document.strict and _is_plain_branch(shape))
+        schema |= {"additionalProperties": False} if closed else self._others(shape, rest, key_pattern)
         return self._counted(shape, schema, members)
 
     def array(self, shape: ValueShape) -> Schema | None:
@@ -185,6 +186,12 @@ class Containers:
             if len(listed) <= _MOST_LISTED:
                 return listed
         return None
+
+
+def _is_plain_branch(shape: ValueShape) -> bool:
+    """Of a `oneOf`, with properties by name alone. Any further one is an invention, or belongs to another branch."""
+    described = any(atom.resource and atom.keywords.get("properties") for atom in shape.atoms)
+    return described and any(shape.each("oneOf")) and shape.keywords("object") <= {"properties", "required"}
 
 
 def _choices(names: list[str], least: int, most: int) -> Iterator[tuple[list[str], set[str]]]:
