@@ -86,7 +86,7 @@ def test_schemathesis_finds_no_server_error_and_no_reply_unlike_the_document(ins
             *("--phases", "coverage,fuzzing", "--request-timeout", 300, "--suppress-health-check", "all"),
         )
         print(report)
-        assert "Tested: 13" in report
+        assert f"Tested: {len(cluster.http.get('/openapi.json').json()['paths'])}" in report
         assert "Traceback" not in cluster.log
 
 

@@ -204,6 +204,18 @@ def test_each_kind_of_tool_gets_its_own_kind_of_call_and_takes_it_back(actor):
     assert (sent.namespace, sent.name) == ("mail", "send")
 
 
+def test_allowed_tools_limit_the_calls_and_leave_the_prompt_alone(actor):
+    actor.script(call("run", line="ls"))
+    fields = {"model": "actor", "input": HELLO, "tools": CODEX_TOOLS, "parallel_tool_calls": False}
+    free = actor.client.responses.create(**fields)
+    allowed = {"type": "allowed_tools", "tools": [{"type": "function", "name": "list"}, {"type": "web_search"}]}
+    forced = actor.client.responses.create(**fields, tool_choice=allowed | {"mode": "required"}, max_output_tokens=99)
+    assert [item.name for item in free.output + forced.output] == ["run", "list"]
+    unforced = actor.client.responses.create(**fields, tool_choice=allowed | {"mode": "auto"}, max_output_tokens=99)
+    assert "run" not in [getattr(item, "name", None) for item in unforced.output]
+    assert unforced.usage.input_tokens == free.usage.input_tokens
+
+
 def test_a_custom_tools_regular_expression_is_enforced(actor):
     actor.script(call("pick", input="none"))
     tool = {"type": "custom", "name": "pick", "format": {"type": "grammar", "syntax": "regex", "definition": "a|b"}}
