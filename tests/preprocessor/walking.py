@@ -6,6 +6,7 @@ import random
 import jsonschema
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
+FORMATS = jsonschema.FormatChecker(["date", "email", "ipv4", "uuid"])
 BYTES = LLTokenizer("byte")
 WEIGHTS = dict.fromkeys(range(33, 127), 1) | dict.fromkeys(b"abtfn012[{,@.", 8) | dict.fromkeys(b'"]}', 40)
 WEIGHTS |= {ord("\\"): 0.001, ord(" "): 0.001}
@@ -41,4 +42,4 @@ def samples(schema, count=20):
 
 
 def validator(schema):
-    return jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)(schema)
+    return jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)(schema, format_checker=FORMATS)
