@@ -236,7 +236,7 @@ class Settings(BaseModel):
     ] = ByteSize(0)
     kv_disk_dir: Annotated[
         Path | None,
-        BeforeValidator(lambda path: path or None),  # an unset shell variable must not mean the working folder
+        BeforeValidator(lambda path: None if path == "" else path),  # as from an unset variable: not the working folder
         _workers("A folder that keeps KV across restarts. Workers and models may share it. Default: none."),
     ] = None
     kv_disk_bytes: Annotated[
