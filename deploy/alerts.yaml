@@ -55,6 +55,14 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Decode of {{ $labels.model }} in {{ $labels.job }} is short of KV blocks. Add workers, or raise kv-cache-memory-bytes."
+      - alert: CleaveKvFetchesFail
+        expr: |
+          sum by (job, model) (rate(cleave_kv_computed_tokens_total{reason="failed"}[10m]))
+            / sum by (job, model) (rate(cleave_prompt_tokens_total[10m])) > 0.05
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Workers of {{ $labels.model }} in {{ $labels.job }} compute KV that they fail to fetch. Their logs say why."
       - alert: CleaveResumesOften
         expr: |
           sum by (job, model) (rate(cleave_resumes_total[10m]))

@@ -11,7 +11,7 @@ from tests.kubernetes.tools import ROOT, tool
 ALERTS = ROOT / "deploy/alerts.yaml"
 
 
-def dashboard_queries(model=".*"):
+def dashboard_queries(model):
     panels = json.loads((ROOT / "deploy/dashboard.json").read_text())["panels"]
     queries = [target["expr"] for panel in panels for target in panel["targets"]]
     return [

@@ -40,6 +40,10 @@ CASES = {
         {'cleave_kv_blocks_held{role="decode"}': "95x60", 'cleave_kv_blocks_capacity{role="decode"}': "100x60"},
         {'cleave_kv_blocks_held{role="decode"}': "70x60", 'cleave_kv_blocks_capacity{role="decode"}': "100x60"},
     ),
+    "CleaveKvFetchesFail": (
+        {'cleave_kv_computed_tokens_total{reason="failed"}': "0+9x60", "cleave_prompt_tokens_total": "0+90x60"},
+        {'cleave_kv_computed_tokens_total{reason="miss"}': "0+90x60", "cleave_prompt_tokens_total": "0+90x60"},
+    ),
     "CleaveNoLeader": (
         {'cleave_controller_leader{pod="a"}': "0x60"},
         {'cleave_controller_leader{pod="a"}': "0x60", 'cleave_controller_leader{pod="b"}': "1x60"},

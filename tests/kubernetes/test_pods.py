@@ -12,6 +12,7 @@ import pytest
 from huggingface_hub.constants import HF_HUB_CACHE
 
 from cleave.settings import MODEL_SERVICES, SERVICES, Settings
+from tests.adapters.folders import write_adapter, write_base
 from tests.checkpoints import tiny_checkpoint
 from tests.cluster.launch import SMOL, ClusterApi, until
 from tests.kubernetes.monitoring import Prometheus, alert_queries, dashboard_queries
@@ -56,7 +57,7 @@ def test_a_default_install_serves_is_closed_and_has_every_metric_that_is_named(n
             names = set(re.findall(r"\b(?:cleave|process)_\w+", " ".join(alert_queries())))
 
             def unanswered():
-                return [query for query in (*names, *dashboard_queries()) if not prometheus.query(query)]
+                return [query for query in (*names, *dashboard_queries(SMOL)) if not prometheus.query(query)]
 
             until(lambda: not unanswered(), what=lambda: str(unanswered()))
 
@@ -68,10 +69,10 @@ class Traffic(contextlib.ExitStack):
         super().__init__()
         self._client, self.replies = endpoint.client, []
 
-    def ask(self, prompt):
+    def ask(self, prompt, model="tiny"):
         extra = {"ignore_eos": True, "return_token_ids": True}
         chunks = self._client.completions.create(
-            model="tiny", prompt=prompt, max_tokens=TOKENS, temperature=0, stream=True, extra_body=extra
+            model=model, prompt=prompt, max_tokens=TOKENS, temperature=0, stream=True, extra_body=extra
         )
         return tuple(token for chunk in chunks for token in chunk.choices[0].completion_token_ids or ())
 
@@ -150,9 +151,14 @@ def test_a_rolling_upgrade_loses_no_request_and_mixes_no_fingerprints(namespace,
 
 def test_listed_models_come_and_go_while_the_others_serve(namespace, tmp_path, cache):
     claims = {"models": tmp_path / "models", "cache": cache, "kv": tmp_path / "kv"}
-    for family in ("llama", "bert"):
-        tiny_checkpoint(family, claims["models"] / family)
-    tiny = {"name": "tiny", "model": "/models/llama", "kvTiers": {"disk": {"enabled": True, "existingClaim": "kv"}}}
+    write_base("default", claims["models"] / "llama")
+    tiny_checkpoint("bert", claims["models"] / "bert")
+    tiny = {
+        "name": "tiny",
+        "model": "/models/llama",
+        "settings": {"lora-modules": [{"name": "tuned", "path": str(write_adapter("default", tmp_path / "tuned"))}]},
+        "kvTiers": {"disk": {"enabled": True, "existingClaim": "kv"}},
+    }
     others = [
         {"name": "embedder", "model": "/models/bert", "decode": {"enabled": False}},
         {"name": "reranker", "model": "cross-encoder/ms-marco-MiniLM-L6-v2", "decode": {"enabled": False}},
@@ -174,13 +180,14 @@ def test_listed_models_come_and_go_while_the_others_serve(namespace, tmp_path, c
 
         with Traffic(endpoint) as traffic:
             answers = traffic.answers()
+            assert traffic.ask(PROMPTS[0], "tuned") != answers[PROMPTS[0]]
             traffic.start()
             namespace.apply(values | {"models": [tiny, *others]})
             until(node.settled, 900)
-            assert (names()[0], sorted(names())) == ("tiny", ["embedder", "reranker", "tiny"])
+            assert (names()[0], sorted(names())) == ("tiny", ["embedder", "reranker", "tiny", "tuned"])
             assert "Succeeded" in namespace.helm("test", "x")
             namespace.apply(values | {"models": [tiny]})
-            until(lambda: node.settled() and names() == ["tiny"])
+            until(lambda: node.settled() and names() == ["tiny", "tuned"])
         assert all(reply == answers[prompt] for prompt, reply in traffic.replies)
         assert node.pods() == first_pods
         until(lambda: any(path.is_file() and path.stat().st_size > 1000 for path in claims["kv"].rglob("*")))
