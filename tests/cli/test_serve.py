@@ -68,7 +68,7 @@ def test_five_processes_serve_and_the_prompt_is_handed_over(cluster):
 
     sent, received = moved()
     cluster.client.completions.create(model=cluster.model, prompt=list(range(7000, 7321)), max_tokens=1)
-    assert moved() == (sent + 20, received + 20)
+    assert moved() == (sent + 21, received + 21)  # on a CPU, with the block of the last token
 
 
 def test_the_front_end_loads_no_paddle_and_everything_listens_on_loopback(cluster):
