@@ -123,6 +123,6 @@ class Rig(contextlib.ExitStack):
         self.collector = self.enter_context(Collector())
         self.flags = ("--otlp-traces-endpoint", self.collector.url, "--grace-period", 2)
 
-    def start(self, role):
-        self.services[role] = self.enter_context(Service(role, "--model", self.model, *self.flags))
+    def start(self, role, *flags):
+        self.services[role] = self.enter_context(Service(role, "--model", self.model, *self.flags, *flags))
         return self.services[role]

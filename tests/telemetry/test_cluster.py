@@ -25,7 +25,7 @@ def rig(tmp_path_factory):
     with Redis() as store, Rig(thinking_checkpoint(tmp_path_factory.mktemp("model"))) as rig:
         rig.redis = redis.Redis.from_url(store.url)
         rig.flags += ("--redis-url", store.url)
-        decode = rig.start("decode")
+        decode = rig.start("decode", "--local-prefill-tokens", 0)  # so small a model is quicker than any transfer
         until(lambda: decode.probe("/live") == 200)
         rig.live_before_listening = "is listening" not in decode.log
         rig.start("prefill")
@@ -78,8 +78,7 @@ def test_tokens_and_cache_hits_are_counted(rig):
     assert grew("cleave_cached_tokens_total") == 96  # six whole blocks of 16
     assert grew("cleave_generated_tokens_total") == 16
     assert 2 <= grew("cleave_token_gap_seconds_count") <= 14
-    # All but the last token, once: the second time, decode computes the three that it lacks.
-    assert rig.services["prefill"].scrape()("cleave_prefill_tokens_total") - computed == 99
+    assert rig.services["prefill"].scrape()("cleave_prefill_tokens_total") - computed == 100 + 4
     assert rig.services["postprocessor"].scrape()("cleave_replies_total", finish_reason="length") >= 2
     assert rig.services["preprocessor"].scrape()("cleave_prepare_seconds_count") >= 2
     assert rig.services["decode"].scrape()("cleave_decode_gap_seconds_count") >= 2
