@@ -4,9 +4,11 @@ from functools import partial
 
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from cleave import LLM, AsyncLLM, LoRARequest, SamplingParams
-from tests.adapters.folders import cases, write_adapter, write_base
+from cleave.adapters.files import read_adapter
+from tests.adapters.folders import CONFIG, PREFIX, WEIGHTS, cases, write_adapter, write_base
 from tests.cluster.launch import SMOL
 from tests.models.agreement import TOLERANCE
 from tests.models.running import BOTH_OPS
@@ -14,6 +16,7 @@ from tests.vision_cases import chat, openai_messages
 from tests.vision_checkpoints import tiny_vision_checkpoint
 
 OF_LLAMA = ["all-linear", "default", "rslora", "patterns", "one-layer", "head"]
+OF_EXPERTS = ["experts", "qwen-experts", "one-stack", "granite-experts"]
 SCORED = SamplingParams(max_tokens=1, prompt_logprobs=0)
 SAMPLED = SamplingParams(n=2, seed=3, max_tokens=20, ignore_eos=True, logprobs=2)
 PROMPT = [7, 8, 9] * 15  # which prompt lookup finds draft tokens in
@@ -60,11 +63,31 @@ def test_ranks_scales_patterns_and_layers_agree_with_peft(load, base, loras, ops
             assert_agrees(llm, lora.lora_name, lora)
 
 
-@pytest.mark.parametrize("case", ["tied-head", "moe", "shared-experts"])
-def test_other_families_agree_with_peft(load, tmp_path, case):
+@pytest.mark.parametrize("case", ["tied-head", "moe", "shared-experts", *OF_EXPERTS])
+@pytest.mark.parametrize("ops", BOTH_OPS)
+def test_other_families_agree_with_peft(load, tmp_path, case, ops):
     base = write_base(case, tmp_path)
-    with load(base) as llm:
+    with load(base, ops=ops) as llm:
         assert_agrees(llm, case, LoRARequest(case, 1, write_adapter(case, tmp_path / "lora", base)))
+
+
+def test_experts_that_were_saved_one_by_one_agree_too_and_keep_their_bits_in_a_mixed_batch(load, tmp_path):
+    """As peft saves them with transformers 4, which has a linear layer for each."""
+    base, stacked = write_base("experts", tmp_path / "base"), write_adapter("experts", tmp_path / "stacked")
+    tensors = {}
+    for name, (a, b, scale) in read_adapter(stacked).factors.items():
+        parts = [name.replace("gate_up", part) for part in ("gate", "up")] if "gate_up" in name else [name]
+        for part, own in zip(parts, np.split(b * scale, len(parts)), strict=True):
+            tensors[f"{PREFIX}{part}.lora_A.weight"] = np.pad(a, ((0, 16 - len(a)), (0, 0)))
+            tensors[f"{PREFIX}{part}.lora_B.weight"] = np.pad(own, ((0, 0), (0, 16 - len(a))))
+    (apart := tmp_path / "apart").mkdir()
+    save_file(tensors, apart / WEIGHTS)
+    (apart / CONFIG).write_text('{"r": 16, "lora_alpha": 16}')
+    asked = [None, LoRARequest("apart", 1, apart), LoRARequest("other", 2, write_adapter("experts", stacked, seed="2"))]
+    with load(base, enable_prefix_caching=False, max_num_batched_tokens=50) as llm:
+        alone = [llm.generate(PROMPT, SAMPLED, lora_request=lora)[0].outputs for lora in asked]
+        assert outputs(llm.generate([PROMPT] * 6, SAMPLED, lora_request=asked * 2)) == alone * 2
+        assert_agrees(llm, "experts", asked[1])
 
 
 def test_published_weights_agree_with_peft(tmp_path, cache_dir):
@@ -136,12 +159,12 @@ def test_blocks_on_disk_belong_to_the_adapter_s_content(load, base, loras, tmp_p
 
 
 @pytest.mark.models
-@pytest.mark.parametrize("case", ["tied-head", "shared-experts"])
-def test_other_families_give_the_same_bits_on_parallel_ranks(load, tmp_path, case):
+@pytest.mark.parametrize(("case", "whole"), [("tied-head", False), ("experts", False), ("experts", True)])
+def test_other_families_give_the_same_bits_on_parallel_ranks(load, tmp_path, case, whole):
     base, results = write_base(case, tmp_path / "base"), []
     lora = LoRARequest(case, 1, write_adapter(case, tmp_path / "lora", base))
     for size in (1, 4):
-        with load(base, tensor_parallel_size=size, enable_expert_parallel=size > 1 and "experts" in case) as llm:
+        with load(base, tensor_parallel_size=size, enable_expert_parallel=size > 1 and whole) as llm:
             results.append(outputs(llm.generate([PROMPT] * 2, SAMPLED, lora_request=[lora, None])))
     assert results[0] == results[1]
 

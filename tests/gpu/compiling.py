@@ -76,6 +76,7 @@ def call_the_rest(device):
         ops.full_attention(x, Attention(1, 1, 80, 1.0, None, head, head), ints([0, 2]), np.zeros((2, 40))),
         ops.full_attention(x, Attention(1, 1, 80, 1.0, bias=ops.tensors.from_numpy(np.ones(3)), reach=1), ints([0, 2])),
         ops.experts(x, ops.linear(x, table), Routing(2, False, serves=head, held=range(2)), *stacks, batch),
+        ops.experts(x, ops.linear(x, table), Routing(2, False, held=range(2)), *stacks, batch, Lora({}, 0, 64)),
     ):
         ops.tensors.buffer(y)
     pool = Strided(device.allocate(8192), 8192)

@@ -7,12 +7,15 @@ from cleave import LLM, LoRARequest, SamplingParams
 from tests.adapters.folders import cases, write_adapter, write_base
 from tests.ops.test_lora import *  # noqa: F403
 
+DENSE = ["all-linear", "head", "rslora"]
 FLAGS = {"device": "gpu", "max_num_batched_tokens": 64, "kv_cache_memory_bytes": 4 << 20, "max_model_len": 256}
 
 
-@pytest.mark.parametrize("quantization", [None, "wint8"])
-def test_a_mixed_batch_agrees_with_peft_and_has_each_reply_s_own_bits(tmp_path, quantization):
-    base, names = write_base("head", tmp_path / "base"), ["all-linear", "head", "rslora"]
+@pytest.mark.parametrize(
+    ("names", "quantization"), [(DENSE, None), (DENSE, "wint8"), (["experts", "shared-experts"], None)]
+)
+def test_a_mixed_batch_agrees_with_peft_and_has_each_reply_s_own_bits(tmp_path, names, quantization):
+    base = write_base(names[0], tmp_path / "base")
     loras = [LoRARequest(name, at, write_adapter(name, tmp_path / name, base)) for at, name in enumerate(names, 1)]
     replies = [cases()[name]["replies"][1] for name in names]
     prompts = [reply["prompt"] + reply["tokens"] for reply in replies]

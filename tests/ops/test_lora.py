@@ -5,8 +5,9 @@ import pytest
 from ml_dtypes import bfloat16
 from numpy.testing import assert_allclose, assert_array_equal
 
-from cleave.ops.base import Batch, Lora, LowRank
+from cleave.ops.base import Batch, Lora, LowRank, Routing
 from cleave.ops.reference.ops import ReferenceOps
+from tests.ops import maths
 from tests.ops.maths import assert_near, ints, normal, rounded, run
 
 OUTPUTS, RANK = 601, 128
@@ -66,6 +67,31 @@ def test_a_row_has_the_same_bits_alone_and_among_other_adapters(ops):
         assert_array_equal(apply(x[stop - 1 : stop], [(0, 1, slot)]), together[stop - 1 : stop])
         assert_array_equal(apply(x[start:stop], [(0, stop - start, slot)]), together[start:stop])
     assert_array_equal(apply(x[5:42], [(row, row + 1, 1) for row in range(37)]), together[5:42])
+
+
+def test_each_row_s_experts_get_its_adapter(ops):
+    count, width, inner, top_k, runs = 5, 50, 36, 2, [(0, 3, 1), (4, 6, 0)]
+    stacks = [normal(0, count, *shape, dtype=bfloat16, scale=0.2) for shape in ((2 * inner, width), (width, inner))]
+    x, logits, slots, expected = normal(2, 7, width), normal(3, 7, count), {}, {}
+    for slot, rank in enumerate((3, 20)):
+        layers, merged = [[]], [stack.astype(float) for stack in stacks]
+        for seed, matrix in enumerate([*merged[0], *merged[1]]):
+            a, b = normal(seed, rank, matrix.shape[1], scale=0.2), normal(slot + seed, len(matrix) - 4, rank, scale=0.2)
+            layers.append([LowRank(4, a, b)] if seed != slot else [])
+            matrix[4:] += b @ a * (seed != slot)
+        slots[slot], expected[slot] = ops.load_adapter(layers), maths.experts(x, logits, 0, top_k, True, *merged)
+    weights = [ops.load_experts(name, count, stack.__getitem__) for name, stack in zip("ud", stacks, strict=True)]
+
+    def apply(rows, runs=None):
+        lora = (Batch.of_rows(len(x[rows]), ints(runs)), Lora(slots, 1, 64)) if runs else ()
+        return run(ops, "experts", x[rows], logits[rows], Routing(top_k, True), *weights, *lora).copy()
+
+    together = apply(slice(None), runs)
+    for start, stop, slot in runs:
+        assert_near(together[start:stop], expected[slot][start:stop], 2**-5 if ops.device else 1e-5)
+    if not isinstance(ops, ReferenceOps):
+        assert_array_equal(together[[3, 6]], apply([3, 6]))
+        assert_array_equal(together[[2, 5]], apply([2, 5], [(0, 1, 1), (1, 2, 0)]))
 
 
 @pytest.mark.parametrize("runs", [[(0, 5, 0)], [(-1, 1, 0)], [(0, 2, 0), (1, 3, 1)], [(0, 1, 3)]])

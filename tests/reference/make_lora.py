@@ -25,6 +25,7 @@ from tests.vision_checkpoints import SPELLINGS, tiny_vision_checkpoint
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ALL = {"target_modules": "all-linear"}
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
+QUERY = {"target_modules": ["q_proj"]}
 SHARED = ["shared_experts.gate_proj", "shared_experts.up_proj", "shared_experts.down_proj"]
 PATTERNS = {
     "rank_pattern": {"v_proj": 20, r"layers\.1\.mlp\..*": 1},
@@ -41,6 +42,10 @@ CASES = {
     "tied-head": ("qwen3", 0.5, {"target_modules": ["q_proj", "lm_head"]}),
     "moe": ("granitemoe", 0.5, {"target_modules": ATTENTION}),
     "shared-experts": ("ernie4_5_moe", 0.5, {"target_modules": ["v_proj", *SHARED]}),
+    "experts": ("ernie4_5_moe", 0.3, ALL | {"r": 6}),  # with 5, two experts all but tie for one token
+    "qwen-experts": ("qwen3_moe", 0.3, ALL | {"r": 12, "use_rslora": True}),
+    "one-stack": ("qwen3_moe", 0.5, {"target_modules": [], "target_parameters": ["experts.down_proj"]}),
+    "granite-experts": ("granitemoe", 0.5, {"target_parameters": ["gate_up_proj", "router.weight"], **QUERY}),
     "bert": ("bert", 0.3, {"target_modules": ["query", "value", "output.dense"]}),
     "smolvlm": ("smolvlm", 0.3, ALL | {"r": 4}),
     "qwen-vl": ("qwen-vl", 0.3, ALL | {"r": 4}),

@@ -25,7 +25,6 @@ _MEANINGS = {
     "modules_to_save": "whole modules that were trained beside the adapter",
     "lora_bias": "a bias in each update",
     "bias": "trained biases",
-    "target_parameters": "updates of experts",
     "trainable_token_indices": "trained token embeddings",
     "layer_replication": "repeated layers",
     "alora_invocation_tokens": "activated LoRA",
@@ -41,6 +40,7 @@ class LoraConfig(Section):
     rank_pattern: dict[str, PositiveInt] = {}  # noqa: RUF012  # pydantic copies it
     alpha_pattern: dict[str, float] = {}  # noqa: RUF012
     target_modules: tuple[str, ...] | str = ()
+    target_parameters: tuple[str, ...] | None = None
     layers_to_transform: tuple[int, ...] | int | None = None
     base_model_name_or_path: str = ""
     revision: str | None = None
@@ -51,6 +51,9 @@ class LoraConfig(Section):
     def scale(self, module: str) -> float:
         rank = self.rank(module)
         return _matched(self.alpha_pattern, module, self.lora_alpha) / (math.sqrt(rank) if self.use_rslora else rank)
+
+    def targets(self, parameter: str) -> bool:
+        return any(f".{parameter}".endswith(f".{target}") for target in self.target_parameters or ())
 
     def left_out_by(self, module: str) -> str | None:
         """The key by which peft would plainly pass over this module's tensors."""

@@ -20,6 +20,7 @@ WEIGHTS = "adapter_model.safetensors"
 MAX_BYTES = 8 << 30
 
 _PREFIX = "base_model.model."
+_STACKS = ("down_proj", "gate_up_proj")  # of experts, the outermost wrapper's first
 _FACTOR = re.compile(r"(.+)\.lora_([AB])(?:\.default)?\.weight")
 
 
@@ -67,22 +68,36 @@ def read_adapter(folder: Path) -> AdapterFiles:
             copies[name.replace(".base_layer.", ".")] = array
     if not pairs:
         raise StartupError(f"{WEIGHTS} has no lora_A and lora_B tensors.")
-    factors = {module: _factors(config, module, pair) for module, pair in pairs.items()}
-    digest.update(repr([each.scale for each in factors.values()]).encode())
+    factors = {name: each for module, pair in pairs.items() for name, each in _factors(config, module, pair).items()}
+    digest.update(repr([(name, each.scale) for name, each in factors.items()]).encode())
     return AdapterFiles(folder, config, factors, copies, digest.digest())
 
 
-def _factors(config: LoraConfig, module: str, pair: dict[str, NDArray[Any]]) -> Factors:
+def _factors(config: LoraConfig, module: str, pair: dict[str, NDArray[Any]]) -> dict[str, Factors]:
+    """One module's, or each expert's where peft has updated their stack as one parameter."""
     if len(pair) < 2:
         raise StartupError(f"{WEIGHTS} lacks {module}.lora_{'B' if 'A' in pair else 'A'}.weight.")
-    a, b, rank = pair["A"], pair["B"], config.rank(module)
-    if key := config.left_out_by(module):
+    a, b, stack = pair["A"], pair["B"], _stack(config, module)
+    parameter = stack or (f"{module}.weight" if config.targets(f"{module}.weight") else None)
+    if not parameter and (key := config.left_out_by(module)):
         raise StartupError(f"{WEIGHTS} updates {module}, but {key} in {CONFIG} leaves it out.")
-    if a.shape[:1] != (rank,) or b.shape[1:2] != (rank,):
+    rank, scale = config.rank(parameter or module), config.scale(parameter or module)
+    count = max(1, len(a) // rank) if stack and a.ndim == b.ndim == 2 else 1
+    if a.shape[:1] != (count * rank,) or b.shape[1:2] != (count * rank,):
         raise StartupError(
             f"{CONFIG} gives {module} the rank {rank}, but its tensors have the shapes {list(a.shape)} and "
             f"{list(b.shape)}."
         )
     if not (np.isfinite(a).all() and np.isfinite(b).all()):
         raise StartupError(f"The update of {module} holds numbers that are not finite: its training has diverged.")
-    return Factors(a, b, config.scale(module))
+    if not stack:
+        return {module: Factors(a, b, scale)}
+    experts, _, name = stack.rpartition(".")  # a is [experts x rank, inputs], but b [outputs, rank x experts]
+    return {f"{experts}.{at}.{name}": Factors(a[at * rank :][:rank], b[:, at::count], scale) for at in range(count)}
+
+
+def _stack(config: LoraConfig, module: str) -> str | None:
+    """peft wraps the experts once for each stack that it targets, and names only the wrappers."""
+    experts, depth = module.replace(".base_layer", ""), module.count(".base_layer")
+    stacks = [stack for name in _STACKS if config.targets(stack := f"{experts}.{name}")]
+    return stacks[depth] if experts.endswith(".experts") and depth < len(stacks) else None

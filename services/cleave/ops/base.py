@@ -282,10 +282,12 @@ class Ops(ABC):
         gate_up: Weight,
         down: Weight,
         batch: Batch | None = None,
+        lora: Lora | None = None,
     ) -> Tensor:
         """Each row's weighted sum of down(gate(gate_up(x), "silu")) over its chosen experts.
 
-        `routing.serves` needs `batch`, and an `x` with all its rows.
+        `routing.serves` and `lora` need `batch`, and an `x` with all its rows. Each matrix of `gate_up`, and then of
+        `down`, is a layer of the adapters, from `lora.layer` on.
 
         In a group every rank gets the whole result, and in a batch-invariant implementation the bits of one rank.
         With `routing.held` the stacks are whole experts, whose outputs are merged before they are weighted and

@@ -158,6 +158,23 @@ class Expand(NamedTuple):
     width: int
 
 
+class ExpertLora(NamedTuple):
+    """Adds to each slot of `y` the update of its expert, in the adapter of its row."""
+
+    batch: WordsAt
+    layer: int  # of the first expert
+    first: int  # expert that this rank holds; the slots of `x` and `y` count from its first
+    experts: int
+    top_k: int
+    slots: IntsAt  # [rows, top_k] from `MoeSort`, as are
+    ends: WordsAt
+    routed: int  # whether `x` has the batch's rows, and not slots
+    x: FloatsAt
+    inputs: int
+    y: FloatsAt
+    width: int
+
+
 class RopeTable(NamedTuple):
     """Each row's cosines and then sines, of `angles` if given, else of its position times `frequencies`."""
 
@@ -257,7 +274,7 @@ class MoeCombine(NamedTuple):
 
 OPERATIONS = (
     Embed, Select, Apply, Norm, Pack, Matmul, RopeTable, WriteKV, Attend, Merge, MoeRoute, MoeSort, MoeCombine,
-    Shrink, Expand,
+    Shrink, Expand, ExpertLora,
 )  # fmt: skip
 
 

@@ -170,16 +170,36 @@ class CpuOps(Ops):
             return _attend(program, qkv, attention, pages, cos_sin, causal=False)
 
     def experts(
-        self, x: Any, router_logits: Any, routing: Routing, gate_up: Any, down: Any, batch: Batch | None = None
+        self,
+        x: Any,
+        router_logits: Any,
+        routing: Routing,
+        gate_up: Any,
+        down: Any,
+        batch: Batch | None = None,
+        lora: Lora | None = None,
     ) -> CpuTensor:
         experts, top_k, rows, held = router_logits.width, routing.top_k, x.count, routing.held
         check_experts(x, router_logits, routing, gate_up, down)
         require(experts < op.SCRATCH_FLOATS - op.LANES, f"{experts} experts are too many.")
 
+        def adapted(y: CpuTensor, inputs: CpuTensor, layer: int) -> CpuTensor:
+            if lora is not None:
+                assert batch is not None
+                require(lora.rank <= op.SCRATCH_FLOATS, f"An expert's update cannot have the rank {lora.rank}.")
+                check_rows(x, program.rows(batch), x.width)
+                program.bounds.adapters = lora.slots
+                routes = held.start if held else 0, down.count, top_k, chosen.memory, ends.memory
+                tensors = inputs is x, inputs.memory, inputs.width, y.memory, y.width
+                program.emit(op.ExpertLora(program.place(batch), lora.layer + layer, *routes, *tensors))
+            return y
+
         def run_experts(slots: RowCount, ends: CpuTensor, sources: CpuTensor) -> CpuTensor:
             """Each slot's expert on its row."""
-            hidden: Any = self.gate(_matmul(program, x, gate_up, slots, ends.memory, sources=sources.memory), "silu")
-            return _matmul(program, hidden if held else self.gather(hidden, down.inputs), down, slots, ends.memory)
+            both = adapted(_matmul(program, x, gate_up, slots, ends.memory, sources=sources.memory), x, 0)
+            hidden: Any = self.gate(both, "silu")
+            hidden = hidden if held else self.gather(hidden, down.inputs)
+            return adapted(_matmul(program, hidden, down, slots, ends.memory), hidden, down.count)
 
         with self._program() as program:
             serves: Any = routing.serves

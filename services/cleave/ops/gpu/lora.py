@@ -8,7 +8,7 @@ Their places count in groups too.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from ml_dtypes import bfloat16
@@ -21,6 +21,8 @@ from cleave.ops.gpu.driver.arguments import Pointer, cdiv
 from cleave.ops.gpu.kernels.lora import expand, shrink
 from cleave.ops.gpu.kernels.rows import select
 from cleave.ops.gpu.matmul import LazyMatmul
+from cleave.ops.gpu.queue import LaunchQueue
+from cleave.ops.gpu.tensors import GpuTensor
 
 _TILE_ROWS = 16
 _SPARE_PROGRAMS = 32  # for tiles that are not full; a program takes several tiles if there are more
@@ -50,6 +52,37 @@ def upload_adapter(device: Device, layers: Sequence[Sequence[LowRank]]) -> Buffe
     return device.upload(np.concatenate(pieces))
 
 
+class ExpertChoices(NamedTuple):
+    """Where the rows of a result are experts' choices."""
+
+    chosen: Pointer | None = None  # [rows, top_k]
+    held: range = range(1)
+    top_k: int = 1
+    per_row: int = 1  # choices for each row of the input
+
+
+def add_updates(
+    queue: LaunchQueue, x: GpuTensor, sums: Pointer, width: int, lora: Lora, batch: Batch, choices: ExpertChoices
+) -> None:
+    """To float32 `sums`, which a matmul has made of `x`."""
+    (slots, layer, rank), height = lora, _TILE_ROWS if choices.chosen is None else 1
+    rows, splits = x.count.rows * choices.per_row, min(_MOST_SPLITS, cdiv(x.width, _LEAST_SHARE))
+
+    def fill(batch: Batch) -> NDArray[Any]:
+        tiles = [(row | count << 32, each.address) for row, count, each in adapter_tiles(batch, slots, height)]
+        return np.concatenate([[len(tiles)], np.array(tiles, np.uint64).ravel().view(np.int32)])
+
+    plan = queue.numbers(batch, f"lora by {height}", 1 + 4 * (rows // choices.top_k), fill)
+    common: dict[str, Any] = {"plan": plan, "layer": layer, "chosen": choices.chosen, "TOP_K": choices.top_k}
+    common |= {"first_expert": choices.held.start, "experts": len(choices.held)}
+    common |= {"hidden": queue.allocate(rows, splits * rank, "fp32"), "RANK": rank, "SPLITS": splits}
+    programs, share = min(rows, rows // height + _SPARE_PROGRAMS), cdiv(x.width, splits * _DEPTH) * _DEPTH
+    inputs = {"x": x.exactly("bf16"), "PER_ROW": choices.per_row, "INPUTS": x.width, "SHARE": share, "DEPTH": _DEPTH}
+    queue.launch(Launch(shrink, (programs, rank // RANK_GROUP, splits), common | inputs))
+    outputs = {"y": sums, "OUTPUTS": width, "COLUMNS": _COLUMNS}
+    queue.launch(Launch(expand, (programs, cdiv(width, _COLUMNS)), common | outputs))
+
+
 @dataclass(frozen=True, eq=False)
 class LazyLora:
     """A recipe for `GpuTensor`. Nothing is fused into it, and it rounds only where the matmul alone would."""
@@ -59,20 +92,8 @@ class LazyLora:
     batch: Batch
 
     def __call__(self, y: Pointer) -> None:
-        queue, x, width, (slots, layer, rank) = self.matmul.queue, self.matmul.x, self.matmul.matrix.outputs, self.lora
-        rows, splits = x.count.rows, min(_MOST_SPLITS, cdiv(x.width, _LEAST_SHARE))
-
-        def fill(batch: Batch) -> NDArray[Any]:
-            tiles = [(row | count << 32, each.address) for row, count, each in adapter_tiles(batch, slots, _TILE_ROWS)]
-            return np.concatenate([[len(tiles)], np.array(tiles, np.uint64).ravel().view(np.int32)])
-
-        self.matmul(sums := y if y.kind == "fp32" else queue.allocate(rows, width, "fp32"))
-        common: dict[str, Any] = {"plan": queue.numbers(self.batch, "lora", 1 + 4 * rows, fill), "layer": layer}
-        common |= {"hidden": queue.allocate(rows, splits * rank, "fp32"), "RANK": rank, "SPLITS": splits}
-        programs, share = min(rows, rows // _TILE_ROWS + _SPARE_PROGRAMS), cdiv(x.width, splits * _DEPTH) * _DEPTH
-        inputs = {"x": x.exactly("bf16"), "INPUTS": x.width, "SHARE": share, "DEPTH": _DEPTH}
-        queue.launch(Launch(shrink, (programs, rank // RANK_GROUP, splits), common | inputs))
-        outputs = {"y": sums, "OUTPUTS": width, "COLUMNS": _COLUMNS}
-        queue.launch(Launch(expand, (programs, cdiv(width, _COLUMNS)), common | outputs))
+        queue, x, width = self.matmul.queue, self.matmul.x, self.matmul.matrix.outputs
+        self.matmul(sums := y if y.kind == "fp32" else queue.allocate(x.count.rows, width, "fp32"))
+        add_updates(queue, x, sums, width, self.lora, self.batch, ExpertChoices())
         if sums is not y:
-            queue.each_row(select, rows, width, x=sums, sources=None, y=y)
+            queue.each_row(select, x.count.rows, width, x=sums, sources=None, y=y)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
@@ -202,16 +203,31 @@ class GpuOps(Ops):
         return attending.full_attention(self._queue, qkv, attention, starts, angles)
 
     def experts(
-        self, x: Any, router_logits: Any, routing: Routing, gate_up: Any, down: Any, batch: Batch | None = None
+        self,
+        x: Any,
+        router_logits: Any,
+        routing: Routing,
+        gate_up: Any,
+        down: Any,
+        batch: Batch | None = None,
+        lora: Lora | None = None,
     ) -> GpuTensor:
         queue, group = self._queue, self.group
         check_experts(x, router_logits, routing, gate_up, down)
         tokens = self._tokens(batch) if batch is not None and routing.serves is not None else None
         moe = MoeDispatch(queue, router_logits, routing, gate_up, tokens, Pointer(self.drawn, "i32"))
-        hidden = moe.matmul(x, gate_up, "silu")
+        hidden: Any
+        if lora is None:
+            hidden, project = moe.matmul(x, gate_up, "silu"), partial(moe.matmul, matrix=down, gate=None)
+        else:
+            assert batch is not None
+            check_rows(x, queue.rows(batch), x.width)
+            hidden = self.gate(moe.lora_matmul(x, gate_up, lora, batch, routed=True), "silu")
+            later = lora._replace(layer=lora.layer + down.count)
+            project = partial(moe.lora_matmul, matrix=down, lora=later, batch=batch, routed=False)
         if group is not None and routing.held is None:
-            return self.gather(moe.combine(moe.matmul(self.gather(hidden, down.inputs), down, None)), x.width)
-        outputs = moe.matmul(hidden, down, None, zeroed=group is not None)
+            return self.gather(moe.combine(project(self.gather(hidden, down.inputs))), x.width)
+        outputs = project(hidden, zeroed=group is not None)
         if group is not None and x.count.rows:
             queue.exchange(group.merge, outputs.stored().buffer)
         return moe.combine(outputs)

@@ -145,8 +145,24 @@ class ReferenceOps(Ops):
         )
 
     def experts(
-        self, x: Any, router_logits: Any, routing: Routing, gate_up: Any, down: Any, batch: Batch | None = None
+        self,
+        x: Any,
+        router_logits: Any,
+        routing: Routing,
+        gate_up: Any,
+        down: Any,
+        batch: Batch | None = None,
+        lora: Lora | None = None,
     ) -> Any:
+        def matmul(x: Any, weight: Any, layer: int, rows: NDArray[Any]) -> Any:
+            """`x` stands for these rows of the batch."""
+            if lora is None or batch is None or batch.adapters is None:
+                return self.linear(x, weight)
+            runs = np.column_stack([np.searchsorted(rows, batch.adapters[:, :2]), batch.adapters[:, 2]])
+            return self.lora_linear(
+                x, weight, None, lora._replace(layer=lora.layer + layer), Batch.of_rows(len(rows), runs)
+            )
+
         if not x.shape[0]:
             return x
         probabilities = functional.softmax(router_logits, axis=-1)
@@ -163,10 +179,11 @@ class ReferenceOps(Ops):
         parts = paddle.zeros([chosen.size, width])  # a row for each choice
         for expert in np.intersect1d(chosen, held):
             slots, own = np.flatnonzero(chosen == expert), expert - held.start
-            hidden = self.gate(self.linear(_take(x, slots // routing.top_k), gate_up[own]), "silu")
+            rows = slots // routing.top_k
+            hidden = self.gate(matmul(_take(x, rows), gate_up[own], own, rows), "silu")
             if routing.held is None:
                 hidden = self.gather(hidden, down[own].shape[1])
-            paddle.scatter_(parts, paddle.to_tensor(slots), self.linear(hidden, down[own]))
+            paddle.scatter_(parts, paddle.to_tensor(slots), matmul(hidden, down[own], len(down) + own, rows))
         if self.group and routing.held:
             self.group.merge(_buffer(parts := parts.flatten()))
         y = (parts.reshape([*chosen.shape, width]) * paddle.to_tensor(weights[..., None])).sum(axis=1)

@@ -29,6 +29,7 @@ KERNELS: dict[type, tuple[Any, Any]] = {
     ops.MoeCombine: (rows.plan_rows, moe.combine),
     ops.Shrink: (lora.plan_shrink, lora.shrink),
     ops.Expand: (lora.plan_expand, lora.expand),
+    ops.ExpertLora: (lora.plan_experts, lora.update_experts),
 }
 
 

@@ -1,6 +1,6 @@
 """LoRA's two thin matmuls. Each tile of rows brings its own adapter, so one program serves every mix of them."""
 
-from cleave.ops.cpu.instructions import LANES, Expand, LoraLayer, LoraUpdate, Shrink
+from cleave.ops.cpu.instructions import LANES, Expand, ExpertLora, LoraLayer, LoraUpdate, Shrink
 from cleave.ops.cpu.kernels.language import (
     Pointer,
     address,
@@ -21,12 +21,8 @@ HEIGHT = 4  # rows whose sums stay in registers
 SPAN = 512  # outputs in an item
 FETCH_DISTANCE = 2048  # bytes
 
-read_shrink, read_expand, read_layer, read_update = (
-    reader(Shrink),
-    reader(Expand),
-    reader(LoraLayer),
-    reader(LoraUpdate),
-)
+read_shrink, read_expand, read_experts = reader(Shrink), reader(Expand), reader(ExpertLora)
+read_layer, read_update = reader(LoraLayer), reader(LoraUpdate)
 
 
 @kernel
@@ -90,3 +86,33 @@ def expand(words: Pointer, item: int, scratch: Pointer) -> None:
             for output in range(first, min(update.outputs, start + SPAN - update.first_output), LANES):
                 b, columns = update.b + output * update.rank, update.outputs - output
                 add_products(hidden, op.rank, end - row, b, update.rank, y + output, op.width, columns)
+
+
+@kernel
+def plan_experts(words: Pointer, threads: int) -> int:
+    op = read_experts(words)
+    return read_batch(op.batch).lora_tiles * op.top_k
+
+
+@kernel
+def update_experts(words: Pointer, item: int, scratch: Pointer) -> None:
+    """One choice of each of a tile's rows, through both matmuls. They seldom share an expert, so each goes alone."""
+    op = read_experts(words)
+    tile, ends = read_batch(op.batch).lora_plan + 3 * (item // op.top_k), op.ends + op.first
+    first_slot = op.ends[op.first - 1] if op.first else 0
+    for row in range(tile[0], tile[0] + tile[1]):
+        slot, expert = op.slots[row * op.top_k + item % op.top_k], 0
+        if not first_slot <= slot < ends[op.experts - 1]:
+            continue
+        while ends[expert] <= slot:
+            expert += 1
+        layer = read_layer(words_at(tile[2]) + (op.layer + expert) * LAYER_WORDS)
+        x, y = op.x + (row if op.routed else slot - first_slot) * op.inputs, op.y + (slot - first_slot) * op.width
+        for rank in range(0, layer.groups * LANES, LANES):
+            store(scratch + rank, splat(0), LANES)
+            add_products(x, 0, 1, layer.a + rank * op.inputs, op.inputs, scratch + rank, 0, LANES)
+        for index in range(layer.updates):
+            update = read_update(layer.each + index * UPDATE_WORDS)
+            for output in range(0, update.outputs, LANES):
+                b, target = update.b + output * update.rank, y + update.first_output + output
+                add_products(scratch + update.first_rank, 0, 1, b, update.rank, target, 0, update.outputs - output)

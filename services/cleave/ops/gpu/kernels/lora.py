@@ -1,6 +1,7 @@
 """LoRA's two thin matmuls. Each tile of rows brings its adapter's address, so one graph serves every mix of them.
 
 A plan is the number of tiles, then for each its first row, its rows, and the two halves of that address.
+For experts a tile has one row, and stands for each of its TOP_K choices in turn, whose layers go by `chosen`.
 `cleave.ops.gpu.lora` lays an adapter out.
 """
 
@@ -10,12 +11,25 @@ from cleave.ops.gpu.kernels.prelude import at, begin, jit
 
 
 @jit
-def _tile(plan: tl.tensor, index: tl.tensor, layer: tl.tensor) -> tuple[tl.tensor, ...]:
+def _tile(
+    plan: tl.tensor,
+    chosen: tl.tensor,
+    index: tl.tensor,
+    layer: tl.tensor,
+    first_expert: tl.tensor,
+    experts: tl.tensor,
+    TOP_K: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
     """Its 16 rows and which of them count; its adapter's numbers, its words, and those of the layer."""
-    tile, within = plan + 1 + 4 * index, tl.arange(0, 16)[:, None]
+    tile, within = plan + 1 + 4 * (index // TOP_K), tl.arange(0, 16)[:, None]
     address = (tl.load(tile + 3).to(tl.int64) << 32) | (tl.load(tile + 2).to(tl.int64) & 0xFFFFFFFF)
     numbers, words = address.to(tl.pointer_type(tl.bfloat16)), address.to(tl.pointer_type(tl.int32))
-    return tl.load(tile) + within, within < tl.load(tile + 1), tl.multiple_of(numbers, 16), words, words + 4 * layer
+    first, rows, record = tl.load(tile) * TOP_K + index % TOP_K, tl.load(tile + 1), words + 4 * layer
+    if chosen is not None:
+        expert = tl.load(chosen + first) - first_expert
+        held = (expert >= 0) & (expert < experts)
+        rows, record = tl.where(held, rows, 0), record + 4 * tl.where(held, expert, 0)
+    return first + within, within < rows, tl.multiple_of(numbers, 16), words, record
 
 
 @jit
@@ -24,6 +38,11 @@ def shrink(
     plan: tl.tensor,
     hidden: tl.tensor,
     layer: tl.tensor,
+    chosen: tl.tensor,
+    first_expert: tl.tensor,
+    experts: tl.tensor,
+    TOP_K: tl.constexpr,
+    PER_ROW: tl.constexpr,
     INPUTS: tl.constexpr,
     RANK: tl.constexpr,
     SPLITS: tl.constexpr,
@@ -35,14 +54,14 @@ def shrink(
     PITCH: tl.constexpr = (INPUTS + 15) // 16 * 16
     group, split = tl.program_id(1), tl.program_id(2)
     rank = 16 * group + tl.arange(0, 16)
-    for index in range(tl.program_id(0), tl.load(plan), tl.num_programs(0)):
-        row, own, numbers, _, record = _tile(plan, index, layer)
+    for index in range(tl.program_id(0), tl.load(plan) * TOP_K, tl.num_programs(0)):
+        row, own, numbers, _, record = _tile(plan, chosen, index, layer, first_expert, experts, TOP_K)
         if group < tl.load(record):
             a = numbers + 16 * tl.load(record + 1).to(tl.int64) + rank[:, None] * PITCH
             sums = tl.zeros((16, 16), tl.float32)
             for k in range(0, SHARE, DEPTH):
                 place = split * SHARE + k + tl.arange(0, DEPTH)[None, :]
-                inputs = tl.load(at(x, row, place, INPUTS), own & (place < INPUTS), 0.0)
+                inputs = tl.load(at(x, row // PER_ROW, place, INPUTS), own & (place < INPUTS), 0.0)
                 sums = tl.dot(inputs, tl.load(a + place, place < PITCH, 0.0).T, sums)
             tl.store(at(hidden, row, split * RANK + rank[None, :], SPLITS * RANK), sums, own)
 
@@ -53,6 +72,10 @@ def expand(
     plan: tl.tensor,
     y: tl.tensor,
     layer: tl.tensor,
+    chosen: tl.tensor,
+    first_expert: tl.tensor,
+    experts: tl.tensor,
+    TOP_K: tl.constexpr,
     OUTPUTS: tl.constexpr,
     RANK: tl.constexpr,
     SPLITS: tl.constexpr,
@@ -62,8 +85,8 @@ def expand(
     begin()
     start, sixteen = tl.program_id(1) * COLUMNS, tl.arange(0, 16)[None, :]
     column = start + tl.arange(0, COLUMNS)
-    for index in range(tl.program_id(0), tl.load(plan), tl.num_programs(0)):
-        row, own, numbers, words, record = _tile(plan, index, layer)
+    for index in range(tl.program_id(0), tl.load(plan) * TOP_K, tl.num_programs(0)):
+        row, own, numbers, words, record = _tile(plan, chosen, index, layer, first_expert, experts, TOP_K)
         for number in range(tl.load(record + 2)):
             update = words + tl.load(record + 3) + 5 * number
             first, outputs = tl.load(update), tl.load(update + 1)
