@@ -83,7 +83,7 @@ def test_no_reply_comes_from_the_wrong_model_under_load_and_kills(tmp_path):
 
         def ask(model):
             reply = complete(cluster, model, max_tokens=60, return_token_ids=True).raise_for_status().json()
-            return reply["model"], reply["choices"][0]["token_ids"]
+            return reply["model"], reply["choices"][0]["completion_token_ids"]
 
         def keep_asking(model):
             while not stop.is_set():
