@@ -68,6 +68,16 @@ def test_a_model_whose_members_all_died_is_waited_for_until_the_recovery_timeout
     assert list(roster.names()) == ["second"]
 
 
+@pytest.mark.parametrize(("deployment", "names"), [("old", ["second", "new"]), ("new", ["old", "second", "new"])])
+def test_a_dead_model_gives_way_only_to_a_revision_of_its_own_deployment(deployment, names):
+    old, second, new = chain("k1", "old"), chain("k2", "second", started=2), chain("k3", "new", started=3)
+    old[0].deployment, second[0].deployment, new[0].deployment = "old", "second", deployment
+    roster = roster_of(old + second)
+    roster.replace(second, lost={each.peer.id for each in old})
+    roster.replace(second + new)
+    assert list(roster.names()) == names
+
+
 def test_a_new_revision_of_one_name_takes_over():
     old, new = chain("k1", "chat"), chain("k2", "chat")
     roster = roster_of(old + new)

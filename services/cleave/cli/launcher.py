@@ -161,7 +161,7 @@ class Launcher:
     async def _forget(self, child: Child) -> None:
         if child.member_id:
             with contextlib.suppress(StoreUnreachable):
-                await self._store.leave(child.member_id)
+                await self._store.lose(child.member_id)
 
     def _match(self, members: list[Member]) -> dict[Child, Member]:
         own = {(member.host, member.pid): member for member in members}

@@ -28,8 +28,6 @@ class HostPlan:
         for given in entries:
             with about(given, entries):
                 entry, checkpoint = _opened(replace(given, settings=with_adapters(given.settings)))
-                if any(other.checkpoint.key == checkpoint.key for other in wanted):  # its flags may differ
-                    entry = entry.changed(deployment=entry.settings.deployment_name)
                 wanted.append(_wanted(entry, checkpoint, _label(entry, entries)))
             self.entries.append(entry)
         self._models = list(allot_together(wanted))

@@ -41,9 +41,11 @@ class Catalog:
             if preprocessors := [member for member in members if member.role == "preprocessor"] or old.preprocessors:
                 started = min(old.started, *(member.started for member in members))
                 revisions[key] = _Revision(preprocessors, {member.peer.id for member in members}, started)
-        now, succeeded = time.monotonic(), bool(revisions.keys() - self._revisions.keys())
+        now = time.monotonic()
+        renewed = {new.preprocessors[0].deployment for key, new in revisions.items() if key not in self._revisions}
         for key, old in self._revisions.items():
             died = old.until < math.inf or not old.member_ids.isdisjoint(lost)
+            succeeded = old.preprocessors[0].deployment in renewed
             if key not in revisions and old.until > now and not succeeded and (died or not revisions):
                 old.until = min(old.until, now + self._patience)
                 revisions[key] = old

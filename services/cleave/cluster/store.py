@@ -80,11 +80,15 @@ class Store:
     async def leave(self, member_id: str) -> None:
         await self._run("leave", member_id)
 
+    async def lose(self, member_id: str) -> None:
+        """Tells of a member's death before its silence does."""
+        await self._run("lose", member_id)
+
     async def members(self) -> list[Member]:
         return [Member.FromString(record) for record in await self._run("members")]
 
     async def lost(self) -> set[str]:
-        """The members that have lately fallen silent, unlike those that left."""
+        """The members that have lately died or fallen silent, unlike those that left."""
         return {member_id.decode() for member_id in await self._run("lost")}
 
     async def exchange(

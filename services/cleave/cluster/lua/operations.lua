@@ -23,15 +23,17 @@ local function remove(id)
   announce()
 end
 
-local function expire()
-  for _, id in ipairs(call('ZRANGEBYSCORE', P .. 'alive', '-inf', now)) do
-    remove(id)
-    call('ZADD', P .. 'lost', now, id)
-    call('ZREMRANGEBYSCORE', P .. 'lost', '-inf', now - 60000)
-  end
+local function lose(id)
+  remove(id)
+  call('ZADD', P .. 'lost', now, id)
+  call('ZREMRANGEBYSCORE', P .. 'lost', '-inf', now - 60000)
 end
 
-local operations = {update_index = update_index, find_holders = find_holders}
+local function expire()
+  for _, id in ipairs(call('ZRANGEBYSCORE', P .. 'alive', '-inf', now)) do lose(id) end
+end
+
+local operations = {lose = lose, update_index = update_index, find_holders = find_holders}
 
 function operations.beat(id, record, lifetime, fleet, fingerprint, slots, context, draining, queued_tokens)
   call('SET', P .. 'epoch', stamp, 'NX')

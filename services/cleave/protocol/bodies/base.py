@@ -21,7 +21,7 @@ Bool = Annotated[bool, Field(strict=True)]
 Number = Annotated[float, Field(strict=True, allow_inf_nan=False)]
 TokenId = Annotated[int, Field(strict=True, ge=-(2**31), le=2**31 - 1)]
 Int32 = Annotated[TokenId, BeforeValidator(_whole)]
-Int64 = Annotated[int, Field(strict=True, ge=-(2**63), le=2**63 - 1)]
+Int64 = Annotated[int, Field(strict=True, ge=-(2**63), le=2**63 - 1), BeforeValidator(_whole)]
 TokenList = Annotated[list[TokenId], Field(fail_fast=True)]
 JsonObject = dict[str, Any]
 # Fields that would change the answer and so cannot be ignored, each with what to do instead.
