@@ -129,6 +129,7 @@ class Worker:
             pinned = self.kv.pin(owner, self.kv.blocks_for(len(job.token_ids)) - first)
             self.kv.kept_elsewhere(owner, await prefill.prefill(job, chain, self, first, outcome))
             self.kv.unpin(pinned, len(pinned.blocks))
+            owner.work = outcome.computed
         else:
             await self._compute(owner, outcome)
         outcome.ttft += _now()
@@ -199,7 +200,7 @@ class Worker:
         self.tokens += chunk + steps * len(streams)
         if chunk:
             self.kv.commit(owner, owner.computed + chunk)
-            outcome.computed += chunk
+            outcome.computed = owner.work = outcome.computed + chunk
             if owner.computed < len(owner.token_ids):
                 self._prompts.rotate(-1)
             else:
@@ -230,7 +231,7 @@ class Cluster:
         workers = [Worker(self, role) for role in ["prefill"] * prefills + ["decode"] * decodes]
         self.workers = {worker.member.peer.id: worker for worker in workers}
         self._gateway, self._changes, self._turn, self._waiting = new_member("gateway"), Changes(""), 0, {}
-        self._clock = patch("cleave.kv.pool.time", SimpleNamespace(monotonic=asyncio.get_running_loop().time))
+        self._clock = patch("cleave.kv.eviction.time", SimpleNamespace(monotonic=asyncio.get_running_loop().time))
 
     def member(self, role, slots):
         made = new_member(role)

@@ -34,7 +34,6 @@ class Sequence(BlockOwner):
         self.admitted = False
         self.admissions = 0  # how often it has been given blocks
         self.in_flight: Chunk | None = None  # its share of a step that is launched and not yet collected
-        self.work = 0  # prompt tokens that any worker has run through the model for it
         self.last_state = b""  # its last token's hidden state, where prefill has run that token too
         self.preempted = False
         self.overtaken = 0  # tokens of later sequences that were let in while it waited

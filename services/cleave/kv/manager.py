@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
+from cleave.kv.eviction import Standing
 from cleave.kv.hashes import HashChain
 from cleave.kv.memory import KVMemory
 from cleave.kv.pool import BlockPool, BorrowedBlocks, CacheListener
@@ -26,6 +27,7 @@ class BlockOwner:
     def __init__(self, job: Job, token_ids: list[int]) -> None:
         self.job = job
         self.token_ids = token_ids
+        self.work = 0  # prompt tokens that any worker has run through the model for it; written by the scheduler
         # Written by the manager alone:
         self.blocks = array("i")  # its block table
         self.computed = 0  # tokens whose KV is in `blocks`
@@ -148,9 +150,10 @@ class KVCacheManager:
     def free(self, owner: BlockOwner) -> None:
         """At once, even with a step in flight: whatever writes to the blocks next comes after that on the device."""
         first, stop = owner.duplicates.start, owner.duplicates.stop
-        self._pool.release(owner.blocks[stop:])
-        self._pool.release(owner.blocks[first:stop], duplicates=True)
-        self._pool.release(owner.blocks[:first])
+        standing: Standing = "reused" if 2 * owner.work <= len(owner.job.token_ids) else "ordinary"
+        self._pool.release(owner.blocks[stop:], standing)
+        self._pool.release(owner.blocks[first:stop], "duplicate")
+        self._pool.release(owner.blocks[:first], standing)
         if owner.chain is not None and (full := owner.chain.hashes[: owner.computed // self._size]):
             for listener in self._pool.listeners:
                 listener.used(full)

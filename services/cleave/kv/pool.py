@@ -1,9 +1,9 @@
 """Who holds each KV block, and which idle blocks still hold a prefix. No tensor is touched here."""
 
-import math
-import time
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Iterable, Reversible, Sequence
+
+from cleave.kv.eviction import IdleBlocks, Standing
 
 
 class CacheListener:
@@ -23,10 +23,7 @@ class CacheListener:
 
 
 class BlockPool:
-    """A block is free, held by one or more owners, or idle in the cache until its room is needed.
-
-    An idle one is a duplicate if another worker keeps it too. Those go first, so that the pools add up to one cache.
-    """
+    """A block is free, held by one or more owners, or idle in the cache until its room is needed."""
 
     def __init__(self, total: int) -> None:
         self.total = total
@@ -34,8 +31,7 @@ class BlockPool:
         self.evictions = [0] * total  # of each block so far
         self._owners = [0] * total
         self._free = list(reversed(range(total)))  # a stack: pages that were touched before are used first
-        self._idle: OrderedDict[int, float] = OrderedDict()  # and since when; least recently used first
-        self._duplicates: OrderedDict[int, None] = OrderedDict()  # the other idle ones
+        self._idle = IdleBlocks()
         self._given: deque[int] = deque(maxlen=total)  # to other workers, and not yet among the duplicates
         self._by_hash: dict[bytes, int] = {}
         self._hashes: dict[int, bytes] = {}
@@ -50,14 +46,11 @@ class BlockPool:
 
     @property
     def cached(self) -> int:
-        return len(self._idle) + len(self._duplicates)
+        return len(self._idle)
 
     @property
     def lifetime(self) -> float:
-        """The seconds that an idle block would last, at the pace at which they have come."""
-        if not self._idle:
-            return math.inf
-        return (time.monotonic() - next(iter(self._idle.values()))) * self.available / len(self._idle)
+        return self._idle.lifetime(self.available)
 
     def match(self, hashes: Iterable[bytes]) -> list[int]:
         """The blocks of the leading hashes that are known."""
@@ -85,24 +78,19 @@ class BlockPool:
     def hold(self, blocks: Iterable[int]) -> None:
         self._take_given()
         for block in blocks:
+            if not self._owners[block] and block in self._hashes:
+                self._idle.remove(block)
             self._owners[block] += 1
-            if self._idle.pop(block, None) is None:
-                self._duplicates.pop(block, None)
 
-    def release(self, blocks: Reversible[int], *, duplicates: bool = False) -> None:
+    def release(self, blocks: Reversible[int], standing: Standing = "ordinary") -> None:
         self._take_given()
-        now = time.monotonic()
+        idle: list[int] = []
         # Backwards, so that a prefix is evicted from its end and what is left of it still matches.
         for block in reversed(blocks):
             self._owners[block] -= 1
-            if self._owners[block]:
-                continue
-            if block not in self._hashes:
-                self._free.append(block)
-            elif duplicates:
-                self._duplicates[block] = None
-            else:
-                self._idle[block] = now
+            if not self._owners[block]:
+                (idle if block in self._hashes else self._free).append(block)
+        self._idle.add(idle, standing)
 
     def give(self, blocks: Reversible[int]) -> None:
         """From any thread: another worker has copied these, so those that are idle become duplicates."""
@@ -122,11 +110,12 @@ class BlockPool:
 
     def _take_given(self) -> None:
         while self._given:
-            if self._idle.pop(block := self._given.popleft(), None) is not None:
-                self._duplicates[block] = None
+            if not self._owners[block := self._given.popleft()] and block in self._hashes:
+                self._idle.remove(block)
+                self._idle.add([block], "duplicate")
 
     def _evict(self) -> int:
-        block, _ = (self._duplicates or self._idle).popitem(last=False)
+        block = self._idle.pop()
         del self._by_hash[block_hash := self._hashes.pop(block)]
         self.evictions[block] += 1  # after that, for `BorrowedBlocks`
         for listener in self.listeners:
