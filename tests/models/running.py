@@ -43,7 +43,8 @@ class Runner:
         positions = np.concatenate([np.arange(len(text), dtype=np.int32) for text in texts])
         no_blocks, every_row = np.zeros((len(texts), 0), np.int32), np.arange(starts[-1], dtype=np.int32)
         batch = Batch(_ints(*np.concatenate(texts)), positions, starts, no_blocks, every_row)
-        return np.split(self.ops.tensors.to_numpy(self.model.forward(batch)).copy(), starts[1:-1])
+        hidden = self.model.forward(batch, np.zeros(starts[-1], np.int32))
+        return np.split(self.ops.tensors.to_numpy(hidden).copy(), starts[1:-1])
 
 
 def _ints(*values):
