@@ -117,7 +117,7 @@ class SettingsCommand(click.Command):
             for settings, (shared, own) in zip(self._settings([a | b for a, b in lineup]), lineup, strict=True)
         ]
         check_names(entries)
-        if listed or entries[1:]:  # so a service that is started by hand from the same file joins the right model
+        if listed:  # so a service that is started by hand from the same file joins the right model
             entries = [entry.changed(deployment=entry.settings.deployment_name) for entry in entries]
         if "default_model" in self._fields and (listed or self._several):
             entries[0] = entries[0].changed(default_model=entries[0].settings.default_model or entries[0].name)

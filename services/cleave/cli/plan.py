@@ -28,6 +28,8 @@ class HostPlan:
         for given in entries:
             with about(given, entries):
                 entry, checkpoint = _opened(replace(given, settings=with_adapters(given.settings)))
+                if entries[1:]:  # two may have the same weights, and one may be up before the other
+                    entry = entry.changed(deployment=entry.settings.deployment_name)
                 wanted.append(_wanted(entry, checkpoint, _label(entry, entries)))
             self.entries.append(entry)
         self._models = list(allot_together(wanted))
