@@ -77,3 +77,17 @@ def test_the_first_token_after_a_transfer_takes_no_forward_pass(model, plain, mo
     assert len(pair.results[0].token_ids) == 1
     pair.finish()
     assert pair.results == generate(plain, start) and pair.results[0].cached_tokens == 0
+
+
+def test_a_transfer_before_each_step_keeps_no_stream_from_its_tokens(model, plain):
+    pair, running = Pair(plain, load(model, speculative_tokens=0)), make_start(make_job(tokens(1), 30))
+    starts = [make_start(make_job(tokens(32, stream), 1), stream, prefill=PREFILL) for stream in range(1, 13)]
+    for start in (running, *starts):
+        pair.streams.start(0, start)
+    pair.step()
+    for _ in starts:
+        pair.deliver()
+        pair.step()
+    assert len(pair.results[0].token_ids) == 4 and all(pair.results[stream].ended for stream in range(1, 13))
+    pair.finish()
+    assert pair.results == generate(plain, running, *starts) and pair.results[4].cached_tokens == 0

@@ -5,6 +5,7 @@ import pytest
 from cleave.kv.sources.base import BlockSource, MissingKV
 from cleave.kv.sources.choice import SourceChoice
 from cleave.kv.sources.rate import Rate
+from cleave.kv.sources.shunning import Shunning
 from cleave.v1.job_pb2 import Job
 
 MISSING = MissingKV(Job(), [0] * 1601, [], 0, range(100))
@@ -64,3 +65,17 @@ def test_a_slow_source_is_tried_again_later_and_at_another_size():
     assert chosen(MISSING._replace(blocks=range(1000)), disk=rate) == ["disk"]
     clock.now = 61
     assert chosen(disk=rate) == ["disk"]
+
+
+def test_a_holder_that_keeps_failing_is_asked_ever_less_often_until_it_delivers():
+    shunned, asked = Shunning(clock := Clock()), []
+    for clock.now in range(1000):
+        if "holder" not in shunned:
+            asked.append(clock.now)
+            for _ in range(3):  # fetches at once
+                shunned.failed("holder")
+    assert asked == [0, 5, 15, 35, 75, 155, 315, 635, 955] and "other" not in shunned
+    shunned.delivered("holder")
+    shunned.failed("holder")
+    clock.now += 5
+    assert "holder" not in shunned

@@ -12,6 +12,8 @@ from cleave.engine.speculation.base import Proposer
 from cleave.kv.manager import CachedPrefix, KVCacheManager
 from cleave.settings import Settings
 
+_HEAD_STEPS_IN_A_ROW = 3  # or a run of transfers would keep the running streams from their next token
+
 
 def _rank(sequence: Sequence) -> tuple[int, int]:
     return sequence.rank
@@ -28,6 +30,7 @@ class Scheduler:
         self._proposer = proposer
         self._speculates_among = speculates_among  # a step with more sequences has no draft tokens
         self._turns = Turns()
+        self._head_steps = 0
 
     @property
     def generating(self) -> int:
@@ -97,8 +100,11 @@ class Scheduler:
         return chunks + prompts
 
     def schedule_heads(self) -> list[Chunk]:
-        """The last tokens whose hidden states are known. They take a short step of their own."""
-        return [sequence.chunk(1) for sequence in self.running if sequence.last_state and sequence.runnable]
+        """The last tokens whose hidden states are known. They take a short step of their own, or else run again."""
+        known = self.running if self._head_steps < _HEAD_STEPS_IN_A_ROW else []
+        heads = [sequence.chunk(1) for sequence in known if sequence.last_state and sequence.runnable]
+        self._head_steps = self._head_steps + 1 if heads else 0
+        return heads
 
     def launched(self, chunks: list[Chunk]) -> None:
         """After the step before theirs has been collected, which may have finished some."""

@@ -24,6 +24,8 @@ from cleave.v1.prefill_pb2 import Acknowledgement, Handle, Lease
 
 log = logging.getLogger(__name__)
 
+_KEPT_ROUTES = 64  # each has a thread and up to 19 sockets, and any worker of a cluster may be a sender
+
 
 class KVReceiver:
     def __init__(self, settings: Settings, memory: KVMemory) -> None:
@@ -32,13 +34,13 @@ class KVReceiver:
         self._context = zmq.asyncio.Context(io_threads=LANES)
         self._context.set(zmq.MAX_SOCKETS, 8192 + settings.max_num_seqs)
         self._io_threads = cycle(range(LANES))
-        self._routes: dict[tuple[str, bytes], Route] = {}
-        self._watches: set[asyncio.Task[None]] = set()
+        self._routes: dict[tuple[str, bytes], Route] = {}  # the least recently used first
+        self._watches: dict[Route, asyncio.Task[None]] = {}
 
     async def close(self) -> None:
-        for watch in self._watches:
+        for watch in self._watches.values():
             watch.cancel()
-        await asyncio.gather(*self._watches, return_exceptions=True)
+        await asyncio.gather(*self._watches.values(), return_exceptions=True)
         self._context.destroy(linger=0)
 
     async def receive(self, peer: Peer, lease: Lease, fingerprint: str, pinned: PinnedBlocks) -> None:
@@ -76,16 +78,25 @@ class KVReceiver:
         """A route goes with its sender: an open pool would keep the memory that the sender's replacement needs."""
         host = peer.address.rpartition(":")[0]
         address = f"tcp://{host}:{lease.port}"
-        if (key := (address, lease.pool.token)) not in self._routes:
+        if (route := self._routes.pop(key := (address, lease.pool.token), None)) is None:
+            self._make_room()
             dial = partial(self._socket, lease.password, ipv6=":" in host)
-            self._routes[key] = Route(dial, address, self._transports, lease.pool, peer.id)
-            self._watches.add(watch := asyncio.create_task(self._routes[key].outlive_sender()))
-            watch.add_done_callback(partial(self._forget, key))
-        return self._routes[key]
+            route = Route(dial, address, self._transports, lease.pool, peer.id)
+            self._watches[route] = asyncio.create_task(route.outlive_sender())
+            self._watches[route].add_done_callback(partial(self._forget, key, route))
+        self._routes[key] = route
+        return route
 
-    def _forget(self, key: tuple[str, bytes], watch: asyncio.Task[None]) -> None:
-        self._watches.remove(watch)
-        self._routes.pop(key).end()
+    def _make_room(self) -> None:
+        unused = [key for key, route in self._routes.items() if not route.busy]
+        for key in unused[: max(0, len(self._routes) + 1 - _KEPT_ROUTES)]:
+            self._watches[self._routes.pop(key)].cancel()
+
+    def _forget(self, key: tuple[str, bytes], route: Route, watch: asyncio.Task[None]) -> None:
+        del self._watches[route]
+        if self._routes.get(key) is route:
+            del self._routes[key]
+        route.end()
         if not watch.cancelled() and (error := watch.exception()):
             log.warning("Cannot watch the KV sender at %s: %s", key[0], error)
 

@@ -39,6 +39,10 @@ class Route:
         self.opened = asyncio.wrap_future(self._thread.submit(self._open, transports, place, sender))
 
     @property
+    def busy(self) -> bool:
+        return self._users > 0
+
+    @property
     def spare_lanes(self) -> int:
         """With many transfers at once each keeps to one connection, or the first handle of each would take too long."""
         return LANES - self._users

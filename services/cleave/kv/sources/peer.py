@@ -1,7 +1,6 @@
 """The other workers of this fingerprint, in either role, as a block source: each gives what its cache holds."""
 
 import asyncio
-import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
@@ -12,6 +11,7 @@ from cleave.kv.manager import PinnedBlocks
 from cleave.kv.receiver import KVReceiver
 from cleave.kv.sources.base import BlockSource, Fetched, MissingKV, PrefixHolder
 from cleave.kv.sources.lease import last_reply, leasing, next_reply
+from cleave.kv.sources.shunning import Shunning
 from cleave.rpc.channels import Channels
 from cleave.settings import Settings
 from cleave.v1.blocks_pb2 import BlocksRequest
@@ -21,7 +21,6 @@ from cleave.v1.cluster_pb2 import Peer
 # A holder answers from its event loop, whatever its engine is doing. So one that takes longer is frozen or cut off.
 _ANSWER_SECONDS = 1.0
 _SLOWDOWN = 10  # a copy is given up at this many times its usual time, beyond the time to answer
-_SHUNNED_SECONDS = 5.0  # by then the index has dropped a dead holder
 
 
 class Directory(ABC):
@@ -39,7 +38,7 @@ class PeerSource(BlockSource):
         super().__init__()
         self._size, self._local_tokens = settings.block_size, settings.local_prefill_tokens
         self._channels, self._receiver, self._fingerprint, self._directory = channels, receiver, fingerprint, directory
-        self._shunned: dict[str, float] = {}  # holders that have failed, and until when
+        self._shunned = Shunning()
 
     async def fetch(self, missing: MissingKV, pinned: PinnedBlocks) -> Fetched:
         first, filled, failure = pinned.first_block, 0, None
@@ -48,14 +47,14 @@ class PeerSource(BlockSource):
             async for peer, depth in holders:
                 # The index knows a holder's depth only to the last landmark.
                 useless = depth + STRIDE <= first + filled or asked.get(peer.id) == filled
-                if useless or self._shunned.get(peer.id, 0) > time.monotonic():
+                if useless or peer.id in self._shunned:
                     continue
                 rest = pinned._replace(blocks=pinned.blocks[filled:], first_block=0)
                 try:
                     filled += await self._read(peer, missing.hashes[first + filled :][: len(rest.blocks)], rest)
                 except CleaveError as error:
                     failure = error
-                    self._shun(peer)
+                    self._shunned.failed(peer.id)
                 asked[peer.id] = filled
                 if filled == len(pinned.blocks):
                     break
@@ -88,11 +87,7 @@ class PeerSource(BlockSource):
                     verdict = await last_reply(
                         call, self._receiver.receive(peer, found.lease, self._fingerprint, pinned)
                     )
+                    self._shunned.delivered(peer.id)
                     return min(verdict.blocks, len(pinned.blocks))
         except TimeoutError:
             raise PeerUnavailable(f"{peer.id} is too slow to give its blocks.", member=peer.id) from None
-
-    def _shun(self, peer: Peer) -> None:
-        now = time.monotonic()
-        self._shunned = {member: until for member, until in self._shunned.items() if until > now}
-        self._shunned[peer.id] = now + _SHUNNED_SECONDS

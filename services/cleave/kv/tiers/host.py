@@ -3,6 +3,8 @@
 from collections.abc import Generator, Mapping, Sequence
 from itertools import takewhile
 
+import numpy as np
+
 from cleave.kv.memory import Blocks, KVMemory
 from cleave.kv.sources.base import MissingKV
 from cleave.kv.tiers.base import BlockCopy, Tier
@@ -28,8 +30,10 @@ class HostTier(Tier):
     def write(self, copies: Sequence[BlockCopy]) -> None:
         if len(self._data) + len(copies) > self._capacity:
             kept = min(self.depth, self._capacity - len(copies))
-            for block_hash in sorted(self._used, key=self._used.__getitem__, reverse=True)[kept:]:
-                del self._data[block_hash], self._used[block_hash]
+            hashes, times = list(self._used), np.fromiter(self._used.values(), np.int64)
+            # `sorted` would keep the interpreter from the engine meanwhile.
+            for oldest in np.argsort(times)[: len(hashes) - kept]:
+                del self._data[hashes[oldest]], self._used[hashes[oldest]]
         for copy in copies:
             self._data[copy.hash], self._used[copy.hash] = copy.data, copy.used
 
