@@ -1,5 +1,6 @@
 """Clusters whose workers are groups give the replies of one rank, whichever rank is lost on the way."""
 
+import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -34,7 +35,8 @@ def alone(folder):
 
 def serve(folder, *flags):
     gated = "--logits-processors", "tests.models.vision.gate:Gate"
-    return Cluster(*gated, *flags, model=folder, env={"PYTHONPATH": str(Path(__file__).parents[2])})
+    path = os.pathsep.join(filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]))
+    return Cluster(*gated, *flags, model=folder, env={"PYTHONPATH": path})
 
 
 @pytest.fixture(scope="module")

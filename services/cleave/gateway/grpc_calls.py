@@ -33,7 +33,7 @@ _MESSAGE_BYTES = 2000
 
 
 class _Unread(Exception):
-    """The client has stopped reading its reply."""
+    """The client has stopped reading its reply, or its call has ended under the answer."""
 
 
 class Calls:
@@ -90,6 +90,8 @@ class Calls:
                     await (await held.enter_async_context(self._budget.parsed(caller, weight))).grow(weight)
                 await pacing.give_way_on_loop(len(data))
                 return GetMessageClass(kind).FromString(data)
+        except grpc.aio.BaseError:
+            raise _Unread from None
         except DecodeError:
             raise malformed(kind) from None
         finally:
@@ -105,7 +107,7 @@ class Calls:
                         if headers:
                             await context.send_initial_metadata((headers.pop(),))
                         await context.write(response.SerializeToString())
-                except TimeoutError:
+                except (TimeoutError, grpc.aio.BaseError):
                     raise _Unread from None
 
 
