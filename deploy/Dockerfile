@@ -11,7 +11,8 @@ COPY pyproject.toml uv.lock ./
 
 # Dependencies come before the source, so that a change of code does not fetch them again.
 FROM builder AS frontend-packages
-ARG WITHOUT="--no-install-package paddlepaddle --no-install-package numba --no-install-package llvmlite"
+ARG WITHOUT="--no-install-package paddlepaddle --no-install-package networkx --no-install-package opt-einsum \
+    --no-install-package numba --no-install-package llvmlite"
 RUN uv sync --frozen --no-dev --no-install-project ${WITHOUT}
 COPY . .
 RUN uv sync --frozen --no-dev --no-editable ${WITHOUT}

@@ -1,4 +1,4 @@
-# The worker image with Paddle's CUDA build in place of its CPU build, and Triton.
+# For x86-64: the worker image with Paddle's CUDA build in place of its CPU build, and Triton.
 # From the repository's root:
 #   docker build -f deploy/gpu.Dockerfile -t cleave-gpu:0.1.0 .
 ARG PYTHON=docker.io/library/python:3.11-slim-bookworm
@@ -13,14 +13,14 @@ WORKDIR /source
 COPY pyproject.toml uv.lock ./
 RUN uv sync --frozen --no-dev --extra gpu --no-install-project --no-install-package paddlepaddle \
     && uv export --frozen --no-dev --no-hashes --no-emit-project --output-file /tmp/locked.txt \
-    && version=$(sed -n 's/^paddlepaddle==\([^ ]*\).*/\1/p' /tmp/locked.txt) \
+    && version=$(sed -n 's/^paddlepaddle==\([^ ]*\).*/\1/p' /tmp/locked.txt | sort -V | tail -n 1) \
     && uv pip install --python /opt/cleave --constraint /tmp/locked.txt --index "${PADDLE_INDEX}" \
         --index-strategy unsafe-first-match "paddlepaddle-gpu==${version}"
 COPY . .
 RUN uv pip install --python /opt/cleave --no-deps .
 
 # No C compiler is needed: Triton brings ptxas, and Cleave launches the kernels itself.
-FROM ${PYTHON}
+FROM ${PYTHON} AS worker
 RUN apt-get update && apt-get install -y --no-install-recommends libgomp1 redis-server && rm -rf /var/lib/apt/lists/* \
     && useradd --uid 10001 --user-group --home-dir /cache --no-create-home cleave \
     && install -d -o cleave -g cleave /cache

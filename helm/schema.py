@@ -19,7 +19,7 @@ CHART = Path(__file__).parent / "cleave"
 _MANAGED = {
     *("model", "revision", "api_key", "cluster_secret", "redis_url", "cluster_name", "cache_dir", "gpu_ids"),
     *("port", "grpc_port", "bind_host", "bind_port", "advertise_host", "kv_port", "metrics_port"),
-    *("namespace", "lease", "fleet", "admin_api_key", "hf_token"),
+    *("namespace", "lease", "fleet", "admin_api_key", "hf_token", "redis_password"),
     *(f"{role}_{what}" for role in ("prefill", "decode") for what in ("deployment", "min", "max", "gpus")),
 }
 
@@ -32,9 +32,15 @@ _WORDS: Schema = {"type": "array", "items": _WORD}
 _TEXTS: Schema = {"type": "object", "additionalProperties": _TEXT}
 _SOME_PODS: Schema = {"type": ["integer", "string"], "minimum": 0, "pattern": r"^\d+%$"}
 _QUANTITY: Schema = {"type": ["number", "string"], "pattern": r"^(\d+(\.\d+)?([mkMGT]|[KMGT]i)?)?$"}
+_DIGEST: Schema = {"type": "string", "pattern": "^(sha256:[0-9a-f]{64})?$"}
 # Kubernetes' own shapes, which the API server checks.
 _OBJECT: Schema = {"type": "object"}
 _OBJECTS: Schema = {"type": "array", "items": _OBJECT}
+# What the release, and each role, may add to its pods.
+_ADDITIONS = {
+    **dict.fromkeys(("env", "envFrom", "initContainers", "sidecars"), _OBJECTS),
+    **dict.fromkeys(("startupProbe", "readinessProbe", "livenessProbe"), _OBJECT),
+}
 
 
 def _only(**properties: Schema) -> Schema:
@@ -82,7 +88,7 @@ def _definitions() -> dict[str, Schema]:
 def _pod(**more: Schema) -> Schema:
     amounts = {"type": "object", "additionalProperties": _QUANTITY}
     return _only(
-        image=_only(repository=_TEXT, tag=_TEXT),
+        image=_only(repository=_TEXT, tag=_TEXT, digest=_DIGEST),
         resources=_only(requests=amounts, limits=amounts),
         nodeSelector=_TEXTS,
         tolerations=_OBJECTS,
@@ -98,9 +104,9 @@ def _service(role: str, **more: Schema) -> Schema:
     return _pod(
         replicas=_POSITIVE,
         settings=_settings(role),
-        env=_OBJECTS,
         rollout=_only(maxSurge=_SOME_PODS, maxUnavailable=_SOME_PODS),
         maxDisrupted=_SOME_PODS,
+        **_ADDITIONS,
         **more,
     )
 
@@ -147,13 +153,16 @@ def schema() -> Schema:
         image=_only(
             registry=_TEXT,
             tag=_TEXT,
+            digest=_DIGEST,
             pullPolicy={"enum": ["Always", "IfNotPresent", "Never"]},
             pullSecrets={"type": "array", "items": _TEXT},
         ),
+        commonLabels=_TEXTS,
+        serviceAccount=_only(create=_SWITCH, name=_TEXT, annotations=_TEXTS),
         auth=_only(enabled=_SWITCH, apiKeys=_WORDS, adminApiKeys=_WORDS, existingSecret=_TEXT),
         hub=_only(token=_TEXT, existingSecret=_TEXT),
         cache=_claim(),
-        env=_OBJECTS,
+        **_ADDITIONS,
         volumes=_OBJECTS,
         volumeMounts=_OBJECTS,
         gpuResource=_TEXT,
@@ -169,7 +178,15 @@ def schema() -> Schema:
             grpcPort=_POSITIVE | {"maximum": 65535},
             annotations=_TEXTS,
         ),
-        ingress=_only(enabled=_SWITCH, className=_TEXT, host=_TEXT, tlsSecret=_TEXT, annotations=_TEXTS),
+        ingress=_only(
+            enabled=_SWITCH,
+            className=_TEXT,
+            host=_TEXT,
+            path={"type": "string", "pattern": "^/"},
+            pathType={"enum": ["Prefix", "Exact", "ImplementationSpecific"]},
+            tlsSecret=_TEXT,
+            annotations=_TEXTS,
+        ),
         httpRoute=_only(enabled=_SWITCH, parentRefs=_OBJECTS, hostnames={"type": "array", "items": _TEXT}),
         networkPolicy=_only(enabled=_SWITCH, clients=_OBJECTS, monitors=_OBJECTS),
         serviceMonitor=_only(enabled=_SWITCH, interval={"type": "string", "pattern": r"^\d+[smh]$"}, labels=_TEXTS),

@@ -19,7 +19,6 @@ postprocessor: {replicas: 4}
 prefill:
   replicas: 4
   maxReplicas: 40
-  image: {repository: cleave-gpu}
   gpus: 2
   settings: {tensor-parallel-size: 2, enable-expert-parallel: true}
   resources: &resources
@@ -30,7 +29,6 @@ prefill:
 decode:
   replicas: 8
   maxReplicas: 120
-  image: {repository: cleave-gpu}
   gpus: 1
   resources: *resources
   tolerations: *tolerations

@@ -6,7 +6,6 @@ settings:
   max-model-len: 32768
 cache: {persistent: true, size: 100Gi, accessMode: ReadWriteOnce}
 prefill: &worker
-  image: {repository: cleave-gpu}
   gpus: 1
   maxReplicas: 5
   resources:

@@ -3,7 +3,6 @@
 settings: {device: gpu}
 cache: {persistent: true, size: 100Gi}
 prefill: &worker
-  image: {repository: cleave-gpu}
   gpus: 1
   resources:
     requests: {cpu: 4, memory: 16Gi}

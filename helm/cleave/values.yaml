@@ -30,13 +30,26 @@ settings:
 # Begins the name of every object. Default: the release's name, with "-cleave" unless it has that word.
 nameOverride: ""
 
-# No images are published: build them from deploy/ and push them to `registry`.
+# On every object and pod.
+commonLabels: {}
+
+# No images are published: build them from deploy/ and push them to `registry`. Workers run `cleave`, or with GPUs
+# `cleave-gpu`, and the other roles `cleave-frontend`. A role's own `image` may name a repository, tag or digest.
 image:
   registry: ""
   # Default: the chart's appVersion.
   tag: ""
+  # Of `cleave`, in place of a tag. A digest names one image, so every role without its own then runs that one.
+  digest: ""
   pullPolicy: IfNotPresent
   pullSecrets: []
+
+# Of every pod but the controller's. It has no rights in the cluster.
+serviceAccount:
+  create: true
+  name: ""
+  # Such as a cloud's workload identity.
+  annotations: {}
 
 auth:
   # Clients must present an API key.
@@ -79,8 +92,16 @@ kvTiers:
 
 # Added to the five services.
 env: []
+envFrom: []
 volumes: []
 volumeMounts: []
+# Containers, which get the chart's securityContext but for the fields that they set.
+initContainers: []
+sidecars: []
+# Fields that replace the chart's own, such as {timeoutSeconds: 20}.
+startupProbe: {}
+readinessProbe: {}
+livenessProbe: {}
 
 gpuResource: nvidia.com/gpu
 # Each role's pods are spread over these node labels, as far as the scheduler can.
@@ -96,10 +117,11 @@ podSecurityContext:
 rolloutDeadlineSeconds: 7200
 
 # Every role below also takes nodeSelector, tolerations, affinity, priorityClassName, podAnnotations, podLabels
-# and image.tag, and all but Redis take env and settings. `maxDisrupted` is the role's disruption budget.
+# and image, and all but Redis take settings, env, envFrom, initContainers, sidecars and the probes. `maxDisrupted` is
+# the role's disruption budget.
 gateway:
   replicas: 2
-  image: {repository: cleave-frontend}
+  image: {repository: ""}
   resources:
     requests: {cpu: 250m, memory: 256Mi}
     limits: {memory: 2Gi}
@@ -108,7 +130,7 @@ gateway:
 
 preprocessor:
   replicas: 2
-  image: {repository: cleave-frontend}
+  image: {repository: ""}
   resources:
     requests: {cpu: 250m, memory: 512Mi}
     limits: {memory: 4Gi}
@@ -117,7 +139,7 @@ preprocessor:
 
 postprocessor:
   replicas: 2
-  image: {repository: cleave-frontend}
+  image: {repository: ""}
   resources:
     requests: {cpu: 250m, memory: 512Mi}
     limits: {memory: 2Gi}
@@ -130,12 +152,12 @@ prefill:
   # With the controller, these are its bounds.
   replicas: 1
   maxReplicas: 4
-  image: {repository: cleave}
+  image: {repository: ""}
   # A worker on CPUs runs as many threads as it requests cores, unless `settings.threads` is set.
   resources:
     requests: {cpu: 2, memory: 4Gi}
     limits: {memory: 4Gi}
-  # For each pod, which then needs the image cleave-gpu. A pod uses `settings.tensor-parallel-size` of them.
+  # For each pod. A pod uses `settings.tensor-parallel-size` of them.
   gpus: 0
   runtimeClassName: ""
   # CUDA IPC between pods needs both, on both roles. They break the `restricted` Pod Security level.
@@ -151,7 +173,7 @@ decode:
   enabled: true
   replicas: 1
   maxReplicas: 4
-  image: {repository: cleave}
+  image: {repository: ""}
   resources:
     requests: {cpu: 2, memory: 4Gi}
     limits: {memory: 4Gi}
@@ -175,7 +197,7 @@ controller:
     target-kv-use: 0.7
     scale-up-window: 20
     scale-down-window: 300
-  image: {repository: cleave-frontend}
+  image: {repository: ""}
   resources:
     requests: {cpu: 50m, memory: 256Mi}
     limits: {memory: 1Gi}
@@ -201,6 +223,9 @@ ingress:
   enabled: false
   className: ""
   host: ""
+  # Gateways serve at /, so another path needs the annotation by which your ingress controller strips it.
+  path: /
+  pathType: Prefix
   tlsSecret: ""
   annotations: {}
 

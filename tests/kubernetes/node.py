@@ -42,11 +42,12 @@ class Pod:
 
     exit_code = None
     ready = True
+    log = ""
 
     def __init__(self, manifest):
         self.name, self.role, self.address = manifest["metadata"]["name"], role_of(manifest), next(_ADDRESSES)
         self.labels, self.spec = manifest["metadata"]["labels"], manifest["spec"]
-        (self.container,) = self.spec["containers"]
+        self.container = self.spec["containers"][0]
         self.leaving = False
 
     def port(self, name):
@@ -58,30 +59,32 @@ class Pod:
     def stop(self, grace):
         self.exit_code = 0
 
+    def kill(self):
+        """Ends whatever is left of it."""
+
 
 class RunningPod(Pod):
     def __init__(self, manifest, node):
         super().__init__(manifest)
         self.ready = False
         self._node, self._folder = node, node.folder / self.name
-        self._folder.mkdir()
+        self._folder.mkdir(exist_ok=True)  # each `helm test` has a pod of one name
         self._started, self._next = False, 0
         self.stopped_at = None
-        self.variables = {}
-        for variable in self.container["env"]:
-            self.variables[variable["name"]] = self._value(variable)
-        words = [expand(word, self.variables) for word in self.container["command"] + self.container.get("args", [])]
+        self.process = self._launch()
+
+    def _launch(self):
+        node, variables = self._node, self.variables(self.container)
+        words = [expand(word, variables) for word in self.container["command"] + self.container.get("args", [])]
         env = {name: value for name, value in os.environ.items() if _FROM_HOST.fullmatch(name)}
         env |= {"PATH": _PATH, "HOME": str(self._folder), "TMPDIR": str(self._folder)}
-        env |= {name: self._localized(value) for name, value in self.variables.items()}
+        env |= {name: self._localized(value) for name, value in variables.items()}
         if self.spec["automountServiceAccountToken"]:
             token = node.namespace.token(self.spec["serviceAccountName"])
             env["KUBECONFIG"] = str(node.namespace.plane.write_kubeconfig(token))
         with (self._folder / "log").open("wb") as log:
             words[0] = shutil.which(words[0], path=_PATH)
-            self.process = subprocess.Popen(
-                words, env=env, stdout=log, stderr=log, cwd=self._folder, start_new_session=True
-            )
+            return subprocess.Popen(words, env=env, stdout=log, stderr=log, cwd=self._folder, start_new_session=True)
 
     @property
     def log(self):
@@ -115,16 +118,30 @@ class RunningPod(Pod):
         elif time.monotonic() > self.stopped_at + grace:
             self.process.kill()
 
-    def _value(self, variable):
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def variables(self, container):
+        namespace, known = self._node.namespace, {}
+        for secret in (source["secretRef"]["name"] for source in container.get("envFrom", [])):
+            known |= {key: namespace.secret(key, secret) for key in namespace.get(f"secrets/{secret}")["data"]}
+        for variable in container.get("env", []):
+            if (value := self._value(variable, known)) is not None:
+                known[variable["name"]] = value
+        return known
+
+    def _value(self, variable, known):
         match variable:
-            case {"valueFrom": {"secretKeyRef": {"name": secret, "key": key}}}:
-                return self._node.namespace.secret(key, secret)
+            case {"valueFrom": {"secretKeyRef": {"name": secret, "key": key, **rest}}}:
+                missing = rest.get("optional") and key not in self._node.namespace.get(f"secrets/{secret}")["data"]
+                return None if missing else self._node.namespace.secret(key, secret)
             case {"valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}:
                 return self.address
             case {"valueFrom": {"resourceFieldRef": {"resource": "requests.cpu"}}}:
                 cores = self.container["resources"]["requests"]["cpu"]
                 return str(math.ceil(int(cores[:-1]) / 1000) if cores.endswith("m") else int(cores))
-        return expand(variable["value"], self.variables)
+        return expand(variable.get("value", ""), known)
 
     def _localized(self, value):
         """Does what the pod's own network, DNS and mounts would."""
@@ -161,11 +178,9 @@ class Node:
         self._stop.set()
         self._threads[1].join()
         for pod in self.history.values():
-            if isinstance(pod, RunningPod):
-                pod.process.kill()
-                pod.process.wait()
-                if kind is not None:
-                    print(f"--- {pod.name}\n{pod.log[-2500:]}", file=sys.stderr)
+            pod.kill()
+        if kind is not None:
+            print(self.logs(), file=sys.stderr)
         asyncio.run_coroutine_threadsafe(self._close(), self._loop).result()
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._threads[0].join()
@@ -180,10 +195,13 @@ class Node:
         pods = list(self.history.values())
         return [pod for pod in pods if role in (None, pod.role) and pod.exit_code is None and not pod.leaving]
 
+    def logs(self):
+        return "\n".join(f"--- {pod.name}\n{pod.log[-2500:]}" for pod in list(self.history.values()))
+
     def settled(self):
         """Whether every Deployment has all its pods ready and up to date, and no other pod is left."""
         crashed = [pod.name for pod in list(self.history.values()) if pod.exit_code and not pod.leaving]
-        assert not crashed
+        assert not crashed, f"{crashed}\n{self.logs()}"
         wanted = 0
         for deployment in self.namespace.items("deployments"):
             status, replicas = deployment["status"], deployment["spec"]["replicas"]
@@ -232,10 +250,16 @@ class Node:
     def _work(self):
         try:
             while not self._stop.wait(_TICK):
-                for manifest in self.namespace.items("pods"):
-                    self._tend(manifest)
+                self._tick()
         except Exception as error:
             self._error = error
+
+    def _tick(self):
+        for manifest in self.namespace.items("pods"):
+            self._tend(manifest)
+
+    def _start(self, manifest):
+        return RunningPod(manifest, self) if self._runs(role_of(manifest)) else Pod(manifest)
 
     def _tend(self, manifest):
         metadata = manifest["metadata"]
@@ -244,12 +268,13 @@ class Node:
             binding = {"metadata": {"name": metadata["name"]}, "target": {"kind": "Node", "name": "local"}}
             if not self.namespace.plane.api.post(self.namespace.path(f"{resource}/binding"), json=binding).is_success:
                 return  # deleted meanwhile
-            self.history[uid] = RunningPod(manifest, self) if self._runs(role_of(manifest)) else Pod(manifest)
+            self.history[uid] = self._start(manifest)
         pod = self.history[uid]
         if "deletionTimestamp" in metadata:
             pod.leaving = True
             pod.stop(metadata["deletionGracePeriodSeconds"])
             if pod.exit_code is not None:
+                pod.kill()
                 self.namespace.call("DELETE", resource, {"gracePeriodSeconds": 0})
                 return
         pod.probe()

@@ -1,4 +1,4 @@
-"""A real control plane on loopback: etcd, kube-apiserver and kube-controller-manager."""
+"""A real control plane: etcd, kube-apiserver and kube-controller-manager."""
 
 import base64
 import contextlib
@@ -29,11 +29,11 @@ _CONTROLLERS = "deployment,replicaset,garbagecollector,serviceaccount,disruption
 
 
 class ControlPlane(contextlib.ExitStack):
-    def __init__(self, folder):
+    def __init__(self, folder, address="127.0.0.1"):
         super().__init__()
-        self.folder = folder
-        self.url = f"https://127.0.0.1:{free_port()}"
-        self._certificate = folder / "certificates/apiserver.crt"
+        self.folder, self._address = folder, address
+        self.url = f"https://{address}:{free_port()}"
+        self.certificate = folder / "certificates/apiserver.crt"
 
     def start(self):
         token, key, tokens = secrets.token_hex(16), self.folder / "accounts.key", self.folder / "tokens.csv"
@@ -54,11 +54,11 @@ class ControlPlane(contextlib.ExitStack):
         server = self._run(
             "kube-apiserver",
             etcd_servers=etcd,
-            bind_address="127.0.0.1",
-            advertise_address="127.0.0.1",
+            bind_address=self._address,
+            advertise_address=self._address,
             endpoint_reconciler_type="none",
             secure_port=self.url.rpartition(":")[2],
-            cert_dir=self._certificate.parent,
+            cert_dir=self.certificate.parent,
             token_auth_file=tokens,
             authorization_mode="RBAC",
             service_account_issuer=self.url,
@@ -79,13 +79,13 @@ class ControlPlane(contextlib.ExitStack):
         )
 
     def client(self, token):
-        trust = ssl.create_default_context(cafile=self._certificate)
+        trust = ssl.create_default_context(cafile=self.certificate)
         headers = {"Authorization": f"Bearer {token}"}
         return httpx.Client(base_url=self.url, verify=trust, headers=headers, timeout=60, trust_env=False)
 
     def write_kubeconfig(self, token):
         path = self.folder / f"kubeconfig-{secrets.token_hex(4)}"
-        cluster = {"server": self.url, "certificate-authority": str(self._certificate)}
+        cluster = {"server": self.url, "certificate-authority": str(self.certificate)}
         config = {
             "apiVersion": "v1",
             "kind": "Config",
@@ -143,12 +143,12 @@ class Namespace:
         assert "PodSecurity" not in result.stderr, result.stderr
         return result.stdout
 
-    def apply(self, values, *arguments):
+    def apply(self, values, *arguments, chart=CHART):
         """Installs or upgrades the release."""
         with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
             json.dump(values, file)
             file.flush()
-            return self.helm("upgrade", "--install", "x", CHART, *arguments, "--values", file.name)
+            return self.helm("upgrade", "--install", "x", chart, *arguments, "--values", file.name)
 
 
 def role_of(item):

@@ -35,9 +35,9 @@ def cache(tmp_path):
     return tmp_path / "cache"
 
 
-def open_api(node):
+def open_api(node, key=None):
     endpoint = ClusterApi()
-    endpoint.connect(f"http://{node.service('x-cleave-gateway')}:8000", node.namespace.secret("api-key"))
+    endpoint.connect(f"http://{node.service('x-cleave-gateway')}:8000", key or node.namespace.secret("api-key"))
     return endpoint
 
 

@@ -12,6 +12,7 @@ _PACKAGES = {
     "kubernetes": ("kubernetes-helm>=4", "kubernetes-server>=1.30", "etcd"),
     "prometheus": ("prometheus",),
     "compose": ("docker-compose",),
+    "actionlint": ("actionlint", "shellcheck"),
 }
 
 

@@ -73,9 +73,9 @@
     resourceFieldRef: {resource: requests.cpu, divisor: "1"}
 {{- end }}
 {{- if include "cleave.ownRedis" $ }}
-{{ include "cleave.fromSecret" (list "REDIS_PASSWORD" $secret "redis-password") }}
+{{ include "cleave.fromSecret" (list "CLEAVE_REDIS_PASSWORD" $secret "redis-password") }}
 - name: CLEAVE_REDIS_URL
-  value: redis://:$(REDIS_PASSWORD)@{{ $name }}-redis:6379
+  value: redis://{{ $name }}-redis:6379
 {{- else }}
 {{ include "cleave.fromSecret" (list "CLEAVE_REDIS_URL" ($.Values.redis.existingSecret | default (printf "%s-outside" $name)) "url") }}
 {{- end }}
@@ -97,7 +97,7 @@
 {{ include "cleave.fromSecret" (list "HF_TOKEN" ($.Values.hub.existingSecret | default (printf "%s-outside" $name)) "token") }}
 {{- end }}
 {{- end }}
-{{- with concat (eq $role "controller" | ternary list $.Values.env) ($values.env | default list) }}
+{{- with include "cleave.added" (append . "env") | fromJsonArray }}
 {{ toYaml . }}
 {{- end }}
 {{- end -}}

@@ -21,13 +21,17 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 app.kubernetes.io/component: {{ include "cleave.component" . }}
 {{- end -}}
 
-{{/* Pods do not carry the versions, so that a new chart restarts only what it changes. */}}
 {{- define "cleave.labels" -}}
 {{- $ := first . -}}
-{{ include "cleave.selector" . }}
-app.kubernetes.io/version: {{ $.Chart.AppVersion | quote }}
-app.kubernetes.io/managed-by: {{ $.Release.Service }}
-helm.sh/chart: {{ printf "%s-%s" $.Chart.Name $.Chart.Version | replace "+" "_" }}
+{{- $chart := printf "%s-%s" $.Chart.Name $.Chart.Version | replace "+" "_" -}}
+{{- $own := dict "app.kubernetes.io/version" $.Chart.AppVersion "app.kubernetes.io/managed-by" $.Release.Service "helm.sh/chart" $chart -}}
+{{- merge (include "cleave.selector" . | fromYaml) $own ($.Values.commonLabels | default dict) | toYaml -}}
+{{- end -}}
+
+{{/* Pods do not carry the versions, so that a new chart restarts only what it changes. */}}
+{{- define "cleave.podLabels" -}}
+{{- $values := (first .).Values -}}
+{{- merge (include "cleave.selector" . | fromYaml) ((get $values (last .)).podLabels | default dict) ($values.commonLabels | default dict) | toYaml -}}
 {{- end -}}
 
 {{- define "cleave.metadata" -}}
@@ -44,11 +48,8 @@ labels: {{- include "cleave.labels" . | nindent 2 }}
 {{- .Values.auth.existingSecret | default (printf "%s-secrets" (include "cleave.name" .)) -}}
 {{- end -}}
 
-{{- define "cleave.image" -}}
-{{- $ := first . -}}
-{{- $image := (get $.Values (last .)).image -}}
-{{- $repository := list (trimSuffix "/" $.Values.image.registry) $image.repository | compact | join "/" -}}
-{{- printf "%s:%s" $repository ($image.tag | default $.Values.image.tag | default $.Chart.AppVersion) | quote -}}
+{{- define "cleave.account" -}}
+{{- (.Values.serviceAccount).name | default (printf "%s-services" (include "cleave.name" .)) -}}
 {{- end -}}
 
 {{- define "cleave.scheme" -}}

@@ -1,9 +1,18 @@
 {{- /* The services have no rights at all. The controller has those of its calls, by name where RBAC allows. */ -}}
 {{- $name := include "cleave.name" . }}
+{{- $account := .Values.serviceAccount | default dict }}
+{{- if dig "create" true $account }}
 apiVersion: v1
 kind: ServiceAccount
-metadata: {{- include "cleave.metadata" (list . "services") | nindent 2 }}
+metadata:
+  name: {{ include "cleave.account" . | quote }}
+  namespace: {{ quote .Release.Namespace }}
+  labels: {{- include "cleave.labels" (list . "services") | nindent 4 }}
+  {{- with $account.annotations }}
+  annotations: {{- toYaml . | nindent 4 }}
+  {{- end }}
 automountServiceAccountToken: false
+{{- end }}
 {{- if .Values.controller.enabled }}
 {{- $metadata := include "cleave.metadata" (list . "controller") | nindent 2 }}
 ---

@@ -77,3 +77,16 @@
 {{- if and .Values.ingress.enabled .Values.ingress.tlsSecret (not .Values.ingress.host) }}
   {{- fail "ingress.tlsSecret needs ingress.host." }}
 {{- end }}
+{{- with .Values.serviceAccount }}
+  {{- if and (not (dig "create" true .)) (or .annotations (not .name)) }}
+    {{- fail "With serviceAccount.create=false, give the name of your own account, and annotate that yourself." }}
+  {{- end }}
+{{- end }}
+{{- $pinned := dict }}
+{{- range include "cleave.services" . | fromJsonArray }}
+  {{- $it := list (dict "Values" (last . | default $.Values)) (first .) }}
+  {{- if include "cleave.commonDigest" $it }}{{ $_ := set $pinned (include "cleave.repository" $it) true }}{{ end }}
+{{- end }}
+{{- if gt (len $pinned) 1 }}
+  {{- fail (printf "image.digest names one image, but the roles run %s. Give them ROLE.image.digest." (keys $pinned | sortAlpha | join " and ")) }}
+{{- end }}

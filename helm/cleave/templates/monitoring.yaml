@@ -16,7 +16,7 @@ kind: ServiceMonitor
 metadata:
   name: {{ include "cleave.name" . }}-metrics
   namespace: {{ quote .Release.Namespace }}
-  labels: {{- merge (include "cleave.labels" $it | fromYaml) .Values.serviceMonitor.labels | toYaml | nindent 4 }}
+  labels: {{- merge (include "cleave.selector" $it | fromYaml) .Values.serviceMonitor.labels (include "cleave.labels" $it | fromYaml) | toYaml | nindent 4 }}
 spec:
   selector:
     matchLabels: {{- include "cleave.selector" $it | nindent 6 }}

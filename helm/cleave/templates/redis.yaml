@@ -12,17 +12,19 @@ spec:
     matchLabels: {{- include "cleave.selector" $it | nindent 6 }}
   template:
     metadata:
-      labels: {{- merge (include "cleave.selector" $it | fromYaml) (.Values.redis.podLabels | default dict) | toYaml | nindent 8 }}
+      labels: {{- include "cleave.podLabels" $it | nindent 8 }}
       {{- with .Values.redis.podAnnotations }}
       annotations: {{- toYaml . | nindent 8 }}
       {{- end }}
     spec:
       {{- include "cleave.pod" $it | nindent 6 }}
-      serviceAccountName: {{ include "cleave.name" . }}-services
+      serviceAccountName: {{ include "cleave.account" . | quote }}
       automountServiceAccountToken: false
       containers:
         - name: redis
-          image: {{ printf "%s:%s" .Values.redis.image.repository .Values.redis.image.tag | quote }}
+          {{- with .Values.redis.image }}
+          image: {{ empty .digest | ternary (printf "%s:%s" .repository .tag) (printf "%s@%s" .repository .digest) | quote }}
+          {{- end }}
           {{- include "cleave.container" . | nindent 10 }}
           command: [redis-server]
           args: [--bind, $(POD_IP), --port, "6379", --requirepass, $(REDIS_PASSWORD), --save, "", --appendonly, "no"]

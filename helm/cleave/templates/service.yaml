@@ -35,8 +35,8 @@ spec:
   rules:
     - http:
         paths:
-          - path: /
-            pathType: Prefix
+          - path: {{ .path | default "/" | quote }}
+            pathType: {{ .pathType | default "Prefix" }}
             backend:
               service: {name: {{ $service }}, port: {name: http}}
       {{- with .host }}

@@ -29,13 +29,13 @@ spec:
     matchLabels: {{- include "cleave.selector" $it | nindent 6 }}
   template:
     metadata:
-      labels: {{- merge (include "cleave.selector" $it | fromYaml) ($values.podLabels | default dict) | toYaml | nindent 8 }}
+      labels: {{- include "cleave.podLabels" $it | nindent 8 }}
       {{- /* A secret given in the values restarts the pods that read it when it changes. */}}
       {{- $given := list $.Values.redis.url (eq $role "gateway" | ternary (list $.Values.auth.apiKeys $.Values.auth.adminApiKeys) "") (empty $settings.model | ternary "" $.Values.hub.token) }}
       annotations: {{- merge (dict "checksum/secrets" (toJson $given | sha256sum | trunc 12)) ($values.podAnnotations | default dict) | toYaml | nindent 8 }}
     spec:
       {{- include "cleave.pod" $it | nindent 6 }}
-      serviceAccountName: {{ $name }}-{{ $isController | ternary "controller" "services" }}
+      serviceAccountName: {{ $isController | ternary (printf "%s-controller" $name) (include "cleave.account" $) | quote }}
       automountServiceAccountToken: {{ $isController }}
       {{- /* The delay and the drain, and time to say goodbye to clients and Redis. */}}
       terminationGracePeriodSeconds: {{ addf (dig "shutdown-delay" 0 $settings) (dig "grace-period" 20 $settings) 10 | ceil | int }}
@@ -50,6 +50,9 @@ spec:
             matchLabels: {{- include "cleave.selector" $it | nindent 14 }}
         {{- end }}
       {{- end }}
+      {{- with include "cleave.addedContainers" (append $it "initContainers") }}
+      initContainers: {{- trim . | nindent 8 }}
+      {{- end }}
       containers:
         - name: {{ $role }}
           image: {{ include "cleave.image" $it }}
@@ -57,27 +60,16 @@ spec:
           command: [cleave]
           args: [{{ $role }}]
           env: {{- include "cleave.environment" $it | nindent 12 }}
+          {{- with include "cleave.added" (append $it "envFrom") | fromJsonArray }}
+          envFrom: {{- toYaml . | nindent 12 }}
+          {{- end }}
           ports:
             {{- range $flag, $port := dict "port" "http" "grpc-port" "grpc" "bind-port" "peers" "kv-port" "kv" "metrics-port" "metrics" }}
             {{- with get $settings $flag }}
             - {name: {{ $port }}, containerPort: {{ int . }}}
             {{- end }}
             {{- end }}
-          {{- /* /live answers while the model loads, so no download is too slow for these. */}}
-          startupProbe:
-            httpGet: {path: /live, port: metrics}
-            periodSeconds: 2
-            timeoutSeconds: 5
-            failureThreshold: 150
-          readinessProbe:
-            httpGet: {path: /health, port: metrics}
-            periodSeconds: 2
-            timeoutSeconds: 5
-          livenessProbe:
-            httpGet: {path: /live, port: metrics}
-            periodSeconds: 10
-            timeoutSeconds: 10
-            failureThreshold: 6
+          {{- include "cleave.probes" $it | nindent 10 }}
           {{- $resources := deepCopy ($values.resources | default dict) }}
           {{- with $values.gpus }}
           {{- $_ := merge $resources (dict "limits" (dict $.Values.gpuResource .)) }}
@@ -102,6 +94,9 @@ spec:
             {{- if and $.Values.volumeMounts (not $isController) }}
             {{- toYaml $.Values.volumeMounts | nindent 12 }}
             {{- end }}
+        {{- with include "cleave.addedContainers" (append $it "sidecars") }}
+        {{- trim . | nindent 8 }}
+        {{- end }}
       volumes:
         - {name: tmp, emptyDir: {}}
         {{- if $settings.model }}

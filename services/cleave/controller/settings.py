@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 from cleave.settings import Count, Flag, Fraction, Positive, Seconds, Settings
 
 # The settings of every service that the controller reads too.
-SHARED = ("redis_url", "cluster_name", "bind_host", "metrics_port", "log_format", "log_level")
+SHARED = ("redis_url", "redis_password", "cluster_name", "bind_host", "metrics_port", "log_format", "log_level")
 
 Name = Annotated[str, Field(pattern=r"^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$")]
 Duration = Annotated[float, Field(gt=0, allow_inf_nan=False)]

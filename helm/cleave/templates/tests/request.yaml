@@ -8,7 +8,7 @@ metadata:
     helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
 spec:
   {{- include "cleave.pod" (list . "gateway") | nindent 2 }}
-  serviceAccountName: {{ include "cleave.name" . }}-services
+  serviceAccountName: {{ include "cleave.account" . | quote }}
   automountServiceAccountToken: false
   restartPolicy: Never
   containers:
