@@ -16,7 +16,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 test-gpu bench-gpu: .venv/with-triton
 endif
 
-.PHONY: run install test test-models test-chaos test-clients test-kubernetes test-gpu bench bench-gpu lint protos settings-doc
+.PHONY: run install test test-models test-chaos test-clients test-kubernetes test-images test-gpu bench bench-gpu lint protos settings-doc
 
 run: install
 	@exec $(BIN)/cleave serve --model "$(MODEL)" $(ARGS)
@@ -31,12 +31,12 @@ install: .venv/installed-$(PADDLE_BUILD)
 	@touch $@
 
 # These expect the CPU kernels, also on a host with GPUs.
-test test-models test-chaos test-clients test-kubernetes bench: export CUDA_VISIBLE_DEVICES :=
+test test-models test-chaos test-clients test-kubernetes test-images bench: export CUDA_VISIBLE_DEVICES :=
 
 test: install
 	$(BIN)/pytest $(ARGS)
 
-test-models test-chaos test-clients test-kubernetes: install
+test-models test-chaos test-clients test-kubernetes test-images: install
 	$(BIN)/pytest -m $(@:test-%=%) --timeout 7200 -rP $(ARGS)
 
 test-gpu:

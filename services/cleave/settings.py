@@ -336,6 +336,7 @@ class Settings(BaseModel):
     redis_url: Annotated[
         str | None, _all("redis://, rediss://, unix:// or redis+sentinel://. `cleave serve` starts its own if unset.")
     ] = None
+    redis_password: Annotated[str | None, _all("Redis's password as it is, unescaped, if the URL has none.")] = None
     cluster_name: Annotated[
         Annotated[str, Field(pattern=r"^[\w.-]+$")], _all("Keeps clusters that share one Redis apart.")
     ] = "cleave"

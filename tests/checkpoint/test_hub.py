@@ -1,5 +1,6 @@
 """The real hub client, in a process of its own, against a small hub on this host that notes what it is asked."""
 
+import functools
 import hashlib
 import json
 import os
@@ -35,6 +36,11 @@ for model in sys.argv[2:]:
 """
 
 
+@functools.cache
+def digest(file):
+    return hashlib.sha1(file.read_bytes()).hexdigest()
+
+
 class Routes(BaseHTTPRequestHandler):
     def do_GET(self):
         path = self.path.partition("?")[0]
@@ -52,13 +58,13 @@ class Routes(BaseHTTPRequestHandler):
             return self.answer(401, {"X-Error-Code": "GatedRepo"})
         if verb == "resolve":
             body = (folder / name).read_bytes()
-            return self.answer(200, {"ETag": hashlib.sha1(body).hexdigest(), "X-Repo-Commit": COMMIT}, body)
+            return self.answer(200, {"ETag": digest(folder / name), "X-Repo-Commit": COMMIT}, body)
         files = [
             {
                 "type": "file",
                 "path": file.name,
                 "size": file.stat().st_size,
-                "oid": hashlib.sha1(file.read_bytes()).hexdigest(),
+                "oid": digest(file),
             }
             for file in folder.iterdir()
         ]

@@ -37,7 +37,7 @@ class Launcher:
         if settings.redis_url is None:
             path = folder / "redis.sock"
             self._redis.append(Child("redis", settings, redis_command(path)))
-            settings = settings.changed(redis_url=f"unix://{quote(str(path))}")
+            settings = settings.changed(redis_url=f"unix://{quote(str(path))}", redis_password=None)
         self._settings = settings
         self._gateway = Child("gateway", settings)
         self._models = {version: self._children(services) for version, services in models.items()}
@@ -98,7 +98,7 @@ class Launcher:
         return task
 
     def _children(self, services: Services) -> list[Child]:
-        cluster = self._settings.model_dump(include={"redis_url", "cluster_secret"})
+        cluster = self._settings.model_dump(include={"redis_url", "redis_password", "cluster_secret"})
         return [Child(role, own.changed(**cluster)) for role, own in services]
 
     def _version_of(self, child: Child) -> Version | None:

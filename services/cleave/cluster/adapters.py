@@ -80,7 +80,7 @@ class AdapterStore:
     """The changes as a set in Redis, beside a version that is drawn anew whenever the set grows."""
 
     def __init__(self, settings: Settings, names: AdapterNames, gateway_id: str) -> None:
-        self._redis: Any = connect(settings.redis_url)
+        self._redis: Any = connect(settings.redis_url, settings.redis_password)
         self._prefix = key_prefix(settings)
         self._changes_key, self._version_key = f"{self._prefix}adapters:changes", f"{self._prefix}adapters:version"
         self._names, self._id = names, gateway_id

@@ -66,6 +66,12 @@ class Admission:
                 return await self._redis.members()
         return self.roster.members
 
+    async def earlier_roles(self) -> set[str]:
+        """While Redis is away, none is known."""
+        with contextlib.suppress(StoreUnreachable):
+            return await self._redis.earlier_roles()
+        return set()
+
     async def change(self) -> None:
         """Returns at the next heartbeat, which comes at once when a member joins or leaves."""
         await self._changed.wait()

@@ -34,13 +34,14 @@ _SCHEMES = {
 }
 
 
-def connect(url: str | None) -> Redis:
+def connect(url: str | None, password: str | None = None) -> Redis:
     """Takes redis-py's URLs, and redis[s]+sentinel://[user:password@]host:port[,host:port]/master[/db]."""
     if url is None:
         raise StartupError("--redis-url is needed: services find one another in Redis.")
     # Callers set the deadlines: on Python 3.11, redis-py's own timeout can swallow a task's cancellation.
     # The one retry is for a connection that Redis closed while it was idle.
     options: dict[str, Any] = {
+        "password": password,
         "socket_timeout": None,
         "socket_connect_timeout": TIMEOUT,
         "retry": Retry(NoBackoff(), 1),
@@ -94,9 +95,9 @@ def _check(parts: SplitResult) -> None:
         raise StartupError(f"--redis-url: the database must be a number, and is {database!r}.")
 
 
-def without_passwords(text: str, url: str) -> str:
+def without_passwords(text: str, url: str, *others: str | None) -> str:
     parts = urlsplit(url.strip())
     in_query = [value for name, value in parse_qsl(parts.query) if name.endswith("password")]
-    for password in filter(None, [unquote(parts.password or ""), *in_query]):
+    for password in filter(None, [unquote(parts.password or ""), *in_query, *others]):
         text = text.replace(password, "***")
     return text

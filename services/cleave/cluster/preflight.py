@@ -25,7 +25,7 @@ class _Away(Exception):
 
 async def check_redis(settings: Settings, *, wait: float | None = None) -> None:
     """Refuses a Redis that will not do. One that is away passes, unless it is to answer within `wait` seconds."""
-    began, client = time.monotonic(), connect(settings.redis_url)
+    began, client = time.monotonic(), connect(settings.redis_url, settings.redis_password)
     try:
         while True:
             try:
@@ -35,7 +35,7 @@ async def check_redis(settings: Settings, *, wait: float | None = None) -> None:
             except StartupError:
                 raise
             except Exception as error:  # redis-py raises whatever a bad option or a foreign reply leads to
-                fault = _diagnose(error, settings.redis_url or "")
+                fault = _diagnose(error, settings)
             if not isinstance(fault, _Away):
                 raise fault from None
             if wait is None:
@@ -77,12 +77,13 @@ def _commands() -> list[str]:
     return sorted(set(re.findall(r"\('([A-Z]{3,})'", "".join(scripts))))
 
 
-def _diagnose(error: Exception, url: str) -> StartupError | _Away:
+def _diagnose(error: Exception, settings: Settings) -> StartupError | _Away:
     # Redis quotes the arguments of a command that it does not know.
-    said = without_passwords(str(error).partition(", with args")[0], url).partition("\n")[0].rstrip(". ")
+    said = without_passwords(str(error).partition(", with args")[0], settings.redis_url or "", settings.redis_password)
+    said = said.partition("\n")[0].rstrip(". ")
     match error:
         case exceptions.AuthenticationError():
-            return StartupError(f"Redis refused the credentials in --redis-url: {said}.")
+            return StartupError(f"Redis refused the credentials in --redis-url or --redis-password: {said}.")
         case exceptions.InvalidResponse():
             return StartupError("What answers at --redis-url is not Redis. Check the host and the port.")
         case exceptions.ClusterError() | exceptions.ClusterCrossSlotError() | exceptions.AskError():

@@ -115,7 +115,8 @@ class _Heart:
         self._member.load.CopyFrom(self._load())
         try:
             pulse = await self._store.beat(self._member)
-            if self.gated and pulse.version != self._version:
+            # An earlier release's gateways can use only its own members, so those must stay until they have gone.
+            if self.gated and pulse.version != self._version and "gateway" not in await self._store.earlier_roles():
                 self.gated = not may_replace_others(self._member, await self._store.members())
                 self._version = pulse.version
         except StoreUnreachable as error:

@@ -50,11 +50,16 @@ def key_prefix(settings: Settings) -> str:
     return f"{settings.cluster_name}:{PROTOCOL}:"
 
 
+def _earlier_prefixes(settings: Settings) -> list[str]:
+    """The first protocol's keys have no number."""
+    return [f"{settings.cluster_name}:", *(f"{settings.cluster_name}:{number}:" for number in range(2, PROTOCOL))]
+
+
 class Store:
     def __init__(self, settings: Settings, redis: Redis | None = None) -> None:
-        self._redis = redis or connect(settings.redis_url)
+        self._redis = redis or connect(settings.redis_url, settings.redis_password)
         self._max_queued = settings.max_queued_requests
-        self._prefix = key_prefix(settings)
+        self._prefix, self._earlier = key_prefix(settings), _earlier_prefixes(settings)
         folder = resources.files(__package__) / "lua"
         self._script = "\n".join((folder / f"{part}.lua").read_text("utf-8") for part in _SCRIPT)
         self._digest = hashlib.sha1(self._script.encode(), usedforsecurity=False).hexdigest()
@@ -90,6 +95,10 @@ class Store:
     async def lost(self) -> set[str]:
         """The members that have lately died or fallen silent, unlike those that left."""
         return {member_id.decode() for member_id in await self._run("lost")}
+
+    async def earlier_roles(self) -> set[str]:
+        """Those that releases of an earlier protocol still have members of."""
+        return {member.decode().partition("-")[0] for member in await self._run("alive_under", *self._earlier)}
 
     async def exchange(
         self, gateway_id: str, turn: int, changes: str, avoid: Iterable[str] = (), *, whole: bool = False

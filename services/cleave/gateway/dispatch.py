@@ -92,6 +92,13 @@ class Dispatcher:
             return False
         return not self.leaving and any(map(self._roster.serves, names))
 
+    async def await_turn(self) -> None:
+        """Returns when this gateway may take the place of an earlier release's, which would serve meanwhile."""
+        while "gateway" in (roles := await self._admission.earlier_roles()):
+            if self.ready("") and all(map(self._roster.usable, roles - {"gateway"})):
+                return
+            await self._admission.change()
+
     def models(self) -> list[api.Model]:
         names = self._roster.names()
         return [

@@ -47,9 +47,11 @@ async def run(settings: Settings) -> None:
             tasks.create_task(http.serve_on(listener))
             log.info("The gateway is listening on %s (HTTP) and %s (gRPC)", url, grpc_address)
             dispatcher.advertise(url, grpc_address)
+            turn = tasks.create_task(dispatcher.await_turn())
             try:
-                with VITALS.serving(lambda: not stop.is_set()):
+                with VITALS.serving(lambda: turn.done() and not stop.is_set()):
                     await stop.wait()
+                    turn.cancel()
                     if settings.shutdown_delay:
                         dispatcher.leaving = True
                         await asyncio.sleep(settings.shutdown_delay)

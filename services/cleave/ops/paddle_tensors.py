@@ -30,6 +30,13 @@ def borrow(array: NDArray[Any]) -> paddle.Tensor:
     return tensor
 
 
+def writable(tensor: paddle.Tensor) -> NDArray[Any]:
+    """An array over the tensor's memory. NumPy takes that of Paddle 3.2, the last for Arm, as read-only."""
+    held = np.from_dlpack(tensor)
+    interface = held.__array_interface__ | {"data": (tensor.data_ptr(), False)}
+    return np.asarray(SimpleNamespace(__array_interface__=interface, held=held))
+
+
 @dataclass(frozen=True, eq=False)
 class HostKVCache:
     blocks: paddle.Tensor  # float16 [blocks, layers, kv heads, keys and values, block size * head size]

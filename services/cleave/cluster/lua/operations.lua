@@ -65,6 +65,15 @@ function operations.lost()
   return call('ZRANGE', P .. 'lost', 0, -1)
 end
 
+-- Takes other releases' prefixes. Every protocol must keep `alive`, and begin an id with its role.
+function operations.alive_under(...)
+  local ids = {}
+  for _, prefix in ipairs({...}) do
+    for _, id in ipairs(call('ZRANGEBYSCORE', prefix .. 'alive', now, '+inf')) do ids[#ids + 1] = id end
+  end
+  return ids
+end
+
 local changes, newcomers = {}, {}
 
 function changes.serve(fleet, caller, tokens)

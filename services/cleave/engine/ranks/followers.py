@@ -76,7 +76,8 @@ class Followers:
 
     def connect(self) -> Group:
         """The followers then load their shares."""
-        settings = self._settings.model_dump_json(exclude={"api_key", "admin_api_key", "cluster_secret", "redis_url"})
+        private = {"api_key", "admin_api_key", "cluster_secret", "redis_url", "redis_password"}
+        settings = self._settings.model_dump_json(exclude=private)
         start = RankStart(
             settings=settings, role=self._role, store_port=self._store.port, group_number=next(_GROUP_NUMBERS)
         )

@@ -30,7 +30,7 @@ class OwnIds:
     """Digests of what /tokenize gave each caller are in Redis, where every gateway finds them."""
 
     def __init__(self, settings: Settings, dispatcher: Dispatcher) -> None:
-        self._redis = connect(settings.redis_url)
+        self._redis = connect(settings.redis_url, settings.redis_password)
         self._prefix = f"{key_prefix(settings)}tokenized:"
         self._dispatcher = dispatcher
 

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from cleave.ops.cpu.memory import Region, RowCount
 from cleave.ops.device import Buffer
 from cleave.ops.group import Group
+from cleave.ops.paddle_tensors import writable
 
 
 def gather(group: Group, count: RowCount, x: Region, shard: int, stacked: Region, y: Region, width: int) -> None:
@@ -51,4 +52,4 @@ def _slots(held: range, ends: Region) -> range:
 
 
 def _view(memory: Region, dtype: type[np.generic], count: int) -> NDArray[Any]:
-    return np.ndarray(count, dtype, np.from_dlpack(memory.owner))
+    return np.ndarray(count, dtype, writable(memory.owner))

@@ -12,6 +12,7 @@ from cleave.ops.cpu.cores import seat_on_board, usable_cores
 from cleave.ops.cpu.instructions import HELP, RUN, SCRATCH_FLOATS, START, STOP, THREAD_WORDS, TeamRecord
 from cleave.ops.cpu.library import Entry
 from cleave.ops.cpu.memory import Region
+from cleave.ops.paddle_tensors import writable
 
 
 class Team:
@@ -24,7 +25,7 @@ class Team:
         weakref.finalize(self, held.close)
         board, seat = held.enter_context(seat_on_board(cache_folder, name, decodes=decodes))
         state = Region.allocate(2 * (threads + 1) * THREAD_WORDS)
-        np.from_dlpack(state.owner)[:] = 0
+        writable(state.owner)[:] = 0
         scratch = Region.allocate(threads * SCRATCH_FLOATS)
         self._entry = entry
         self._record = Region.of_record(

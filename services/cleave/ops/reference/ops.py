@@ -28,7 +28,7 @@ from cleave.ops.base import (
 from cleave.ops.checks import adapter_tiles
 from cleave.ops.device import Buffer
 from cleave.ops.group import Group
-from cleave.ops.paddle_tensors import PaddleTensors
+from cleave.ops.paddle_tensors import PaddleTensors, writable
 
 FLOAT16_MAX = 65504.0
 QUERY_ROWS = 256  # queries attend this many at a time, which bounds the matrix of scores
@@ -114,7 +114,7 @@ class ReferenceOps(Ops):
 
         # The pool is host memory that other processes map, so it is written and gathered through a view.
         size = cache.layout.block_size
-        pool = np.from_dlpack(cache.blocks)[:, layer].reshape(-1, attention.kv_heads, 2, size, attention.head_size)
+        pool = writable(cache.blocks)[:, layer].reshape(-1, attention.kv_heads, 2, size, attention.head_size)
         pool = pool.transpose(0, 2, 3, 1, 4)  # [blocks, keys and values, tokens, kv heads, head size]
         sequence_of_row = np.repeat(np.arange(len(batch.starts) - 1), np.diff(batch.starts))
         blocks = batch.block_tables[sequence_of_row, batch.positions // size]
