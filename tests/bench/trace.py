@@ -103,7 +103,7 @@ def measure(turns, speeds, prefills, decodes):
 def main(folder):
     parser = argparse.ArgumentParser()
     parser.add_argument("--workers", type=int, nargs="+", default=[8, 64, 512])
-    parser.add_argument("--prefill-shares", type=float, nargs="+", default=[5 / 8, 0])
+    parser.add_argument("--prefill-shares", type=float, nargs="+", default=[0.5, 0])
     parser.add_argument("--block-size", type=int, default=16, help="128 is several times as quick")
     arguments = parser.parse_args()
     heads = "prefill + decode", "hits", "of one cache's", "busiest over mean", "copied", "median TTFT, s", "goodput"
