@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from cleave.errors import InvalidRequest
+from cleave.errors import ContextLengthExceeded, InvalidRequest
 from cleave.formats.base import THINK
 from cleave.preprocessor.conversation import Conversation, Turn, text_of
 from cleave.preprocessor.dialect import Dialect, new_sign
@@ -67,6 +67,8 @@ class RenderedChat:
             for masked in (False, True):
                 try:
                     return self.unmasked(self._render(self._masked)) if masked else self._render(self._conversation)
+                except ContextLengthExceeded:
+                    raise
                 except InvalidRequest as refusal:
                     refusals.append(refusal)
         raise refusals[0]

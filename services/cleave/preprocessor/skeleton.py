@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from cleave.errors import InvalidRequest
+from cleave.errors import ContextLengthExceeded, InvalidRequest
 from cleave.preprocessor.adaptations import Adaptation
 from cleave.preprocessor.conversation import REASONING_KEYS, Turn, text_part
 from cleave.preprocessor.listings import Listed
@@ -42,6 +42,8 @@ class Skeleton:
     def _lost(self, turns: list[Turn]) -> float:
         try:
             return len(self._numbers.difference(_NUMBER.findall(self._render(turns, self._tools))))
+        except ContextLengthExceeded:
+            raise
         except InvalidRequest:
             return math.inf
 

@@ -16,7 +16,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from cleave.checkpoint import files
 from cleave.checkpoint.source import Checkpoint
-from cleave.errors import InvalidRequest, StartupError
+from cleave.errors import ContextLengthExceeded, InvalidRequest, StartupError
+from cleave.preprocessor import loops
 from cleave.settings import Settings
 
 _JINJA_TAG = re.compile(r"\{[{%]")
@@ -30,6 +31,17 @@ class _GenerationTag(Extension):
     def parse(self, parser: Parser) -> nodes.Node:
         line = next(parser.stream).lineno
         return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """Jinja's verdict on an attribute goes by its name and its owner's type, and takes most of a rendering's time."""
+
+    _verdicts: ClassVar[dict[tuple[type, str], bool]] = {}
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        if (key := (type(obj), attr)) not in self._verdicts:
+            self._verdicts[key] = super().is_safe_attribute(obj, attr, value)
+        return self._verdicts[key]
 
 
 def _raise_exception(message: str) -> NoReturn:
@@ -47,8 +59,8 @@ def _to_json(
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 
-_JINJA = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
-_JINJA.filters["tojson"] = _to_json
+_JINJA = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
+_JINJA.filters.update(loops.FILTERS, tojson=_to_json)
 _JINJA.globals.update(raise_exception=_raise_exception, strftime_now=lambda form: datetime.now().strftime(form))
 
 
@@ -58,14 +70,18 @@ class ChatTemplate:
         self._given = {"tools": None, "documents": None, **named_tokens}
         self.reserved = frozenset({"messages", "tools", *named_tokens, *_JINJA.globals})
         try:
-            self._template = _JINJA.from_string(source)
+            tree = loops.with_short_loops(_JINJA.parse(source))
+            tree.set_environment(_JINJA)
+            self._template = _JINJA.from_string(tree)
             self.variables = frozenset(meta.find_undeclared_variables(_JINJA.parse(source)))
         except jinja2.TemplateSyntaxError as error:
             raise StartupError(f"Line {error.lineno} of {origin} is not valid Jinja: {error.message}") from None
 
     def render(self, variables: Mapping[str, Any]) -> str:
         try:
-            return self._template.render({**self._given, **variables})
+            return self._template.render({**self._given, **variables, loops.STATE: loops.LoopState()})
+        except ContextLengthExceeded:
+            raise
         except Exception as error:  # a template is a program, and unforeseen messages can make it fail in any way
             raise InvalidRequest(f"The chat template rejects these messages: {error}", param="messages") from None
 
