@@ -80,6 +80,8 @@ def test_the_prompt_is_that_of_transformers_wherever_that_loses_nothing(serve, r
             # Cleave passes these on under the names that the template knows.
             if (case == "developers" and "developer" not in source) or (thinks and "enable_thinking" not in source):
                 continue
+            if "LOOKING" in expected.partition("RAIN")[2]:  # Gemma's, which then opens no reply
+                continue
             kwargs = None if thinks is None else {"enable_thinking": thinks}
             job = serve(name).job(as_chat(messages, tools, kwargs=kwargs))
             text = serve(name).tokenizer.decode(job.token_ids)
@@ -164,6 +166,23 @@ def test_each_turn_of_a_tool_loop_begins_with_the_tokens_of_the_last(serve, name
 )
 def test_what_is_adapted_stays_in_its_place(serve, name, messages, ending):
     assert serve(name).text(as_chat(messages, add_generation_prompt=False)).endswith(ending)
+
+
+TEXT_LAST = (
+    "{% for m in messages if m.role != 'tool' %}{% for c in m.tool_calls %}<|tool_call>{{ c.function.name }}"
+    "{{ c.function.arguments }}{% endfor %}{% for c in m.tool_calls %}{% for r in messages if r.tool_call_id == c.id %}"
+    "({{ c.function.name }} {{ r.content }}){% endfor %}{% endfor %}{{ m.content + '\\n' if m.content }}{% endfor %}"
+)
+
+
+@pytest.mark.parametrize("name", [TEXT_LAST, *(name for name in PUBLISHED if "gemma" in name)], ids=len)
+@pytest.mark.parametrize("words", ["LOOKING", " \n"])
+def test_text_beside_calls_is_not_put_after_their_results(serve, name, words):
+    def prompt(text):
+        made = talk.calls(talk.OSLO, talk.ROME, text=text)
+        return serve(name).text(as_chat([ASK, made, talk.result("RAIN"), talk.result("SUN", "abcdefgh2")]))
+
+    assert prompt(words) == prompt(None).replace("<|tool_call>", f"{words.strip()}<|tool_call>", 1)
 
 
 def test_reasoning_opens_after_a_result_as_it_does_after_a_question(serve):

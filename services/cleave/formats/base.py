@@ -46,6 +46,7 @@ class CallFormat(ABC):
     frame: Frame | None = None  # where its calls come only in that one
     repeats = True  # each call has an opener of its own
     follows_text = True  # a turn may have text before its calls
+    own_lines = True  # where a template begins calls on a new line, text before them ends with one too
     goes_on = False  # after results, the model carries on the turn that made the calls
     typed = False  # its values are bare text, so its parser needs the tools' types
 

@@ -31,7 +31,8 @@ class Gemma(CallFormat):
     aliases = ("gemma4",)
     signs = openers = (OPEN,)
     markers = (CLOSE, QUOTE, RESULT)
-    typed = True
+    typed = goes_on = True
+    own_lines = False
 
     def write(self, calls: Sequence[PastCall]) -> str:
         return "".join(f"{OPEN}call:{call.name}{_written(call.arguments)}{CLOSE}" for call in calls)
@@ -75,17 +76,18 @@ def _read_object(reader: AnswerReader, types: Types) -> Reading[None]:
             reader.arguments("" if reader.cut else "".join(reversed(closers)))
             return
         kinds: Sequence[str] = ()
+        word = ""
         if closers[-1] == "}":
-            key = (yield from reader.before(":", "}", CLOSE)).replace(QUOTE, "").strip(WHITESPACE + '"')
-            yield from reader.take(":")
-            yield from reader.space()
-            if reader.cut and not (yield from reader.more()):
+            key, word = yield from _read_key(reader, types if len(closers) == 1 else {})
+            if reader.cut and not (word or (yield from reader.more())):
                 return
             separator += f"{dumps(key)}: "
             kinds = types.get(key, ()) if len(closers) == 1 else ()
         reader.arguments(separator)
         separator = ", "
-        if (yield from reader.take(QUOTE)):
+        if word:
+            reader.arguments(typed(word, kinds))
+        elif (yield from reader.take(QUOTE)):
             reader.arguments('"')
             yield from reader.until(QUOTE, into=lambda text: reader.arguments(escaped(text)))
             reader.arguments('"' if (yield from reader.take(QUOTE)) or not reader.cut else "")
@@ -97,6 +99,27 @@ def _read_object(reader: AnswerReader, types: Types) -> Reading[None]:
             reader.arguments(typed((yield from read_value(reader)), ["null"]))
         else:
             reader.arguments(typed((yield from reader.before(",", "}", "]", CLOSE)).strip(WHITESPACE), kinds))
+
+
+def _read_key(reader: AnswerReader, declared: Types) -> Reading[tuple[str, str]]:
+    """And its value, if that is a bare word. A key may hold colons, so it ends at the last one before a value."""
+    key = _bare((yield from reader.before(":", "}", CLOSE)))
+    yield from reader.take(":")
+    yield from reader.space()
+    if (yield from reader.peek(QUOTE, "{", "[", '"')):
+        return key, ""
+    word = (yield from reader.before(",", "}", "]", CLOSE, f":{QUOTE}", ":{", ":[")).strip(WHITESPACE)
+    if (yield from reader.take(":")):
+        return _bare(f"{key}:{word}"), ""
+    more, colon, last = word.rpartition(":")
+    longer = _bare(f"{key}:{more}")
+    if colon and (longer in declared or (key not in declared and not typed(last, ()).startswith('"'))):
+        return longer, last
+    return key, word
+
+
+def _bare(key: str) -> str:
+    return key.replace(QUOTE, "").strip(WHITESPACE + '"')
 
 
 class _Values:

@@ -9,7 +9,7 @@ import xxhash
 
 from cleave.formats.base import CallFormat, PastCall
 from cleave.formats.json_calls import dumps
-from cleave.preprocessor.conversation import REASONING_KEYS, Turn, joined, text_of, text_part
+from cleave.preprocessor.conversation import REASONING_KEYS, Parts, Turn, joined, text_of, text_part
 
 Adaptation = Callable[[list[Turn]], list[Turn]]
 
@@ -129,7 +129,11 @@ def reasoning_in_text(turns: list[Turn]) -> list[Turn]:
 
 
 def text_before_calls(turns: list[Turn]) -> list[Turn]:
-    return [turn | {LEADS: True} if _speaks_and_calls(turn) else turn for turn in turns]
+    """Blank text goes, since Gemma's template would end the turn for it."""
+    return [
+        turn | {LEADS: True} if _speaks_and_calls(turn) else turn | {"content": _media(turn)} if _calls(turn) else turn
+        for turn in turns
+    ]
 
 
 def text_in_own_turn(turns: list[Turn]) -> list[Turn]:
@@ -166,7 +170,7 @@ def images_after_results(turns: list[Turn]) -> list[Turn]:
     adapted = []
     for are_results, group in groupby(turns, _is_result):
         run = list(group)
-        if are_results and (images := [part for turn in run for part in turn["content"] if "text" not in part]):
+        if are_results and (images := [part for turn in run for part in _media(turn)]):
             run = [turn | {"content": [text_part(text_of(turn))]} for turn in run]
             run.append({"role": "user", "content": images})
         adapted += run
@@ -176,6 +180,10 @@ def images_after_results(turns: list[Turn]) -> list[Turn]:
 def _calls(turn: Turn) -> list[dict[str, Any]]:
     calls: list[dict[str, Any]] = turn.get("tool_calls", [])
     return calls
+
+
+def _media(turn: Turn) -> Parts:
+    return [part for part in turn["content"] if "text" not in part]
 
 
 def _is_result(turn: Turn) -> bool:

@@ -42,6 +42,7 @@ class Dialect:
             (self._calls_as_text, not habits.shows_calls),
             (adaptations.text_arguments, not habits.takes_objects),
             (adaptations.results_as_user, not habits.shows_results),
+            (adaptations.text_before_calls, habits.text_follows_results and form.follows_text),
             (adaptations.images_after_results, "tool" not in habits.roles_with_parts),
         )
         self._always: list[Adaptation] = [adaptation for adaptation, needed in needs if needed]
@@ -116,9 +117,11 @@ class Dialect:
             for at, turn in enumerate(turns)
         ]
         pieces = re.split(rf"{sign}(\d{{7}})", self._habits.render(signed, tools, variables))
-        for at in range(0, len(pieces) - 1, 2):
+        # A template may name the call again at its result.
+        firsts = {int(pieces[at + 1]): at for at in reversed(range(0, len(pieces) - 1, 2))}
+        for number, at in firsts.items():
             before, opener, after = pieces[at].rpartition(self._calls.openers[0])
-            text = text_of(turns[int(pieces[at + 1])]) + "\n" * before.endswith("\n")
+            text = text_of(turns[number]) + "\n" * (before.endswith("\n") and self._calls.own_lines)
             pieces[at] = before + text + opener + after if opener else after
         return "".join(pieces[::2])
 

@@ -8,7 +8,7 @@ from cleave.preprocessor.conversation import Parts, Turn, text_of, text_part
 from cleave.preprocessor.listings import Listed
 from cleave.preprocessor.template import ChatTemplate
 
-_SIGN = "zqprobe"
+_SIGN, _SPOKEN = "zqprobe", "zqspoken"
 _CALL_ID = "call00001"  # some templates insist on nine characters
 _KEYWORDS = ("description", "type", "properties", "required", "nullable")
 
@@ -40,6 +40,8 @@ class Habits:
         loop = [question, *_exchange({} if self.takes_objects else "{}", _SIGN)]
         self.shows_results = self._shows(loop)
         self.silent_after_results = self._shown(loop) == self._shown(loop, add_generation_prompt=False)
+        spoken = self._shown([question, loop[1] | _said("assistant", _SPOKEN), loop[2]])
+        self.text_follows_results = _SPOKEN in spoken.partition(_SIGN)[2]  # the text that stands beside calls
 
         plain, self._no_text = self._shown(loop), None
         if not 0 < len(self._shown(loop)) < len(plain):  # R1's writes a further, empty turn for an empty text
