@@ -7,6 +7,7 @@ import pytest
 from cleave.errors import InvalidRequest
 from cleave.protocol.anthropic.body import MessagesBody
 from cleave.protocol.chat.body import ChatBody
+from cleave.protocol.replies.arguments import read_arguments
 from cleave.protocol.responses.body import ResponseBody
 from cleave.protocol.tokens.body import TokenizeBody
 from tests.gateway.wire import HELLO
@@ -30,6 +31,30 @@ def refusal(kind, **fields):
 
 def text(words, **more):
     return {"type": "text", "text": words, **more}
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"response_format": {"type": "json_object", "value": SCHEMA}}, "response_format.value"),
+        ({"response_format": {"type": "json_object", "properties": {"zebra": {}}}}, "response_format.properties"),
+        ({"structured_outputs": {"json_schema": SCHEMA}}, "structured_outputs.json_schema"),
+        ({"regex": "a+"}, "regex"),
+        ({"grammar": 'root ::= "a"'}, "grammar"),
+    ],
+)
+def test_a_constraint_in_a_place_that_is_not_read_is_refused(fields, param):
+    assert refusal(ChatBody, **fields).param == param
+
+
+def test_an_empty_list_of_parameters_is_none():
+    listed, bare = ([{"function": {"name": "a", **more}}] for more in ({"parameters": []}, {}))
+    assert chat(ChatBody, tools=listed) == chat(ChatBody, tools=bare)
+
+
+def test_arguments_that_are_no_json_are_kept_as_text():
+    assert read_arguments("{'a': True}") == {"arguments": "{'a': True}"}
+    assert [read_arguments(text) for text in ("", '{"a": "b')] == [{}, {"a": "b"}]
 
 
 def test_anthropics_blocks_become_the_chats_messages():

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Annotated, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from cleave.errors import InvalidRequest
 from cleave.protocol import limits
@@ -14,6 +14,10 @@ Options = Annotated[list[str], at_most(limits.FORMAT_OPTIONS)]
 
 _WRAPPER_KEYS = {"name", "description", "strict"}
 _SCHEMA_KEYS = {"type", "properties", "items", "enum", "const", "anyOf", "oneOf", "allOf", "$ref"}
+_MISPLACED = (
+    ("response_format", ("value", "properties", "parameters"), "schema"),
+    ("structured_outputs", ("schema", "json_schema"), "json"),
+)
 
 
 class ResponseFormat(Body):
@@ -63,6 +67,16 @@ class FormatFields(Body):
     guided_regex: str | None = None
     guided_choice: Options | None = None
     guided_grammar: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_misplaced_schemas(cls, data: object) -> object:
+        for holder, names, place in _MISPLACED:
+            given = data.get(holder) if isinstance(data, dict) else None
+            if isinstance(given, dict) and (name := next(filter(given.get, names), None)):
+                param = f"{holder}.{name}"
+                raise InvalidRequest(f"`{param}` is not read: give the schema as `{holder}.{place}`.", param=param)
+        return data
 
     def to_format(self) -> OutputFormat | None:
         """The one constraint that was given, if any."""

@@ -40,6 +40,8 @@ class GenerationBody(PromptedBody, FormatFields):
         "chat_template": "the server takes one with --chat-template",
         "prompt_embeds": "send text or token ids",
         "structural_tag": "use `tools` with `tool_choice`",
+        "regex": "use `guided_regex`",
+        **dict.fromkeys(("grammar", "ebnf"), "use `guided_grammar`"),
     }
     generates: ClassVar[bool] = True  # False for a body whose tokens are only counted
 

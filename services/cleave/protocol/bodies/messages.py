@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, Field, model_validator
+from pydantic import AliasChoices, Field, field_validator, model_validator
 
 from cleave.protocol import limits
 from cleave.protocol.bodies.base import Body, Bool, Int64, JsonObject, Number, at_most, json_text
@@ -117,6 +117,12 @@ class Function(Body):
     description: str | None = None
     parameters: JsonObject | None = Field(None, validation_alias=AliasChoices("parameters", "input_schema"))
     strict: Bool | None = None
+
+    @field_validator("parameters", mode="before")
+    @classmethod
+    def _empty_list_as_none(cls, given: object) -> object:
+        """PHP and Lua write an empty object so."""
+        return None if given == [] else given
 
     def to_tool(self) -> Tool:
         parameters = json_text(self.parameters, "tools")

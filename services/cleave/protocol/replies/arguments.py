@@ -9,11 +9,11 @@ from cleave.protocol.bodies.base import JsonObject
 
 
 def read_arguments(text: str) -> JsonObject:
-    """Of a call that was cut short, as much as was written."""
+    """Of a call that was cut short, as much as was written. What is no JSON is kept as text, under `arguments`."""
     try:
         value = from_json(text, allow_partial="trailing-strings")
     except ValueError:
-        return {}
+        return {"arguments": text} if text else {}
     return value if isinstance(value, dict) else {}
 
 
