@@ -108,6 +108,15 @@ def test_several_calls_follow_text_and_their_ids_go_back_into_the_template(serve
         ("glm", "\nSo.\n<tool_call>get_weather\n</tool_call>", "So.", {}),
         ("mistral", '[TOOL_CALLS]get_weather[ARGS]{"days": 1}', "", {"days": 1}),
         ("gemma", "<|tool_call>call:get_weather{zip:123}<tool_call|><|tool_response>made up", "", {"zip": "123"}),
+        ("gemma", "<|tool_call>call:get_weather{city:a:1}<tool_call|>", "", {"city": "a:1"}),
+        (
+            "gemma",
+            '<|tool_call>call:get_weather{filter:{a:b:c:[],http://x:1,xml:lang:<|"|>en<|"|>}}<tool_call|>',
+            "",
+            {"filter": {"a:b:c": [], "http://x": 1, "xml:lang": "en"}},
+        ),
+        ("hermes", '<tool_call>{"name": "get_weather",\n"arguments": {\n"city": "a\n\tb"}}', "", {"city": "a\n\tb"}),
+        ("ernie", "<response>A <response>b</response> c</response>", "A <response>b</response> c", None),
         (
             "harmony",
             "<|channel|>commentary<|message|>Looking.<|end|><|start|>assistant"
@@ -128,6 +137,21 @@ def test_replies_as_models_write_them(serve, name, text, answer, arguments):
             "",
             made,
         )
+
+
+@pytest.mark.parametrize("name", ["qwen", "glm"])
+@pytest.mark.parametrize("kind", ["STRING", "str"])
+def test_a_type_may_have_another_languages_name(serve, name, kind):
+    model, tool = serve(name), WEATHER | {"parameters": {"properties": {"zip": {"type": kind}}}}
+    job = model.job(as_chat([ASK], [tool]), **OFF)
+    assert model.read(job, written(model, {"zip": "12"}))[2] == [("get_weather", {"zip": "12"})]
+
+
+@pytest.mark.parametrize("empty", [None, []])
+def test_a_tool_whose_empty_properties_are_no_object_takes_no_arguments(serve, empty):
+    model, tool = serve("hermes"), WEATHER | {"parameters": {"type": "object", "properties": empty, "required": empty}}
+    job = model.job(as_chat([ASK], [tool], **REQUIRED), **OFF)
+    assert [takes(model, job, written(model, each)) for each in ({}, {"a": 1})] == [True, False]
 
 
 PET = {

@@ -101,6 +101,7 @@ def continued(text, *tools, **fields):
         ('{"city": "Par', 'is"}'),
         ('\n{\n  "ci', 'ty": "Paris"}'),
         ('```json\n{"city": "Par', 'is"}'),
+        ('{\r\n\r\n  "city":   "\\u00c9vry \\ud83d\\ude00 \\/ \\\\u0041', '"}'),
         ("As JSON:", '{"city": "Paris"}'),
         ("", '{"city": "Paris"}'),
     ],
@@ -112,14 +113,40 @@ def test_a_grammar_carries_on_from_a_continued_message(serve, name, begun, rest)
     assert model.read(job, rest) == (rest, "", [])
 
 
+PAIR = {"properties": {"a": {"const": 1}, "bee": {"const": 2}}, "required": ["a", "bee"], "additionalProperties": False}
+
+
+@pytest.mark.parametrize(
+    ("schema", "begun", "rest"),
+    [
+        ({"type": "array", "items": {"type": "integer"}}, "Here: [1, 2", ", 3]"),
+        (PAIR, '{"bee": 2, ', '"a": 1}'),
+        (PAIR, 'Here: {"be', 'e": 2, "a": 1}'),
+        ({"type": "array", "items": PAIR}, '[{"bee": 2, "a": 1}, {"bee', '": 2, "a": 1}]'),
+    ],
+)
+def test_a_continued_message_may_begin_any_value_of_the_schema(serve, schema, begun, rest):
+    model = serve("hermes")
+    job = model.job(continued(begun), format={"json_schema": json.dumps(schema)})
+    assert [takes(model, job, text) for text in (rest, rest[-1] * 2)] == [True, False]
+
+
+@pytest.mark.parametrize("wrapper", [{"name": "x", "schema": CITY}, {"json_schema": {"strict": True, "schema": CITY}}])
+def test_a_schema_that_is_still_in_its_wrapper_is_enforced(serve, wrapper):
+    model = serve("kimi")
+    job = model.job(as_chat([ASK]), format={"json_schema": json.dumps(wrapper)})
+    assert [takes(model, job, text) for text in ('{"city": "a"}', "{}")] == [True, False]
+
+
 def test_the_sampler_holds_a_reply_to_the_rest_of_the_grammar(serve):
     model = serve("hermes")
     job = model.job(continued("ab"), format={"regex": "ab?c[xz]"})
     assert model.reply(job, generate(model, job, model.replier.encode(b"ab"))).text == "cz"
 
 
-def test_a_message_that_has_left_its_format_is_refused(serve):
-    assert serve("hermes").refusal(continued('{"city": 3'), **IN_JSON).param == "continue_final_message"
+@pytest.mark.parametrize("begun", ['{"city": 3', 'Here: {"city": 3'])
+def test_a_message_that_has_left_its_format_is_refused(serve, begun):
+    assert serve("hermes").refusal(continued(begun), **IN_JSON).param == "continue_final_message"
 
 
 @pytest.mark.parametrize("choice", [{}, {"tool_choice": {"mode": "REQUIRED"}}])

@@ -19,7 +19,7 @@ class Response(Frame):
     opening = OPEN
 
     def read(self, reader: AnswerReader, calls: CallFormat | None) -> Reading[None]:
-        openers, inside = calls.openers if calls else (), False
+        openers, inside, quoted = calls.openers if calls else (), False, 0  # the answer's own tags that are open
         if calls:
             yield from calls.read_bare(reader)
         while marker := (yield from reader.until(OPEN, CLOSE, *(() if inside else openers), into=reader.text)):
@@ -31,13 +31,16 @@ class Response(Frame):
             if marker == OPEN and not (inside or reader.answered):
                 inside = True
                 reader.marker()
-            elif marker == CLOSE:
+            elif marker == OPEN:
+                quoted += inside
+            else:
                 gap = yield from reader.space()
                 # An output format's own text may hold this marker, so there it is one only before a call or the end.
-                if (inside and not reader.constrained) or (yield from _ends_answer(reader, openers)):
+                if (inside and not (quoted or reader.constrained)) or (yield from _ends_answer(reader, openers)):
                     inside = False
                     reader.marker()
                     reader.text(gap)
+                quoted = max(quoted - 1, 0) * inside
             reader.give_up()
 
     def answer_rule(self, rules: LarkRules, answer: str, *, spaced: bool) -> str:

@@ -13,6 +13,8 @@ from cleave.formats.rules import ANY_TEXT, LarkRules, Signature, literal
 # Small models often repeat the key that their tools were declared with.
 _ARGUMENT_KEYS = ("arguments", "parameters")
 _FIRST_KEYS = ("name", "type", *_ARGUMENT_KEYS)  # by which a call is known without a marker
+# Models write a file's lines and tabs into a string as they are, which no JSON reader takes.
+_CONTROLS = {code: json.dumps(chr(code))[1:-1] for code in range(32)}
 
 
 def dumps(value: Any) -> str:
@@ -121,7 +123,7 @@ def _copy(reader: AnswerReader, into: Sink) -> Reading[None]:
     while (sign := (yield from reader.until(*'"{}[]<', into=into))) not in ("", "<"):
         into((yield from reader.character()))
         if sign == '"':
-            while (yield from reader.until('"', "\\", into=into)) == "\\":
+            while (yield from reader.until('"', "\\", into=lambda text: into(text.translate(_CONTROLS)))) == "\\":
                 into((yield from reader.character()))
                 into((yield from reader.character()))
             into((yield from reader.character()))

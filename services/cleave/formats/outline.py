@@ -9,6 +9,9 @@ from urllib.parse import unquote
 from cleave.formats.rules import NoGrammar, Schema
 
 _TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
+# Schemas that are made from a function's signature often keep its language's names.
+_TYPE_NAMES = {"dict": "object", "list": "array", "tuple": "array", "str": "string", "int": "integer"}
+_TYPE_NAMES |= {"float": "number", "double": "number", "bool": "boolean", "none": "null"}
 _IMPLIED_TYPES = {"properties": "object", "items": "array", "pattern": "string"}
 _COMBINING = ("$ref", "allOf", "anyOf", "oneOf")
 _NOTES = {"title", "description", "default", "examples", "$defs", "definitions", "$comment", "additionalProperties"}
@@ -17,6 +20,10 @@ _DEEPEST = 32
 
 def type_of(value: Any) -> str:
     return _TYPES.get(type(value), "null")
+
+
+def type_named(name: str) -> str:
+    return _TYPE_NAMES.get(name.lower(), name.lower())
 
 
 class Outline:
@@ -108,7 +115,7 @@ def _listed(value: Any) -> list[Any]:
 
 def _by_type(schema: Schema) -> list[Schema]:
     given = schema.get("type")
-    types = dict.fromkeys(kind for kind in _listed(given) or [given] if isinstance(kind, str))
+    types = dict.fromkeys(type_named(kind) for kind in _listed(given) or [given] if isinstance(kind, str))
     if "const" in schema or isinstance(schema.get("enum"), list):
         values: dict[str, list[Any]] = {}
         for value in [schema["const"]] if "const" in schema else schema["enum"]:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits
 
@@ -31,6 +32,7 @@ _PLAIN_OBJECT_KEYS = {"type", "properties", "required", "title", "description", 
 # The tools of a faulty grammar that are compiled one by one, to find those at fault.
 _MOST_SUSPECTS = 32
 _FORMAT = "response_format"
+_LABELS, _WRAPPED = {"name", "description", "strict"}, {"schema", "json_schema", "parameters", "input_schema"}
 
 
 @dataclass(frozen=True)
@@ -133,7 +135,7 @@ class GrammarBuilder:
 def _answer(output: OutputFormat) -> Part:
     match output.WhichOneof("kind"):
         case "json_schema":
-            schema = read_json(output.json_schema, _FORMAT)
+            schema = _unwrapped(read_json(output.json_schema, _FORMAT))
             if schema is not True and not isinstance(schema, dict):
                 raise InvalidRequest(f"The JSON schema in `{_FORMAT}` must be an object.", param=_FORMAT)
             return json_part(enforceable({} if schema is True else schema, strict=True, param=_FORMAT))
@@ -152,8 +154,17 @@ def _answer(output: OutputFormat) -> Part:
     return json_part({"type": "object"})
 
 
+def _unwrapped(schema: Any) -> Any:
+    """OpenAI's wrapper in a schema's place would constrain nothing."""
+    while isinstance(schema, dict) and len(inner := schema.keys() - _LABELS) == 1 and inner <= _WRAPPED:
+        schema = schema[inner.pop()]
+    return schema
+
+
 def _function(function: ToolFunction) -> Signature:
     schema = {**(function.parameters or {"properties": {}}), "type": "object"}
+    # Go writes null for what is empty, and PHP a list.
+    schema |= {key: empty for key, empty in (("properties", {}), ("required", [])) if schema.get(key, 0) in (None, [])}
     named, required = schema.get("properties"), schema.get("required", [])
     # Few schemas bother to forbid further arguments, yet no function wants invented ones.
     plain = schema.keys() <= _PLAIN_OBJECT_KEYS and isinstance(named, dict) and isinstance(required, list)

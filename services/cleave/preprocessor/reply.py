@@ -1,9 +1,11 @@
 """Says what a prompt's reply holds: its reasoning, its tool calls and its grammar."""
 
+from collections.abc import Callable
 from hashlib import sha256
 
 import orjson
 
+from cleave.errors import InvalidRequest
 from cleave.formats.base import CallFormat
 from cleave.formats.choice import HERMES, frame_of
 from cleave.formats.outline import Outline
@@ -12,10 +14,11 @@ from cleave.preprocessor.chats import ChatReader
 from cleave.preprocessor.grammar import GrammarBuilder, ReplyForm
 from cleave.preprocessor.preparation import PreparedJobs
 from cleave.preprocessor.reasoning import job_reasoning
+from cleave.preprocessor.respelling import in_order_of
 from cleave.preprocessor.starts import ReplyStart, carry_on, chat_start, text_start
 from cleave.preprocessor.tools import Tools
 from cleave.text.tokenizer import Tokenizer
-from cleave.v1.inference_pb2 import Chat, Prompt, Request
+from cleave.v1.inference_pb2 import Chat, OutputFormat, Prompt, Request
 from cleave.v1.job_pb2 import Job, JobReasoning, ToolUse
 
 
@@ -50,15 +53,33 @@ class ReplyShaper:
         spaced = start.state == JobReasoning.OPEN or bool(reasoning and reasoning.newline and not job.continues_text)
         form = ReplyForm(calls, frame_of(reasoning, calls if tools else None), spaced)
         key = spaced, _tools_key(prompt.chat) if tools else None
-        grammar = preparation.grammar(
-            key, lambda: self._grammars.build(request.format, tools, form, request.cache_salt)
-        )
-        if grammar and start.text:
-            start, token_ids = carry_on(start, self._grammars.matcher(grammar), self._tokenizer)
+
+        def build(schema: str = "") -> str:
+            """With that in place of the request's own."""
+            output = OutputFormat(json_schema=schema) if schema else request.format
+            return preparation.grammar(
+                (key, schema), lambda: self._grammars.build(output, tools, form, request.cache_salt)
+            )
+
+        if (grammar := build()) and start.text:
+            grammar, start, token_ids = self._carried_on(start, request.format, build)
             job.grammar_start.extend(token_ids)
         if tools or form.frame.markers:
             job.answer_start = start.text
         return grammar
+
+    def _carried_on(
+        self, start: ReplyStart, output: OutputFormat, build: Callable[[str], str]
+    ) -> tuple[str, ReplyStart, list[int]]:
+        in_json = bool(output.json_schema or output.json_object)
+        for reordered in (False, True) if output.json_schema else (False,):
+            grammar = build(in_order_of(start.answer, output.json_schema) if reordered else "")
+            if found := carry_on(start, self._grammars.matcher(grammar), self._tokenizer, in_json=in_json):
+                return grammar, *found
+        raise InvalidRequest(
+            "The final message cannot be continued in the format that is asked for: no such reply begins with it.",
+            param="continue_final_message",
+        )
 
 
 def _tool_use(tools: Tools, calls: CallFormat, chat: Chat) -> ToolUse:

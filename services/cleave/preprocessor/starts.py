@@ -1,14 +1,18 @@
 """Where a prompt leaves its reply: before the reasoning, inside it, or some way into the answer."""
 
+import re
 from dataclasses import dataclass, replace
+from itertools import product
 
 from llguidance import LLMatcher
 
-from cleave.errors import InvalidRequest
 from cleave.formats.base import ReasoningFormat
 from cleave.preprocessor.chat import RenderedChat
+from cleave.preprocessor.respelling import respelled
 from cleave.text.tokenizer import Tokenizer
 from cleave.v1.job_pb2 import JobReasoning
+
+_OBJECT = re.compile(r'\{\s*"')
 
 
 @dataclass(frozen=True)
@@ -60,13 +64,18 @@ def _by_last_marker(text: str, form: ReasoningFormat) -> ReplyStart:
     return ReplyStart(JobReasoning.CLOSED if closed else JobReasoning.UNOPENED)
 
 
-def carry_on(start: ReplyStart, matcher: LLMatcher, tokenizer: Tokenizer) -> tuple[ReplyStart, list[int]]:
-    """The part of the start that the grammar carries on from, and its tokens. Words before that only lead up to it."""
+def carry_on(
+    start: ReplyStart, matcher: LLMatcher, tokenizer: Tokenizer, *, in_json: bool
+) -> tuple[ReplyStart, list[int]] | None:
+    """The part of the start that the grammar carries on from, and its tokens. Words before that only lead up to it.
+
+    None for JSON that has left the grammar.
+    """
 
     def taken(answer: str) -> list[int] | None:
-        for literal in (False, True):
+        for text, literal in product(dict.fromkeys([answer, respelled(answer) if in_json else answer]), (False, True)):
             token_ids = tokenizer.encode_continuation(start.frame)
-            token_ids += tokenizer.encode_continuation(answer, literal=literal)
+            token_ids += tokenizer.encode_continuation(text, literal=literal)
             if matcher.validate_tokens(token_ids) == len(token_ids):
                 return token_ids
         return None
@@ -76,13 +85,12 @@ def carry_on(start: ReplyStart, matcher: LLMatcher, tokenizer: Tokenizer) -> tup
         if (token_ids := taken(answer)) is not None:
             return replace(start, answer=answer), token_ids
     if stripped.startswith(("{", "[")) and taken(stripped[0]):
-        raise InvalidRequest(
-            "The final message cannot be continued in the format that is asked for: no such reply begins with it.",
-            param="continue_final_message",
-        )
-    _, brace, inside = stripped.partition("{")
-    if brace and (token_ids := taken(brace + inside)):
-        ahead = matcher.deep_copy()
-        if ahead.consume_tokens(token_ids) and not ahead.is_accepting():
-            return replace(start, answer=brace + inside), token_ids
+        return None
+    for begun in (stripped[at:] for at in sorted(map(stripped.find, "{[")) if at > 0):
+        if token_ids := taken(begun):
+            ahead = matcher.deep_copy()
+            if ahead.consume_tokens(token_ids) and not ahead.is_accepting():
+                return replace(start, answer=begun), token_ids
+        elif in_json and _OBJECT.match(begun) and begun.count("{") > begun.count("}") and taken("{"):
+            return None
     return replace(start, answer=""), taken("") or []

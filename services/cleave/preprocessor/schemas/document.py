@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 from urllib.parse import unquote
 
+from cleave.formats.outline import type_named
 from cleave.preprocessor.trial import CPU_SECONDS
 
 Schema = dict[str, Any]
@@ -15,9 +16,6 @@ Schema = dict[str, Any]
 # "number" stands for the numbers that are not whole, so that kinds can be intersected as sets.
 KINDS = ("object", "array", "string", "integer", "number", "boolean", "null")
 _TYPES = {kind: {kind} for kind in KINDS} | {"number": {"integer", "number"}, "any": set(KINDS)}
-# Schemas that are made from a function's signature often keep its language's names.
-_TYPE_NAMES = {"dict": "object", "list": "array", "tuple": "array", "str": "string", "int": "integer"}
-_TYPE_NAMES |= {"float": "number", "double": "number", "bool": "boolean", "none": "null"}
 _ONE = {"additionalProperties", "unevaluatedProperties", "propertyNames", "items", "unevaluatedItems", "contains"}
 _ONE |= {"not", "if", "then", "else"}
 _SEVERAL = {"allOf", "anyOf", "oneOf", "prefixItems"}
@@ -160,7 +158,7 @@ def _understand(keyword: str, value: Any, read: Callable[..., Node]) -> Any:
             for name, item in value.items()
         }
     if keyword == "type" and _are_texts(names := value if isinstance(value, list) else [value]):
-        kinds = [_TYPES.get(_TYPE_NAMES.get(name, name)) for name in map(str.lower, names)]
+        kinds = [_TYPES.get(type_named(name)) for name in names]
         return frozenset().union(*filter(None, kinds)) if all(kinds) else None
     number = type(value) in (int, float)
     if keyword in _COUNTS:
