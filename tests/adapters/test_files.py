@@ -215,6 +215,7 @@ def test_lora_modules_take_vllm_s_forms_and_refuse_others(base, tmp_path, cache_
         (["a="], "path"),
         ([f"a={folder}"] * 2, "two adapters have the name a"),
         ([f"base={folder}"], "a name of the model itself"),
+        ([f"default={folder}"], "stands for the default model"),
     ):
         with pytest.raises(StartupError, match=message):
             named(*modules)

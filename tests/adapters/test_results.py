@@ -8,6 +8,7 @@ from safetensors.numpy import save_file
 
 from cleave import LLM, AsyncLLM, LoRARequest, SamplingParams
 from cleave.adapters.files import read_adapter
+from cleave.errors import CleaveError
 from tests.adapters.folders import CONFIG, PREFIX, WEIGHTS, cases, write_adapter, write_base
 from tests.cluster.launch import SMOL
 from tests.models.agreement import TOLERANCE
@@ -185,3 +186,11 @@ async def test_streams_take_adapters_by_request_or_by_name(load, base, loras, ca
         for asked in (lora, "mine"):
             parts = [part async for part in llm.generate(reply["prompt"], greedy, lora_request=asked)]
             assert [token for part in parts for token in part.outputs[0].token_ids] == reply["tokens"]
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_an_adapter_that_overflows_gives_an_error_and_no_vector(load, base, tmp_path):
+    with load(base) as llm:
+        with pytest.raises(CleaveError, match="NaN or infinity"):
+            llm.embed([PROMPT], lora_request=LoRARequest("a", 1, write_adapter("default", tmp_path, lora_alpha=1e300)))
+        assert np.isfinite(llm.embed([PROMPT])[0].embedding).all()

@@ -172,6 +172,7 @@ def test_a_change_that_is_refused_says_why_and_changes_nothing(site, folder):
         (attempt("load", "a"), 400, "lora_path"),
         (attempt("load", " ", lora_path=good), 400, "lora_name"),
         (attempt("load", "base", lora_path=good), 400, "the name of a model"),
+        (attempt("load", "null", lora_path=good), 400, "stands for the default model"),
         (attempt("load", "rslora", lora_path=good), 400, "load_inplace"),
         (attempt("load", "a", lora_path=folder / "nowhere"), 400, "is not a folder"),
         (attempt("load", "a", lora_path=dora), 400, "use_dora"),

@@ -178,12 +178,12 @@ def test_files_as_people_save_them_give_the_same_results(tiny, files):
 
 
 @contextmanager
-def scripted(answer):
+def scripted(answer, get=lambda path: (200, {"data": [{"id": "served"}]})):
     """A server that stands for a cluster or its proxy. `answer` gives a status and a body for each request's body."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            self.reply(200, {"data": [{"id": "served"}]})
+            self.reply(*get(self.path))
 
         def do_POST(self):
             self.reply(*answer(json.loads(self.rfile.read(int(self.headers["content-length"])))))
@@ -205,8 +205,8 @@ def scripted(answer):
             server.shutdown()
 
 
-def error(status, code):
-    return status, {"error": {"code": code, "message": code}}
+def error(status, code, **fields):
+    return status, {"error": {"code": code, "message": code, **fields}}
 
 
 def test_a_run_that_was_cut_at_any_byte_carries_on_with_only_the_lines_that_are_left(files):
@@ -280,6 +280,43 @@ def test_a_server_that_stays_away_or_refuses_the_key_stops_the_run(files, troubl
         result = invoke(files, *flags, "--retry-timeout", 0.2)
     assert result.exit_code == 1 and message in result.output
     assert [(each["custom_id"], each["error"]) for each in read(files[1])] == [("0", None), ("1", None)]
+
+
+def test_the_advice_after_a_stop_does_not_erase_the_results(files):
+    files[0].write_text(numbered(2))
+    with scripted(lambda body: error(503, "away") if body["prompt"] == "Line 1" else (200, {"ok": 1})) as flags:
+        flags += ["--retry-timeout", 0.2]
+        assert "same command without --overwrite carries on" in invoke(files, *flags, "--overwrite").output
+        assert "same command carries on" in invoke(files, *flags).output
+        assert "carries on" not in invoke((files[0], os.devnull), *flags).output
+
+
+def test_lines_without_a_model_wait_for_the_default_while_another_starts_first(files):
+    files[0].write_text("\n".join(line(name, prompt="a", model=name) for name in (None, "null", "default", "quick")))
+    asked = []
+
+    def get(path):
+        asked.append(path)
+        names = ["slow", "quick"] if len(asked) > 4 else ["quick"]
+        return (200, {"data": [{"id": name} for name in names]}) if "slow" in names or "v1" in path else error(503, "")
+
+    with scripted(lambda body: (200, body), get) as flags:
+        for more, models in (([], ["slow"] * 3 + ["quick"]), (["--model", "quick", "--overwrite"], ["quick"] * 4)):
+            assert [each["response"]["body"]["model"] for each in run(files, *flags, *more)] == models
+
+
+def test_a_resumed_run_waits_for_a_model_that_answered_before_the_stop(files):
+    files[0].write_text("\n".join(line(at, prompt=str(at), model="second") for at in range(2)))
+    with scripted(lambda body: (200, {"ok": 1}) if body["prompt"] == "0" else error(404, "model_not_found")) as flags:
+        assert invoke(files, *flags, "--retry-timeout", 0.2).exit_code == 1
+        assert "Gave up" in refusal(files, *flags, "--retry-timeout", 0)
+
+
+def test_a_line_that_the_cluster_is_not_set_up_for_gets_its_own_error(files):
+    files[0].write_text(numbered(2))
+    unable = error(503, "unavailable", param="model")
+    with scripted(lambda body: unable if body["prompt"] == "Line 0" else (200, {"ok": 1})) as flags:
+        assert [each["response"]["status_code"] for each in run(files, *flags, "--retry-timeout", 0)] == [503, 200]
 
 
 def test_on_a_terminal_there_is_a_progress_bar_and_pipes_work(tiny):

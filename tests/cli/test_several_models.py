@@ -6,7 +6,10 @@ import re
 import signal
 import sys
 
+from click.testing import CliRunner
+
 from cleave.cli.lineup import ModelEntry
+from cleave.cli.main import main
 from cleave.cli.plan import HostPlan
 from cleave.settings import Settings
 from tests.checkpoints import tiny_checkpoint
@@ -34,6 +37,12 @@ def test_two_models_with_the_same_weights_share_no_worker(tmp_path):
     plan = HostPlan([ModelEntry(Settings(model=folder, served_model_name=[name])) for name in "ab"])
     first, second = ({own.member_key(plan.checkpoint(at).key) for _, own in plan.services(at)} for at in (0, 1))
     assert len(first) == len(second) == 1 and first != second
+
+
+def test_a_default_model_that_is_not_served_is_refused(monkeypatch):
+    monkeypatch.setattr("cleave.cli.serve.start_logging", lambda *_: None)  # it would outlast the test
+    result = CliRunner().invoke(main, ["serve", "--model", "./a", "--model", "./b", "--default-model", "c"])
+    assert result.exit_code == 1 and "--default-model must be one of ./a, ./b, not c" in result.output
 
 
 def test_a_model_in_a_crash_loop_leaves_the_others_serving(tmp_path):

@@ -204,8 +204,9 @@ async def test_embeddings_take_prefills_slots_and_leave_decodes(site):
 
 async def test_a_model_started_without_prefill_refuses_what_needs_it_at_once(site):
     await site.join("preprocessor", model_names=["chat"], without_prefill=True)
-    with pytest.raises(Unavailable, match="--prefill 0"):
+    with pytest.raises(Unavailable, match="--prefill 0") as refused:
         await site.request(await site.gateway(), replace(TEXT, workers="both")).placed()
+    assert refused.value.param == "model"  # by which run-batch knows that waiting is of no use
 
 
 async def test_a_reply_that_has_begun_is_never_refused(site):

@@ -8,7 +8,7 @@ import pytest
 
 from cleave.v1.inference_pb2 import Prompt, Request, Scoring
 from cleave.v1.inference_pb2_grpc import InferenceStub
-from tests.cluster.launch import Cluster
+from tests.cluster.launch import SMOL, Cluster
 from tests.scoring_checkpoints import DOCUMENTS, LONG, MARCO, QUERY
 
 EXPECTED = json.loads((Path(__file__).parents[1] / "reference" / "scoring.json").read_text())[MARCO]
@@ -124,4 +124,4 @@ def test_a_chat_model_neither_reranks_nor_classifies(cluster):
     for path, body in (("/v1/rerank", {"query": "a", "documents": ["b"]}), ("/classify", {"input": "a"})):
         response = cluster.http.post(path, json=body)
         assert response.status_code == 400
-        assert "This model generates text: it cannot" in response.json()["error"]["message"]
+        assert f"The model {SMOL} generates text: it cannot" in response.json()["error"]["message"]

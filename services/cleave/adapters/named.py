@@ -22,7 +22,7 @@ from cleave.checkpoint.selection import small_files
 from cleave.checkpoint.shards import INDEX, SINGLE
 from cleave.checkpoint.source import Checkpoint, open_checkpoint
 from cleave.errors import StartupError
-from cleave.settings import Settings
+from cleave.settings import NO_NAME, Settings
 from cleave.v1.cluster_pb2 import Adapter
 
 log = logging.getLogger(__name__)
@@ -91,6 +91,8 @@ def _modules(settings: Settings) -> list[_GivenAdapter]:
             raise StartupError(f"--lora-modules: two adapters have the name {module.name}.")
         if module.name in settings.model_names and not module.digest:
             raise StartupError(f"--lora-modules: {module.name} is a name of the model itself.")
+        if module.name in NO_NAME and not module.digest:
+            raise StartupError(f"--lora-modules: the name {module.name} stands for the default model. Choose another.")
         modules[module.name] = module
     return list(modules.values())
 

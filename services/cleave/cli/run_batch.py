@@ -32,13 +32,13 @@ from cleave.settings import Settings
 log = logging.getLogger(__name__)
 
 _LOG_EVERY = 30  # seconds, where there is no terminal for a bar
-_AGAIN = "The same command carries on from here."
 
 
 def _run(
     settings: Settings, input_file: str, output_file: str, overwrite: bool, max_concurrency: int | None, **remote: Any
 ) -> None:
     start_logging("run-batch", settings)
+    advice = ""  # on how to carry on, once the output file is this run's
     try:
         with many_files(), ExitStack() as held:
             given = held.enter_context(open(sys.stdin.fileno() if input_file == "-" else input_file, "rb"))
@@ -52,21 +52,23 @@ def _run(
             if (first := next(left, None)) is not None:
                 if output.written:
                     log.info("Carrying on at line %d of %s", first.number, input_file)
-                backend.load()
+                backend.load(output.models)
             output.begin()
+            if output.lasting:
+                advice = f" The same command{' without --overwrite' * overwrite} carries on from here."
             if first is not None:
                 run = BatchRun(chain([first], left), output, max_concurrency or backend.concurrency)
                 with _progress(output, total) as show:
                     asyncio.run(run.run(backend, show))
             output.finish()
     except Unavailable as error:
-        raise click.ClickException(f"{printable(error.message)} {_AGAIN}") from None
+        raise click.ClickException(printable(error.message) + advice) from None
     except OSError as error:
         raise click.ClickException(f"{error.filename or output_file}: {error.strerror or error}.") from None
     except sqlite3.Error as error:
         raise click.ClickException(f"Cannot keep the custom_ids in TMPDIR: {error}.") from None
     except KeyboardInterrupt:
-        click.echo(f"Interrupted. {_AGAIN}", err=True)
+        click.echo(f"Interrupted.{advice}", err=True)
         sys.exit(130)
     log.info("%s has all %s results, %s of them errors", output_file, f"{output.written:,}", f"{output.failed:,}")
 

@@ -59,6 +59,9 @@ def _private_folder() -> tempfile.TemporaryDirectory[str]:
 def _check(settings: Settings, entries: list[ModelEntry]) -> None:
     if not all(entry.settings.model for entry in entries):
         raise StartupError("--model is needed: a Hugging Face model id, or a folder.")
+    names = [name for entry in entries for name in entry.settings.model_names]
+    if settings.redis_url is None and settings.default_model not in names:  # with the user's Redis, it may join later
+        raise StartupError(f"--default-model must be one of {', '.join(names)}, not {settings.default_model}.")
     check_port(settings.host, settings.port, "--host and --port")
     check_port(settings.host, settings.grpc_port or 0, "--grpc-port")
     kv_ports = [own.kv_port for entry in entries if (own := entry.settings).kv_port for _ in range(own.prefill)]

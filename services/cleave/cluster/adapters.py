@@ -49,7 +49,7 @@ class AdapterNames:
         """One that comes after all that are known, whatever the clocks say."""
         last, given = self.changes.get(name), _given(name, models)
         when = max(time.time_ns(), last.time + 1 if last else 0)
-        replaces = given.adapter.digest if given else b""
+        replaces = given.adapter.digest if given else last.replaces if last else b""  # its base may be away
         return AdapterChange(name=name, time=when, base=base, adapter=adapter, replaces=replaces)
 
     def find(self, name: str, models: Models) -> NamedAdapter | None:

@@ -133,7 +133,9 @@ class Roster:
     def require(self, need: Need) -> None:
         """Raises if no free slot could meet the need. What is `Missing` may come."""
         if need.workers != "decode" and self._without_prefill(need.model_key):
-            raise Unavailable("Embeddings and images need a prefill worker, and this model has --prefill 0.")
+            raise Unavailable(
+                "Embeddings and images need a prefill worker, and this model has --prefill 0.", param="model"
+            )
         if need.role == "decode" and not self.usable("postprocessor", need.model_key):
             raise Missing("postprocessor for this model")
         if not (workers := self.usable(need.role, need.model_key, need.fingerprint)):

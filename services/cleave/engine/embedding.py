@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from cleave.engine.images import PixelsByDigest
 from cleave.engine.sequence import Sequence
+from cleave.errors import CleaveError
 from cleave.models.classifier import ClassifierHead
 from cleave.ops.base import Floats
 from cleave.v1.inference_pb2 import Embedding, Pooling
@@ -47,6 +48,8 @@ class EmbeddingSequence(Sequence):
         """Once it has finished without an error."""
         rows, self._rows = self._rows, None
         assert rows is not None
+        if not np.isfinite(rows).all():
+            raise CleaveError("The hidden states hold NaN or infinity: the model or its adapter is at fault.")
         if head is not None:
             outputs = head(rows[0], activate=self.job.pooling.normalize)
             return Embedding(values=outputs, dimensions=len(outputs), label=head.labels[outputs.argmax()])

@@ -15,7 +15,7 @@ from cleave.cluster.store import StoreUnreachable
 from cleave.errors import InvalidRequest, ModelNotFound, PeerUnavailable, Unavailable
 from cleave.rpc.channels import Channels
 from cleave.rpc.status import from_rpc
-from cleave.settings import WORKERS, Settings
+from cleave.settings import NO_NAME, WORKERS, Settings
 from cleave.v1.adapters_pb2_grpc import AdaptersStub
 from cleave.v1.cluster_pb2 import Adapter, Member
 
@@ -92,6 +92,8 @@ class AdapterChanges:
         return fitting[0]
 
     def _check_free(self, name: str, *, in_place: bool) -> None:
+        if name in NO_NAME:
+            raise InvalidRequest(f"{name!r} stands for the default model. Choose another name.", param="lora_name")
         if name in (models := self._roster.names()):
             raise InvalidRequest(f"{name!r} is the name of a model.", param="lora_name")
         if self._names.find(name, models):

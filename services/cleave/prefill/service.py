@@ -135,7 +135,7 @@ class PrefillService(PrefillServicer):
             with self._running([*sequences], "pool") as (_, news):
                 async for _blocks in news:
                     pass
-        return JobEmbeddings(embeddings=[sequence.take_embedding(self._engine.head) for sequence in sequences])
+            return JobEmbeddings(embeddings=[sequence.take_embedding(self._engine.head) for sequence in sequences])
 
     @contextmanager
     def _running(self, sequences: list[Sequence], name: str) -> Iterator[tuple[Span, AsyncIterator[list[int]]]]:

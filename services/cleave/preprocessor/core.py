@@ -148,7 +148,7 @@ class Preprocessor:
     def _generating_job(self, request: Request) -> Job:
         """What the jobs of all of the request's prompts have in common."""
         if not self._checkpoint.config.generates:
-            raise wrong_kind(self._checkpoint, "generate text")
+            raise wrong_kind(self._settings.model_names[0], self._checkpoint, "generate text")
         vocab_size, reasoning = self._tokenizer.vocab_size, request.reasoning
         check_reasoning(reasoning)
         limited = reasoning.HasField("response_max_tokens") and reasoning.response_max_tokens >= 0

@@ -15,28 +15,29 @@ from cleave.v1.job_pb2 import Job
 MAX_PAIR_TOKENS = 1 << 23
 
 
-def wrong_kind(checkpoint: Checkpoint, asked: str) -> InvalidRequest:
+def wrong_kind(name: str, checkpoint: Checkpoint, asked: str) -> InvalidRequest:
+    """Names the model, since the request may have named none."""
     if checkpoint.classifier is None:
         does = "generates text" if checkpoint.config.generates else "only makes embeddings"
     elif len(checkpoint.classifier.labels) == 1:
         does = "is a reranker, for /v1/rerank and /v1/score"
     else:
         does = f"is a classifier of {len(checkpoint.classifier.labels)} labels, for /classify"
-    return InvalidRequest(f"This model {does}: it cannot {asked}.", param="model")
+    return InvalidRequest(f"The model {name} {does}: it cannot {asked}.", param="model")
 
 
 class Scorer:
     def __init__(self, settings: Settings, checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
-        self._checkpoint = checkpoint
+        self._name, self._checkpoint = settings.model_names[0], checkpoint
         reranks = checkpoint.classifier is not None and len(checkpoint.classifier.labels) == 1
         self._pairs = pair_encoder(settings, checkpoint, tokenizer) if reranks else None
 
     def shared_job(self, request: Request) -> Job:
         checkpoint, scoring = self._checkpoint, request.scoring
         if not request.HasField("scoring"):
-            raise wrong_kind(checkpoint, "make embeddings")
+            raise wrong_kind(self._name, checkpoint, "make embeddings")
         if checkpoint.classifier is None or (scoring.queries and self._pairs is None):
-            raise wrong_kind(checkpoint, "score or rerank" if scoring.queries else "classify")
+            raise wrong_kind(self._name, checkpoint, "score or rerank" if scoring.queries else "classify")
         if len(scoring.queries) not in (0, 1, len(request.prompts)):
             raise InvalidRequest(
                 f"`query` must be one text, or one for each document: there are {len(scoring.queries)} for "

@@ -1,7 +1,7 @@
 """What answers a batch file's lines."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from contextlib import AbstractAsyncContextManager
 from typing import NamedTuple
 
@@ -29,8 +29,9 @@ class Backend(ABC):
     model: str  # tells this model's answers from another's
     concurrency: int  # lines at once that keep it busy
 
-    def load(self) -> None:  # noqa: B027
-        """There are lines to answer."""
+    @abstractmethod
+    def load(self, answered: Collection[str]) -> None:
+        """There are lines to answer. These models have answered earlier ones."""
 
     @abstractmethod
     def answering(self) -> AbstractAsyncContextManager[Answering]:

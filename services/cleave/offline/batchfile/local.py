@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import uuid
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Sequence
 from contextlib import asynccontextmanager, closing, suppress
 from random import Random, SystemRandom
 
@@ -31,7 +31,7 @@ class LocalBackend(Backend):
         self._names = list(dict.fromkeys([*settings.model_names, *adapters]))
         self.model = repr((key, settings.quantization, sorted((name, each.digest) for name, each in adapters.items())))
 
-    def load(self) -> None:
+    def load(self, answered: Collection[str]) -> None:
         self._pipeline = Pipeline(self._settings)
         self.concurrency = 2 * self._pipeline.batch_size
 

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import random
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from itertools import count
@@ -16,6 +16,7 @@ import orjson
 from cleave.errors import ModelNotFound, StartupError, Unavailable
 from cleave.offline.batchfile.backend import Answer, Answering, Backend
 from cleave.offline.batchfile.lines import Line
+from cleave.settings import NO_NAME
 
 log = logging.getLogger(__name__)
 
@@ -46,12 +47,15 @@ class RemoteBackend(Backend):
         """`model` is for the lines that name none. `patience` is the seconds that the server may be away."""
         self._url, self._headers, self._patience = url, headers, patience
         self._warned = -float(_WARN_EVERY)
-        names = asyncio.run(self._models())
+        names = asyncio.run(self._models(with_default=not model))
         if model and model not in names:
             raise StartupError(f"{url} does not serve {model}. It has: {', '.join(names)}.")
-        self._served = set(names)
+        self._listed, self._served = names, set(names)
         # Named in each request, since the server's default is another while that model is away.
         self.model = model or names[0]
+
+    def load(self, answered: Collection[str]) -> None:
+        self._served.update(answered)
 
     @asynccontextmanager
     async def answering(self) -> AsyncIterator[Answering]:
@@ -65,24 +69,34 @@ class RemoteBackend(Backend):
             timeout=aiohttp.ClientTimeout(total=None, sock_connect=10),
         )
 
-    async def _models(self) -> list[str]:
+    async def _models(self, *, with_default: bool) -> list[str]:
         began = time.monotonic()
         async with self._session() as session:
             for attempt in count():
+                early = with_default and await self._default_is_away(session)
                 reply = await self._send(session, "/v1/models", None)
                 listed = reply.json.get("data")
                 if isinstance(listed, list) and listed:
-                    break
-                if listed != [] and 0 < reply.status < 500 and reply.status != 429:
+                    if not early:
+                        break
+                    reply = reply._replace(problem="its default model is not ready, and no --model names another")
+                elif listed == []:
+                    reply = reply._replace(problem="it has no model yet")
+                elif 0 < reply.status < 500 and reply.status != 429:
                     raise StartupError(f"{self._url}/v1/models lists no models: {reply.problem}. See --url.")
                 patience = self._patience if reply.status else min(self._patience, _FIRST_CONTACT_SECONDS)
-                await self._pause(
-                    reply._replace(problem="it has no model yet") if listed == [] else reply, attempt, began + patience
-                )
+                await self._pause(reply, attempt, began + patience)
         return [str(card.get("id")) for card in reply.json["data"] if isinstance(card, dict)] or [""]
 
+    async def _default_is_away(self, session: aiohttp.ClientSession) -> bool:
+        """If so, the list of models may begin with another."""
+        with suppress(StartupError):  # a proxy may let only /v1 through
+            return (await self._send(session, "/health?model=", None)).status in (0, 503)
+        return False
+
     async def _answer(self, session: aiohttp.ClientSession, line: Line) -> Answer:
-        model = line.body.get("model") or self.model
+        if (model := line.body.get("model") or "") in NO_NAME and model not in self._listed:
+            model = self.model
         data, faults, attempt, since = orjson.dumps(line.body | {"model": model}), 0, 0, None
         while True:
             reply = await self._send(session, line.url, data)
@@ -102,6 +116,8 @@ class RemoteBackend(Backend):
     def _is_the_lines_fault(self, reply: _Reply, model: str) -> bool:
         if reply.error.get("code") == ModelNotFound.code:
             return model not in self._served  # a restarted cluster's models come back one by one
+        if reply.status == 503:
+            return bool(reply.error.get("param"))  # it asks for what this cluster is not set up to do
         return bool(reply.error) and 400 <= reply.status < 500 and reply.status not in (408, 429)
 
     async def _send(self, session: aiohttp.ClientSession, path: str, data: bytes | None) -> _Reply:

@@ -27,12 +27,13 @@ class OutputFile:
         """`file` is open for appending. It can be resumed if it is a regular file that is open for reading too."""
         self.name = name
         self.written = self.failed = 0  # lines, those of earlier runs included
+        self.models: set[str] = set()  # as named by the lines that earlier runs have answered without an error
         self._file = file
         self._model = xxhash.xxh32_hexdigest(model.encode(errors="replace"))
-        self._lasting = file.readable() and stat.S_ISREG(os.fstat(file.fileno()).st_mode)
+        self.lasting = file.readable() and stat.S_ISREG(os.fstat(file.fileno()).st_mode)
         self._kept = 0  # bytes
         self._ended = True  # whether those end in a line end
-        if self._lasting:
+        if self.lasting:
             try:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
@@ -40,7 +41,7 @@ class OutputFile:
 
     def resume(self, lines: Iterator[Line], source: str) -> Iterator[Line]:
         """Checks the results that are there against `lines`, and gives those that have none. Changes nothing."""
-        if not self._lasting:
+        if not self.lasting:
             return lines
         self._file.seek(0)
         for number, data in enumerate(self._file, 1):
@@ -55,6 +56,8 @@ class OutputFile:
                 self._check(result, number, line, source)
                 self.written += 1
                 self.failed += result.get("error") is not None
+                if line and result.get("error") is None:
+                    self.models.add(str(line.body.get("model")))
                 self._kept, self._ended = self._file.tell(), data.endswith(b"\n")
                 if data.endswith(b"\0"):
                     self._kept -= len(data) - len(data.rstrip(b"\0"))
@@ -62,7 +65,7 @@ class OutputFile:
 
     def begin(self) -> None:
         """Drops all that `resume` has not accepted."""
-        if self._lasting:
+        if self.lasting:
             self._file.truncate(self._kept)
             self._file.write(b"" if self._ended else b"\n")
 
@@ -85,7 +88,7 @@ class OutputFile:
 
     def finish(self) -> None:
         self._file.flush()
-        if self._lasting:
+        if self.lasting:
             os.fsync(self._file.fileno())
 
     def _id(self, line: Line) -> str:
