@@ -39,6 +39,8 @@ def text(words, **more):
         ({"response_format": {"type": "json_object", "value": SCHEMA}}, "response_format.value"),
         ({"response_format": {"type": "json_object", "properties": {"zebra": {}}}}, "response_format.properties"),
         ({"structured_outputs": {"json_schema": SCHEMA}}, "structured_outputs.json_schema"),
+        ({"format": SCHEMA}, "format"),
+        ({"text": {"format": {"type": "json_schema", "schema": SCHEMA}}}, "text.format"),
         ({"regex": "a+"}, "regex"),
         ({"grammar": 'root ::= "a"'}, "grammar"),
     ],
@@ -212,3 +214,18 @@ def test_a_thinking_part_is_the_turns_reasoning(part):
 def test_fastdeploys_switches_for_thinking(kind, fields, thinks):
     reasoning = request(kind, **fields).reasoning
     assert (reasoning.enable_thinking if reasoning.HasField("enable_thinking") else None) is thinks
+
+
+@pytest.mark.parametrize(
+    ("fields", "plain"),
+    [
+        ({"thinking": {"type": "disabled"}}, {"enable_thinking": False}),
+        ({"thinking": {"type": "enabled", "budget_tokens": 9}}, {"enable_thinking": True, "thinking_token_budget": 9}),
+        ({"reasoning": {"max_tokens": 9}, "thinking_token_budget": 20}, {"thinking_token_budget": 9}),
+        ({"reasoning": {"effort": "low"}}, {"reasoning_effort": "low"}),
+        ({"reasoning": False, "seed": 4.0}, {"enable_thinking": False, "seed": 4}),
+        ({"thinking": {"type": "disabled"}, "enable_thinking": True}, {"enable_thinking": True}),
+    ],
+)
+def test_a_chat_s_thinking_and_reasoning_objects_are_read(fields, plain):
+    assert request(ChatBody, **fields) == request(ChatBody, **plain)
