@@ -28,7 +28,19 @@ settings = Settings(model=sys.argv[1])
 print(worker_fingerprint(settings, open_checkpoint(settings, weights=True), "variant"))
 """
 IN_A_VARIANT = {"llvmlite", "numba", "paddle", "triton"}
-COMPUTE_NO_RESULT = {"aiohttp", "google", "grpc", "httpx", "huggingface_hub", "psutil", "pydantic", "rich", "torch"}
+COMPUTE_NO_RESULT = {
+    "cryptography",
+    "nixl_cu12",
+    "aiohttp",
+    "google",
+    "grpc",
+    "httpx",
+    "huggingface_hub",
+    "psutil",
+    "pydantic",
+    "rich",
+    "torch",
+}
 COMPUTE_NO_RESULT |= {"cleave", "orjson", "typing_extensions", "xxhash", "zmq"}
 
 
