@@ -8,7 +8,7 @@ from cleave.v1.postprocessor_pb2 import Reply
 
 
 def test_a_prompt_is_reported_once_when_an_attempt_ends_before_its_first_token():
-    generation = Generation(MagicMock(model="m", preparer=Member()), *(MagicMock() for _ in range(4)))
+    generation = Generation(MagicMock(model="m", preparer=Member(), adapter=b""), *(MagicMock() for _ in range(4)))
     choice = _ChoiceProgress(generation, prompt=0, index=0)
     generation._choices, generation._unfinished, choice.run = [[choice]], 1, _Run(MagicMock(), [choice])
 

@@ -107,6 +107,8 @@ def test_only_the_health_routes_are_open(guarded):
             response = guarded.http.request(method, path, headers=headers)
             if path in ("/health", "/live"):
                 assert response.status_code == 200
+            elif path.startswith("/v1/messages"):
+                assert (response.status_code, response.json()["error"]["type"]) == (401, "authentication_error")
             else:
                 assert refusal(response, 401)["code"] == "invalid_api_key"
 
