@@ -21,6 +21,7 @@ OFFLINE = {
     "logits_processor.py": r"^' four, five, six,'\n' four, five(?!,)",
 }
 THINKING = "reasoning_budget.py"  # run beside the other tests that need a thinking model
+RAG = "langchain_rag.py"  # run by clients/test_rag.py, which installs LangChain
 
 
 def run_example(name, cluster=None):
@@ -31,7 +32,7 @@ def run_example(name, cluster=None):
 
 
 def test_no_example_is_left_out():
-    assert {path.name for path in EXAMPLES.glob("*.py")} == {*ONLINE, *OFFLINE, THINKING}
+    assert {path.name for path in EXAMPLES.glob("*.py")} == {*ONLINE, *OFFLINE, THINKING, RAG}
 
 
 @pytest.mark.parametrize("name", ONLINE)

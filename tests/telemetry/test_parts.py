@@ -105,10 +105,11 @@ def test_a_record_with_line_breaks_and_a_traceback_is_one_json_line():
 
 def test_the_manual_lists_exactly_the_metrics_that_exist():
     traffic_of("a-model")
+    load = {"hit_tokens": {"pool": 0}, "fetched_bytes": {"peer": 0}, "computed_tokens": {"miss": 0}}
     families = [
         family
         for role in SERVICES
-        for each in (REGISTRIES[role], OwnLoad(Member(role=role)))
+        for each in (REGISTRIES[role], OwnLoad(Member(role=role, load=load)))
         for family in each.collect()
     ]
     names = {family.name + "_total" * (family.type == "counter") for family in families}
