@@ -100,7 +100,7 @@ class Worker:
         self.member = cluster.member(role, cluster.settings.max_num_seqs)
         memory = HostMemory(KVLayout.uniform(1, 1, 1, self.size), self.speeds.pool_tokens // self.size, shared=False)
         self.kv = KVCacheManager(memory, prefix_caching=True)
-        self.busy = self.tokens = self.copied = 0
+        self.tokens = self.copied = 0
         self._news, self._work, self._link, self._door = (
             asyncio.Event(),
             asyncio.Event(),
@@ -196,7 +196,6 @@ class Worker:
         else:
             steps = min(_STEPS_AT_ONCE, *(stream[1] for stream in streams))
         await asyncio.sleep(steps * seconds)
-        self.busy += steps * seconds
         self.tokens += chunk + steps * len(streams)
         if chunk:
             self.kv.commit(owner, owner.computed + chunk)
