@@ -75,7 +75,7 @@ def test_a_model_in_a_crash_loop_leaves_the_others_serving(tmp_path):
             ("", "none"),
         ]
         (tmp_path / "fragile.broken").touch()
-        os.kill(max(member["pid"] for member in cluster.members("decode")), signal.SIGKILL)
+        os.kill(next(each["pid"] for each in cluster.members("decode") if each["model"] == "qwen3"), signal.SIGKILL)
         cluster.wait_for(r"(?s)(qwen3: The decode \(pid \d+\) [^\n]* restarting it.*){3}")
         assert complete() == first
         whole, one = status(cluster.url), status(cluster.url, "--model", "bert", "--json")
