@@ -188,9 +188,9 @@ def test_a_change_that_is_refused_says_why_and_changes_nothing(site, folder):
 
 def test_a_reply_has_the_same_bits_alone_in_a_mixed_batch_and_after_kills(site, second, folder):
     """The loaded adapters' folders are gone by the time that the workers restart, and there are more than slots."""
-    api, loaded = site.cluster, ["default", "patterns"]
-    for case in loaded:
-        change(api, "load", case, lora_path=for_base(case, folder / "passing")).raise_for_status()
+    api, loaded = site.cluster, {"plain": "default", "patterns": "patterns"}
+    for name, case in loaded.items():
+        change(api, "load", name, lora_path=for_base(case, folder / "passing")).raise_for_status()
         shutil.rmtree(folder / "passing")
     models = ["base", "all-linear", "rslora", *loaded]
     alone = [streamed(api, model, cache_salt="alone") for model in models]
@@ -209,8 +209,8 @@ def test_a_reply_has_the_same_bits_alone_in_a_mixed_batch_and_after_kills(site, 
     assert api.log.count("Placing ") > resumes
     site.wait_whole()
     api.wait_idle()
-    for case in loaded:
-        change(api, "unload", case).raise_for_status()
+    for name in loaded:
+        change(api, "unload", name).raise_for_status()
 
 
 def test_changes_outlast_redis_and_every_gateway(site, folder):

@@ -72,7 +72,7 @@ async def test_short_requests_pass_a_heavy_one_whose_tokens_stay_the_same(site):
             assert tokens(await asyncio.to_thread(complete, site)) == short_alone
             passed += max(map(len, streamed)) < body["max_tokens"]
             loads = site.redis.client.hgetall(site.redis.key("load"))
-            most = max(most, *(int(load) for member, load in loads.items() if member.startswith(b"decode")))
+            most = max([most, *(int(load) for member, load in loads.items() if member.startswith(b"decode"))])
         await reading
     assert streamed == alone
     assert passed and most == SLOTS
